@@ -1,0 +1,1 @@
+"""kvrig: a testbed for disaggregated LLM serving."""

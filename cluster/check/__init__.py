@@ -1,0 +1,1 @@
+"""The checkers. They share nothing with the engine but the protocol."""

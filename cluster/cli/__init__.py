@@ -1,0 +1,1 @@
+"""The kvrig command, one file per subcommand."""

@@ -1,0 +1,1 @@
+"""The client's side: arrivals, routing and faults. No I/O."""

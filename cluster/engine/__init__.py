@@ -1,0 +1,1 @@
+"""What every worker shares. No I/O, clock, torch or Ray."""

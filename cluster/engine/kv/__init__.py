@@ -1,0 +1,1 @@
+"""The paged KV cache: one pool, a manager per group kind, and zeroing."""

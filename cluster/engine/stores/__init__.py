@@ -1,0 +1,1 @@
+"""What a worker keeps in host memory."""

@@ -1,0 +1,1 @@
+"""Reads what users write: configs, prompt files and traces."""

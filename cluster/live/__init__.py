@@ -1,0 +1,1 @@
+"""The live runtime: Ray actors on real tensors."""

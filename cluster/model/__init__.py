@@ -1,0 +1,1 @@
+"""The paged torch model, its loader and the plain reference."""

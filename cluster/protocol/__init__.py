@@ -1,0 +1,1 @@
+"""Frozen data that every layer shares: config, ids, messages, commands and events."""

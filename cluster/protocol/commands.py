@@ -1,0 +1,159 @@
+"""What a pure node asks its runtime to do. Operations on one lane run in the order they were issued."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from cluster.protocol.ids import Address, Memory, TransferId
+from cluster.protocol.layout import Table
+from cluster.protocol.messages import Message, Request
+from cluster.protocol.results import Status
+
+Lane = Literal["compute", "transfer"]
+
+PENDING = -1
+"""Stands for the token that the step before this one will have sampled."""
+
+
+class Command(Struct, frozen=True):
+    """Base of every command."""
+
+
+class Zero(Command, frozen=True):
+    """Compute lane. Ends in `ComputeDone`."""
+
+    op: int
+    blocks: tuple[int, ...]
+    owners: tuple[tuple[int, int], ...]  # per block: (request, group)
+
+
+class Chunk(Struct, frozen=True, gc=False):
+    """One request's share of a step."""
+
+    run: int  # names the request's stay in the batch; after a preemption it gets a new one
+    request: Request
+    start: int  # as planned: the true start is lower by the drafts that an earlier step rejects
+    tokens: tuple[int, ...]
+    tables: tuple[Table, ...]
+    sample: bool
+    drafts: int = 0  # how many of the last tokens are guesses
+    unsure: int = 0  # drafts in earlier steps whose fate was unknown
+    context: tuple[int, ...] | None = None  # in a run's first chunk: the tokens before `start`
+    replay: bool = False  # rebuild the private groups at `start` first
+    corrupt: bool = False  # the `corrupt` fault
+
+
+class Forward(Command, frozen=True):
+    """Compute lane. Ends in `ComputeDone`."""
+
+    op: int
+    chunks: tuple[Chunk, ...]
+    ended: tuple[int, ...] = ()  # runs that will have no further chunk
+
+
+class Copy(Command, frozen=True, kw_only=True):
+    """Copies whole pages, in the order given. One end is the issuer's pool.
+
+    It runs on the transfer lane and ends in `CopyDone`; with `op` set, on the compute lane, and ends in
+    `ComputeDone`.
+    """
+
+    transfer: TransferId
+    request: int
+    source: Memory
+    target: Memory
+    source_blocks: tuple[int, ...]
+    target_blocks: tuple[int, ...]
+    op: int | None = None
+
+
+class Hold(Command, frozen=True):
+    """Keeps a lane busy for a while. It has no completion."""
+
+    lane: Lane
+    duration_ns: int
+
+
+class Send(Command, frozen=True):
+    """A message to a dead incarnation is lost."""
+
+    to: Address
+    message: Message
+
+
+class SetTimer(Command, frozen=True):
+    """Ends in `TimerFired` with the same token. It cannot be cancelled."""
+
+    delay_ns: int
+    token: object
+
+
+class Restart(Command, frozen=True):
+    """From the driver: end this worker, report `WorkerLost` once it is dead, start the next incarnation,
+    and report `WorkerReady`."""
+
+    worker: Address
+
+
+class Deliver(Command, frozen=True):
+    """From the driver, for a request that came as `ClientSubmit`: new tokens, and how it ended if it has."""
+
+    request: int
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    experts: bytes = b""
+    status: Status | None = None
+    reason: str = ""
+
+
+# A node's remaining commands are for the rig around it, and never reach a runtime.
+
+
+class Poll(Command, frozen=True):
+    """Asks for a copy's completion again, if the copy has ended."""
+
+    transfer: TransferId
+
+
+class Published(Command, frozen=True):
+    """A block was cached or stored, or its hash announced, as holding a request's tokens up to `end`."""
+
+    where: Literal["pool", "host", "experts"]
+    attempt: int
+    end: int
+    group: int = 0
+    block: int = -1  # in the pool or the offload tier; none for an announcement
+
+
+class Served(Command, frozen=True):
+    """Cached blocks were handed to a request as a hit."""
+
+    where: Literal["pool", "host"]
+    attempt: int
+    blocks: tuple[int, ...]
+
+
+class Admitted(Command, frozen=True):
+    """An attempt starts, or starts again, with this many tokens' KV in place."""
+
+    attempt: int
+    tokens: int
+
+
+class LoadEnded(Command, frozen=True):
+    """A receive completion took effect."""
+
+    load: TransferId
+
+
+class Stray(Command, frozen=True):
+    """A completion changed nothing, since nothing waited for it."""
+
+    side: Literal["receive", "send"]
+    transfer: TransferId
+
+
+class Expired(Command, frozen=True):
+    """A lease ran out."""
+
+    lease: TransferId

@@ -1,0 +1,104 @@
+"""The experiment file, as typed data. `docs/config.md` describes each key."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from cluster.protocol.cost import Cost
+from cluster.protocol.faults import Fault, FaultKind
+from cluster.protocol.ids import Role
+from cluster.protocol.layout import Group
+from cluster.protocol.workload import Count, Section, Workload
+
+WorkerCount = Annotated[int, Meta(ge=0, le=1024)]
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Workers(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """Either `colocated`, or both of the others."""
+
+    prefill: WorkerCount = 0
+    decode: WorkerCount = 0
+    colocated: WorkerCount = 0
+
+    def roles(self) -> dict[str, Role]:
+        """Each worker's role, by its name."""
+        counts: dict[Role, int] = {
+            "prefill": self.prefill,
+            "decode": self.decode,
+            "colocated": self.colocated,
+        }
+        return {f"{role}-{index}": role for role, count in counts.items() for index in range(count)}
+
+
+class Engine(Section, frozen=True, kw_only=True):
+    block_size: Annotated[int, Meta(ge=1, le=4096)] = 16
+    blocks: Annotated[int, Meta(ge=1, le=1 << 22)] = 2048
+    max_batched_tokens: Count = 512
+    max_seqs: Count = 64
+    steps_in_flight: Annotated[int, Meta(ge=1, le=2)] = 2
+    prefix_cache: bool = True
+    draft_tokens: Annotated[int, Meta(ge=0, le=16)] = 0
+
+
+class Transfer(Section, frozen=True, kw_only=True):
+    mode: Literal["pull", "push"] = "pull"
+    transport: Literal["auto", "shm", "tcp", "cuda", "nixl"] = "auto"
+    on_failure: Literal["recompute", "fail"] = "recompute"
+    lease_s: Annotated[float, Meta(ge=0.001, le=86_400)] = 30
+
+    @property
+    def lease_ns(self) -> int:
+        return round(self.lease_s * 1e9)
+
+
+class Offload(Section, frozen=True, kw_only=True):
+    blocks: Annotated[int, Meta(ge=0, le=1 << 24)] = 0
+    synchronous: bool = False  # load on the compute lane, ahead of the step that needs it
+    first: bool = False  # ask the tier before the prefill worker
+
+
+class Placement(Section, frozen=True, kw_only=True):
+    roles: Literal["any", "same_node", "different_nodes"] = "any"
+    share_gpu: bool = False
+
+
+class Slo(Section, frozen=True, kw_only=True):
+    ttft_ms: Positive | None = None
+    tpot_ms: Positive | None = None
+
+
+Dimension = Literal["layout", "groups", "pool", "policies", "workload", "faults", "timing"]
+
+
+class Search(Section, frozen=True, kw_only=True):
+    """What `kvrig hunt` may change. The rest of the config stays as written."""
+
+    vary: tuple[Dimension, ...] = ("workload", "faults", "timing")
+    faults: tuple[FaultKind, ...] | None = None  # unset: every kind but `corrupt`
+
+
+class Config(Section, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 0
+    runtime: Literal["ray", "sim"] = "ray"
+    subject: Literal["builtin", "vllm"] = "builtin"
+    model: str = "tiny-hybrid"
+    groups: tuple[Group, ...] | None = None  # gives a built-in model other groups
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    workers: Workers = Workers(prefill=1, decode=1)
+    placement: Placement = Placement()
+    engine: Engine = Engine()
+    transfer: Transfer = Transfer()
+    offload: Offload = Offload()
+    capture_experts: bool = False
+    checks: bool = True
+    workload: Workload = Workload()
+    faults: tuple[Fault, ...] = ()
+    bugs: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()  # `module:Class` of a connector, policy or router
+    cost: Cost = Cost()
+    slo: Slo | None = None
+    search: Search = Search()
+    sweep: dict[str, list[Any]] | None = None

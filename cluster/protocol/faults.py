@@ -1,0 +1,68 @@
+"""The faults that a config can ask for."""
+
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta
+
+from cluster.protocol.workload import Section
+
+FaultKind = Literal[
+    "abort", "error", "transfer_fail", "duplicate", "delay", "drop", "stall", "retry", "reject",
+    "kill", "pause", "clock_skew", "evict", "reset", "corrupt",
+]  # fmt: skip
+When = Literal["queued", "prefill", "handoff", "loading", "decode"]
+Target = Literal["completion", "release", "heartbeat", "compute", "transfer"]
+
+KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
+WHENS: tuple[When, ...] = get_args(When)
+
+_MESSAGES: tuple[Target, ...] = ("completion", "release", "heartbeat")
+TARGETS: dict[FaultKind, tuple[Target, ...]] = {
+    "duplicate": _MESSAGES,
+    "delay": _MESSAGES,
+    "drop": _MESSAGES,
+    "stall": ("compute", "transfer"),
+}
+"""The targets that a kind takes. The first is its default."""
+
+WORKER_KINDS: tuple[FaultKind, ...] = ("stall", "kill", "pause", "clock_skew", "evict", "reset")
+"""Kinds that strike a whole worker, and so take `worker`."""
+
+
+def points(kind: FaultKind) -> tuple[When, ...]:
+    """Where a kind applies."""
+    if kind == "retry":  # before the hand-off there is none to send again
+        return ("handoff", "loading", "decode")
+    if kind == "reject":  # a worker refuses a request as it arrives
+        return ("queued", "handoff")
+    return WHENS
+
+
+class Fault(Section, frozen=True, kw_only=True, omit_defaults=True):
+    kind: FaultKind
+    when: When | None = None  # unset: see `point`
+    rate: Annotated[float, Meta(ge=0, le=1)] | None = None  # with neither rate nor request: every request
+    request: Annotated[int, Meta(ge=0)] | None = None  # index in the workload; it strikes in every pass
+    target: Target | None = None
+    worker: Literal["prefill", "decode"] | None = None  # unset: the worker where the point is reached
+    after: Annotated[int, Meta(ge=0)] = 0  # chunks (`prefill`) or steps (`decode`) to let pass first
+    ms: Annotated[float, Meta(ge=-3_600_000, le=3_600_000)] = 50  # how long it lasts; a clock's offset
+
+    @property
+    def point(self) -> When:
+        if self.when:
+            return self.when
+        if self.kind in ("transfer_fail", "duplicate", "delay", "drop", "corrupt"):
+            return "loading"
+        return "handoff" if self.kind in ("retry", "reject") else "decode"
+
+    @property
+    def aim(self) -> Target | None:
+        return self.target or TARGETS.get(self.kind, (None,))[0]
+
+    @property
+    def duration_ns(self) -> int:
+        return round(self.ms * 1e6)
+
+    def __str__(self) -> str:
+        return f"{self.kind}{f' ({self.aim})' if self.aim else ''} at {self.point}"

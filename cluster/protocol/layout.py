@@ -1,0 +1,43 @@
+"""How a model's KV is laid out: its groups, and the facts about it that need no weights."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+GroupKind = Literal["full", "window", "private_window", "ring"]
+
+Table = tuple[int, ...]
+"""A request's blocks in one group. Entry i holds positions from i * block_size; a ring keeps position p
+in slot p % (len(table) * block_size) instead."""
+
+NO_BLOCK = -1
+"""A table entry below the window: its block was given back, or never held."""
+
+
+class Group(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Layers that share a block table. Except in `full`, position p attends to p - window + 1 ... p."""
+
+    kind: GroupKind
+    window: Annotated[int, Meta(ge=0)] = 0
+
+    @property
+    def cacheable(self) -> bool:
+        return self.kind in ("full", "window")
+
+
+class Layout(Struct, frozen=True, kw_only=True):
+    """What the engine knows of a model. It has at most one group of each kind."""
+
+    groups: tuple[Group, ...]
+    block_size: int
+    page_bytes: int  # one block of any group, its tags included
+    vocab_size: int
+    max_context: int
+    eos_tokens: tuple[int, ...] = ()
+    expert_shape: tuple[int, int] | None = None  # (routed layers, top-k); None for a dense model
+    num_experts: int = 0
+
+    @property
+    def replay_tokens(self) -> int:
+        """How many tokens before a hit's end rebuild the private groups exactly."""
+        return sum(group.window for group in self.groups if not group.cacheable)

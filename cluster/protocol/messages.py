@@ -1,0 +1,207 @@
+"""What the driver and the workers say to each other. Messages between two parties arrive in order."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from cluster.protocol.faults import Fault
+from cluster.protocol.ids import Address, TransferId
+from cluster.protocol.layout import Table
+from cluster.protocol.results import Span, Violation
+from cluster.protocol.workload import GREEDY, Sampling
+
+Finish = Literal["stop", "length", "abort", "error", "handoff"]
+
+
+class Message(Struct, frozen=True):
+    """Base of every message."""
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One attempt at a client's request. A retry is a new attempt that starts from the output so far."""
+
+    id: int
+    attempt: int  # unique in the run
+    prompt: tuple[int, ...]
+    max_tokens: int
+    output: tuple[int, ...] = ()
+    stop_tokens: tuple[int, ...] = ()
+    sampling: Sampling = GREEDY
+    experts_from: int | None = None  # first position whose routed experts the client still lacks
+    faults: tuple[tuple[int, Fault], ...] = ()  # those yet to fire, by config index; no engine reads them
+
+
+class Handoff(Struct, frozen=True, kw_only=True):
+    """A prompt's KV, held by a prefill worker under a lease."""
+
+    lease: TransferId
+    tokens: int
+    tables: tuple[Table, ...]
+    granted_ns: int  # on the prefill worker's clock, which means nothing elsewhere
+    experts: bytes = b""  # rows of every handed-off token
+
+
+# From the driver to a worker.
+
+
+class Submit(Message, frozen=True, kw_only=True):
+    request: Request
+    hand_off: bool = False  # prefill only: stop after the first token and lease the KV
+    handoff: Handoff | None = None  # pull this
+    push_from: Address | None = None  # allocate, then have this worker compute and write the prompt
+    refuse: bool = False  # the `reject` fault
+
+
+class Abort(Message, frozen=True):
+    """The client is gone. On a prefill worker it also revokes the attempt's lease."""
+
+    attempt: int
+
+
+class Fail(Message, frozen=True):
+    """The request hits an error inside the worker."""
+
+    attempt: int
+
+
+class Reset(Message, frozen=True):
+    """Forget everything cached."""
+
+
+class Evict(Message, frozen=True):
+    """Drop every cache entry that nothing pins."""
+
+
+class PeerDied(Message, frozen=True):
+    """That incarnation is known dead: it writes no more."""
+
+    peer: Address
+
+
+class Probe(Message, frozen=True):
+    number: int
+
+
+class Strike(Message, frozen=True):
+    """Carries a fault from the worker that reached its point to the worker that it names."""
+
+    index: int
+    fault: Fault
+    request: int
+
+
+# Between workers.
+
+
+class Heartbeat(Message, frozen=True):
+    lease: TransferId
+
+
+class Release(Message, frozen=True):
+    """The send completion. With `load` set, the sender has read the blocks and asks if the lease held."""
+
+    lease: TransferId
+    load: TransferId | None = None
+    resend: bool = False
+
+
+class Released(Message, frozen=True):
+    load: TransferId
+    held: bool
+    resend: bool = False
+
+
+class PushRequest(Message, frozen=True, kw_only=True):
+    """Asks a prefill worker to compute a prompt and write it into the sender's blocks."""
+
+    load: TransferId
+    request: Request
+    targets: tuple[dict[int, int], ...]  # per group: table index -> the sender's block
+    refuse: bool = False  # the `reject` fault
+
+
+class PushQuery(Message, frozen=True):
+    """Asks for a push's completion again or, with `cancel`, for the push to stop."""
+
+    load: TransferId
+    cancel: bool = False
+
+
+class PushDone(Message, frozen=True, kw_only=True):
+    """The receive completion of a push: the writer has stopped for good."""
+
+    load: TransferId
+    ok: bool
+    token: int | None = None  # the first output token, if the prompt got that far
+    logprob: float = 0.0
+    error: str = ""  # the request itself failed on the prefill worker
+    prefix_hit: int = 0
+    offload_hit: int = 0
+    experts: bytes = b""
+    resend: bool = False
+
+
+class PushAck(Message, frozen=True):
+    """The completion arrived, so the writer may forget it."""
+
+    load: TransferId
+
+
+# From a worker to the driver.
+
+
+class Admission(Struct, frozen=True, kw_only=True):
+    """How an attempt began on a worker. It comes with the attempt's first output."""
+
+    prefix_hit: int = 0
+    offload_hit: int = 0
+    decode_prefix_hit: int = 0
+    queue_ns: int = 0
+    transfer_ns: int = 0
+
+
+class Output(Struct, frozen=True, gc=False):
+    attempt: int
+    offset: int  # of the first of `tokens` in the request's output
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    finish: Finish | None = None
+    error: str = ""
+    handoff: Handoff | None = None
+    admission: Admission | None = None
+    experts: bytes = b""  # int16 rows that continue those already sent
+
+
+class Outputs(Message, frozen=True):
+    """Everything that one turn of a worker produced."""
+
+    outputs: tuple[Output, ...]
+
+
+class Fired(Message, frozen=True):
+    index: int
+    request: int
+
+
+class Found(Message, frozen=True):
+    violation: Violation
+
+
+class Anomaly(Message, frozen=True):
+    """Something that is fine only if an injected fault explains it."""
+
+    kind: Literal["stray", "expiry"]
+    request: int | None
+    message: str
+
+
+class Report(Message, frozen=True, kw_only=True):
+    """The answer to a probe. Counters and spans are those since the last report."""
+
+    number: int
+    busy: bool  # a lane is working, or a fault is holding something back
+    operations: int  # memory operations ended so far
+    computed_tokens: int  # tokens run through the model so far
+    holdings: dict[str, int]  # blocks, pins, leases and slots that are not back
+    counters: dict[str, int]
+    spans: tuple[Span, ...] = ()

@@ -1,0 +1,95 @@
+"""What a run found, before it is written down."""
+
+from collections import Counter
+from typing import Literal
+
+from msgspec import Struct, field
+
+from cluster.protocol.ids import Role
+
+Check = Literal[
+    "content", "zeroing", "race", "publish", "completion", "outcome",
+    "progress", "leak", "output", "experts", "crash",
+]  # fmt: skip
+Status = Literal["finished", "aborted", "failed"]
+
+
+class Violation(Struct, frozen=True):
+    check: Check
+    message: str
+    request: int | None = None
+    worker: str | None = None
+    group: str | None = None
+    block: int | None = None
+    position: int | None = None
+    history: tuple[str, ...] = ()  # the operations that last touched the block, oldest first
+
+
+class RequestRecord(Struct, kw_only=True):
+    """One request in one pass. Times are on the driver's clock, from the start of the run."""
+
+    request: int  # pass_number * workload length + index
+    index: int
+    pass_number: int
+    prompt_tokens: int
+    arrival_ns: int  # as planned in an open loop; when it was sent in a closed one
+    status: Status | None = None  # None when the run stopped first
+    reason: str = ""  # stop, length, abort, or why it failed
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    token_ns: list[int] = field(default_factory=list)  # when each token arrived
+    end_ns: int | None = None
+    workers: list[str] = field(default_factory=list)  # in the order they served it
+    prefix_hit: int = 0  # from the pool, where the prompt was first served
+    offload_hit: int = 0  # from that worker's offload tier
+    decode_prefix_hit: int = 0  # from the decode worker's pool, after a hand-off
+    queue_ns: int = 0  # waiting before its first step or load on the first worker
+    transfer_ns: int = 0  # from its arrival at the decode worker until its KV was there
+    experts: bytearray = field(default_factory=bytearray)  # int16 rows of `Layout.expert_shape`
+
+
+class FiredFault(Struct, frozen=True):
+    index: int  # in `Config.faults`
+    kind: str
+    when: str
+    request: int
+    worker: str
+    at_ns: int
+
+
+class WorkerInfo(Struct, frozen=True):
+    name: str
+    role: Role
+    pid: int | None = None
+    node: str = "sim"
+    device: str = "sim"
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """One memory operation, for the timeline."""
+
+    worker: str
+    lane: Literal["compute", "transfer"]
+    name: str  # zero, forward, load, store or push
+    start_ns: int
+    end_ns: int
+    requests: tuple[int, ...]
+    size: int  # tokens of a forward pass, blocks otherwise
+    blocks_in_use: int  # of the worker's pool, when it ended
+    peer: str | None = None  # the other end of a copy between workers
+
+
+class RunResult(Struct, kw_only=True):
+    """Counters, summed over workers: `transfers.{count,bytes,failed,stray_completions}`,
+    `zeroing.<group kind>.{zeroed,exempt}`, `steps`, and `mark.<name>` for each rare branch."""
+
+    records: list[RequestRecord]
+    violations: list[Violation]
+    faults: list[FiredFault]
+    counters: Counter[str]
+    workers: list[WorkerInfo] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)  # bounded: a long run keeps its start
+    transports: dict[str, str] = field(default_factory=dict)  # "decode-0 <- prefill-0": "shm"
+    notices: list[str] = field(default_factory=list)  # for the printed summary
+    stopped: str | None = None  # why it is incomplete: "interrupted", "violation", or an error
+    digest: str | None = None

@@ -1,0 +1,1 @@
+"""The simulator: the same workers and driver in virtual time, on tags alone."""

@@ -1,0 +1,1 @@
+"""Transports move pages between pools and know nothing of requests."""

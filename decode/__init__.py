@@ -1,0 +1,1 @@
+"""The decode role: receives a prompt's KV and generates from it."""

@@ -1,0 +1,1 @@
+"""The prefill role: computes a prompt and hands its KV to a decode worker."""
