@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures kvrig beside a peer, interleaved in one run."""
