@@ -1,0 +1,83 @@
+"""What can be known of a model without torch or its weights."""
+
+from difflib import get_close_matches
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from cluster.model.architecture import Architecture
+from cluster.model.builtin import DEFAULT_GROUPS, END_OF_TEXT, builtin_architecture
+from cluster.model.families import read_architecture
+from cluster.model.files import description_folder, read_json, weight_files
+from cluster.protocol.config import Config
+from cluster.protocol.errors import InputError
+from cluster.protocol.layout import Layout
+
+_ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class ModelInfo(Struct, frozen=True):
+    layout: Layout
+    source: str  # a built-in name, a hub id or an absolute folder
+    architecture: Architecture
+
+    @property
+    def builtin(self) -> bool:
+        return self.source in DEFAULT_GROUPS
+
+
+def describe(config: Config) -> ModelInfo:
+    """Raises `InputError` for a model that cannot be found or run."""
+    if config.model in DEFAULT_GROUPS:
+        architecture = builtin_architecture(config.model, config.groups)
+        return ModelInfo(_layout(config, architecture, (END_OF_TEXT,)), config.model, architecture)
+
+    if config.groups is not None:
+        raise InputError(f"groups: only a built-in model takes other groups, and {config.model} is not one")
+    source = _resolve(config.model)
+    path = description_folder(source) / "config.json"
+    if not path.exists():
+        raise InputError(f"model {source}: it has no config.json")
+    raw = read_json(path)
+    eos = read_json(path.with_name("generation_config.json")).get("eos_token_id", raw.get("eos_token_id"))
+    try:
+        architecture = read_architecture(raw)
+        eos_tokens = msgspec.convert([eos] if isinstance(eos, int) else eos or [], tuple[int, ...])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {error}") from None
+    return ModelInfo(_layout(config, architecture, eos_tokens), source, architecture)
+
+
+def fetch_weights(info: ModelInfo) -> None:
+    """Download the weights now, so that the workers on this machine find them in the cache."""
+    if not info.builtin:
+        weight_files(info.source)
+
+
+def _resolve(model: str) -> str:
+    folder = Path(model).expanduser()
+    if model and folder.is_dir():
+        return str(folder.resolve())
+    if model.count("/") != 1 or model.startswith(("/", ".", "~")):
+        nearest = get_close_matches(model, DEFAULT_GROUPS, n=1)
+        raise InputError(
+            f"model: {model} is not a folder, a hub id (owner/name) or one of {', '.join(DEFAULT_GROUPS)}"
+            + (f"; did you mean {nearest[0]}?" if nearest else "")
+        )
+    return model
+
+
+def _layout(config: Config, architecture: Architecture, eos_tokens: tuple[int, ...]) -> Layout:
+    routing = architecture.routing
+    tile_bytes = config.engine.block_size * architecture.head_dim * _ELEMENT_BYTES[config.dtype]
+    return Layout(
+        groups=architecture.groups,
+        block_size=config.engine.block_size,
+        page_bytes=architecture.tiles_per_page * tile_bytes,
+        vocab_size=architecture.vocab_size,
+        max_context=architecture.max_context,
+        eos_tokens=eos_tokens,
+        expert_shape=(len(routing.layers), routing.top_k) if routing else None,
+        num_experts=routing.experts if routing else 0,
+    )

@@ -1,0 +1,69 @@
+"""Finds a checkpoint's files, in a folder or on the hub, with no network where the cache has them."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cluster.protocol.errors import InputError
+
+_DESCRIPTION = [
+    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
+]  # fmt: skip
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def description_folder(source: str) -> Path:
+    """The folder with the checkpoint's config and tokenizer."""
+    return _folder(source, _DESCRIPTION, sign="config.json")
+
+
+def weight_files(source: str) -> list[Path]:
+    """The one safetensors file, or every shard."""
+    folder = _folder(source, [_SINGLE, _INDEX, "model-*.safetensors"], sign="model*.safetensors")
+    if (folder / _SINGLE).is_file():
+        return [folder / _SINGLE]
+    weight_map = read_json(folder / _INDEX).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise InputError(
+            f"model {source}: it has neither {_SINGLE} nor a weight_map in {_INDEX}; "
+            "only safetensors weights are supported"
+        )
+    shards = [folder / name for name in sorted(set(map(str, weight_map.values())))]
+    for shard in shards:
+        if not shard.is_file():
+            raise InputError(f"{folder / _INDEX}: it names {shard.name}, which is missing")
+    return shards
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that is absent reads as empty."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected a JSON object")
+    return content
+
+
+def _folder(source: str, patterns: list[str], sign: str) -> Path:
+    """The hub's client cannot always tell that its cache is incomplete, so a file must match `sign` too."""
+    if Path(source).is_dir():
+        return Path(source)
+
+    # The client takes longer to import than a simulated run takes.
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError, ValueError):
+        cached = Path(snapshot_download(source, allow_patterns=patterns, local_files_only=True))
+        if any(cached.glob(sign)):
+            return cached
+    try:
+        return Path(snapshot_download(source, allow_patterns=patterns))
+    except Exception as error:  # the client lets the errors of its HTTP library through
+        cause = " ".join(str(error).split())
+        raise InputError(f"model {source}: not a folder, and not to be had from the hub: {cause}") from None
