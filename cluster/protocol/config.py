@@ -66,6 +66,7 @@ class Placement(Section, frozen=True, kw_only=True):
 class Slo(Section, frozen=True, kw_only=True):
     ttft_ms: Positive | None = None
     tpot_ms: Positive | None = None
+    attainment: Annotated[float, Meta(gt=0, le=1)] | None = None  # a sweep finds the highest rate that has it
 
 
 Dimension = Literal["layout", "groups", "pool", "policies", "workload", "faults", "timing"]
@@ -102,3 +103,4 @@ class Config(Section, frozen=True, kw_only=True):
     slo: Slo | None = None
     search: Search = Search()
     sweep: dict[str, list[Any]] | None = None
+    repeats: Annotated[int, Meta(ge=1, le=1000)] = 1  # seeds at each point of a sweep

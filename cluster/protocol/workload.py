@@ -5,8 +5,15 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from cluster.protocol.tags import MAX_POSITIONS
+
 Count = Annotated[int, Meta(ge=1)]
 Token = Annotated[int, Meta(ge=0)]
+Rate = Annotated[float, Meta(ge=1e-6, le=1e9)]
+Scale = Annotated[float, Meta(ge=1e-6, le=1e6)]
+Length = Annotated[int, Meta(ge=1, le=MAX_POSITIONS)]
+
+MAX_REQUESTS = 10_000_000
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -14,10 +21,19 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Synthetic(Section, frozen=True, kw_only=True):
-    requests: Count = 100
-    prompt_tokens: Count = 256
-    output_tokens: Count = 64
-    rate: Annotated[float, Meta(gt=0)] | None = None
+    requests: Annotated[int, Meta(ge=1, le=MAX_REQUESTS)] = 100
+    prompt_tokens: Length | tuple[Length, Length] = 256  # a pair is a uniform range
+    output_tokens: Length | tuple[Length, Length] = 64
+    rate: Rate | None = None
+    prefix_tokens: Annotated[int, Meta(ge=0, le=MAX_POSITIONS)] = 0  # shared, ahead of `prompt_tokens`
+    prefixes: Count = 1  # how many different shared prefixes there are
+
+
+class Shots(Section, frozen=True, kw_only=True):
+    """Worked examples that go before every prompt."""
+
+    file: str
+    count: Count = 5
 
 
 class InlineRequest(Section, frozen=True, kw_only=True, omit_defaults=True):
@@ -25,7 +41,7 @@ class InlineRequest(Section, frozen=True, kw_only=True, omit_defaults=True):
 
     prompt_token_ids: Annotated[tuple[Token, ...], Meta(min_length=1)]
     max_tokens: Count
-    at_ms: Annotated[float, Meta(ge=0)] = 0
+    at_ms: Annotated[float, Meta(ge=0, le=1e12)] = 0
     stop_token_ids: tuple[Token, ...] = ()
     experts_from: Annotated[int, Meta(ge=0)] = 0
 
@@ -39,6 +55,13 @@ class Workload(Section, frozen=True, kw_only=True):
     ignore_eos: bool = False
     concurrency: Count | None = None
     passes: Count = 1
+    rate: Rate | None = None
+    burstiness: Annotated[float, Meta(ge=0.01, le=1e6)] = 1  # gamma shape of the gaps; 1 is Poisson
+    time_scale: Scale = 1
+    length_scale: Scale = 1
+    shots: Shots | None = None
+    turns: Count | None = None
+    think_s: Annotated[float, Meta(ge=0, le=86_400)] = 10  # between the turns of a conversation
     temperature: Annotated[float, Meta(ge=0)] = 0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1
 
