@@ -1,7 +1,7 @@
 """Requests from a prompt file: text, chats or token ids, with optional worked examples in front."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,9 +38,8 @@ def prompt_column(keys: Collection[str]) -> str | None:
 
 
 def prompt_items(
-    config: Config, rows: Sequence[Row], encoder: Callable[[], Encoder], eos_tokens: tuple[int, ...]
+    config: Config, rows: Sequence[Row], encoder: Encoder, eos_tokens: tuple[int, ...]
 ) -> list[WorkItem]:
-    """`encoder` is called only for text, so a file of token ids needs no tokenizer."""
     workload = config.workload
     recorded = None
     if column := next((name for name in ("timestamp", "arrived_at") if rows[0].get(name) is not None), None):
@@ -64,7 +63,7 @@ def prompt_items(
 
 
 def _prompts(
-    row: Row, examples: list[tuple[str, str]], turns: int | None, encoder: Callable[[], Encoder]
+    row: Row, examples: list[tuple[str, str]], turns: int | None, encoder: Encoder
 ) -> Iterator[tuple[Sequence[int], int]]:
     """Each request of a row: its prompt, and the length of the reply on record, if any."""
     column = prompt_column(row.values)
@@ -87,15 +86,15 @@ def _prompts(
         ]
         for index in asked[:turns] if turns else asked[-1:]:
             reply = "".join(m["content"] for m in chat[index + 1 : index + 2] if m["role"] == "assistant")
-            prompt = encoder().encode_chat([*chat[: asked[0]], *shots, *chat[asked[0] : index + 1]])
-            yield prompt, len(encoder().encode(reply)) if reply else 0
+            prompt = encoder.encode_chat([*chat[: asked[0]], *shots, *chat[asked[0] : index + 1]])
+            yield prompt, len(encoder.encode(reply)) if reply else 0
     else:
         text = _text(row, column, row.get(column))
         if not text.strip():
             raise row.error(f"{column} is empty")
         if examples:
             text = "\n\n".join(f"Question: {q}\nAnswer: {a}" for q, a in [*examples, (text, "")]).rstrip(" ")
-        yield encoder().encode(text), 0
+        yield encoder.encode(text), 0
 
 
 def _examples(shots: Shots) -> list[tuple[str, str]]:

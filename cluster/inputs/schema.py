@@ -119,6 +119,8 @@ def _allowed(kind: inspect.Type) -> str:
             return f"a mapping with the keys {', '.join(_fields(kind))}"
         case inspect.TupleType(item_types=items):
             return f"a list of {len(items)}, each {_allowed(items[0])}"
+        case inspect.CollectionType(item_type=item, max_length=int(length)):
+            return f"a list of {length}, each {_allowed(item)}"
         case inspect.CollectionType(item_type=item, min_length=least):
             return f"a {'non-empty ' if least else ''}list, each item {_allowed(item)}"
         case inspect.DictType():

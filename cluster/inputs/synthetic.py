@@ -16,7 +16,7 @@ def synthetic_items(config: Config, source: TokenSource) -> list[WorkItem]:
     rng = random.Random(f"lengths {config.seed}")
     names = count(synthetic.prefixes)
 
-    def length(bounds: int | tuple[int, int]) -> int:
+    def length(bounds: int | tuple[int, ...]) -> int:
         tokens = bounds if isinstance(bounds, int) else rng.randint(*bounds)
         return max(1, round(tokens * workload.length_scale))
 

@@ -1,6 +1,6 @@
 """Expands a config's `workload` section into the requests that the driver sends."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class Loaded(NamedTuple):
     notices: list[str]
 
 
-def load_workload(config: Config, layout: Layout, encoder: Callable[[], Encoder]) -> Loaded:
+def load_workload(config: Config, layout: Layout, encoder: Encoder) -> Loaded:
     workload = config.workload
     if workload.requests is not None:
         return Loaded(inline_items(config), False, [])

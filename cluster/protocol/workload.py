@@ -12,6 +12,8 @@ Token = Annotated[int, Meta(ge=0)]
 Rate = Annotated[float, Meta(ge=1e-6, le=1e9)]
 Scale = Annotated[float, Meta(ge=1e-6, le=1e6)]
 Length = Annotated[int, Meta(ge=1, le=MAX_POSITIONS)]
+# Not tuple[Length, Length]: in a union with a bounded int, that crashes msgspec 0.23.
+LengthRange = Annotated[tuple[Length, ...], Meta(min_length=2, max_length=2)]
 
 MAX_REQUESTS = 10_000_000
 
@@ -22,8 +24,8 @@ class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class Synthetic(Section, frozen=True, kw_only=True):
     requests: Annotated[int, Meta(ge=1, le=MAX_REQUESTS)] = 100
-    prompt_tokens: Length | tuple[Length, Length] = 256  # a pair is a uniform range
-    output_tokens: Length | tuple[Length, Length] = 64
+    prompt_tokens: Length | LengthRange = 256
+    output_tokens: Length | LengthRange = 64
     rate: Rate | None = None
     prefix_tokens: Annotated[int, Meta(ge=0, le=MAX_POSITIONS)] = 0  # shared, ahead of `prompt_tokens`
     prefixes: Count = 1  # how many different shared prefixes there are

@@ -1,0 +1,75 @@
+"""kvrig from Python. These names are the whole supported interface; `docs/outputs.md` shows them in use.
+
+from cluster import api
+
+outcome = api.run("demo", ["runtime=sim", "seed=3"])
+print(outcome.ok, outcome.summary["ttft_ms"]["p99"], outcome.folder)
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cluster.inputs.config_file import load_config
+from cluster.protocol.errors import InputError, RunError
+from cluster.protocol.results import RunResult
+from cluster.report.folder import new_run_folder, write_run
+from cluster.report.summary import Summary, exit_status
+from cluster.rig.experiment import Experiment, prepare
+
+__all__ = ["InputError", "Outcome", "RunError", "run"]
+
+Progress = Callable[[int, int], None]
+"""Called with how many are done, and how many there are."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    summary: Summary  # the contents of the folder's `summary.json`
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_status == 0
+
+    @property
+    def exit_status(self) -> int:
+        """What the command would exit with."""
+        return exit_status(self.summary)
+
+
+def run(
+    config: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path | None = None,
+    address: str | None = None,
+    on_progress: Progress | None = None,
+) -> Outcome:
+    """`kvrig run`. A violation or a Ctrl-C is an outcome; `InputError` and `RunError` are raised."""
+    experiment = prepare(load_config(config, overrides))
+    if address and experiment.config.runtime == "sim":
+        raise InputError("--address names a Ray cluster, but the config has `runtime: sim`")
+    folder = new_run_folder(None if out is None else Path(out), str(config))
+    started = time.monotonic()
+    try:
+        result = _execute(experiment, address, on_progress)
+    except (Exception, KeyboardInterrupt) as error:
+        cause = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or repr(error)
+        nothing = RunResult(records=[], violations=[], faults=[], counters=Counter(), stopped=cause)
+        write_run(folder, experiment, nothing, time.monotonic() - started)
+        raise
+    return Outcome(folder, write_run(folder, experiment, result, time.monotonic() - started))
+
+
+def _execute(experiment: Experiment, address: str | None, on_progress: Progress | None) -> RunResult:
+    # Imported here, so that a simulated run loads neither torch nor Ray.
+    if experiment.config.runtime == "sim":
+        from cluster.sim.runtime import simulate
+
+        return simulate(experiment.config, experiment.layout, experiment.items, on_progress)
+    from cluster.live.runtime import run_live
+
+    return run_live(experiment, address, on_progress)

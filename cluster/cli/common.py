@@ -1,0 +1,53 @@
+"""The options, progress bar and ending that the commands share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+ConfigArgument = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config such as demo.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set a dotted config key to a YAML value. Repeatable."),
+]
+OutOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder. By default, a new one under runs/.")
+]
+AddressOption = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster instead of starting one.")
+]
+
+
+@contextmanager
+def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of (done, total). The bar shows only on a terminal, and leaves nothing behind."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (
+        progress.SpinnerColumn(),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda done, total: bar.update(task, description=unit, completed=done, total=total)
+
+
+def finish(folder: Path, summary: dict[str, Any]) -> NoReturn:
+    """Prints the summary and exits with its status."""
+    from cluster.report.summary import exit_status
+    from cluster.report.terminal import print_summary, say
+
+    print_summary(summary)
+    say(f"Results: {folder}")
+    raise typer.Exit(exit_status(summary))

@@ -1,0 +1,92 @@
+"""Claims a run folder, and writes a run's files into it."""
+
+import json
+import re
+import time
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cluster.inputs.config_file import dump_config
+from cluster.protocol.errors import InputError, RunError
+from cluster.protocol.results import RunResult
+from cluster.report.summary import FORMAT, Summary, request_rows, summarize
+from cluster.rig.experiment import Experiment
+
+# What a folder says until its run writes more, and so for good if the run is killed.
+_UNFINISHED = {
+    "format": FORMAT,
+    "ok": False,
+    "complete": False,
+    "stopped": "still running, or killed",
+    "violations": [],
+}
+
+
+def new_run_folder(out: Path | None, name: str) -> Path:
+    """`out`, which must be new or empty, or else a fresh folder under `runs/`."""
+    if out is not None:
+        if not _claim(out):
+            raise InputError(
+                f"{out} is not empty, and a run never overwrites another; give --out a new folder"
+            )
+        return out
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', Path(name).stem)[:60]}"
+    candidates = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
+    return next(folder for folder in candidates if _claim(folder))
+
+
+def _claim(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            return False
+        with (folder / "summary.json").open("x") as file:  # exclusive, so two runs cannot both win
+            json.dump(_UNFINISHED, file)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and folder.is_dir():
+            return False
+        raise InputError(f"cannot make the run folder {folder}: {error.strerror}; try --out") from None
+    return True
+
+
+def write_file(path: Path, text: str) -> None:
+    """Whole or not at all, so that an interruption never leaves half a file."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+    partial.replace(path)
+
+
+def write_summary(folder: Path, summary: Summary) -> None:
+    write_file(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+
+def write_run(
+    folder: Path, experiment: Experiment, result: RunResult, wall_s: float, **extra: Any
+) -> Summary:
+    """Returns the summary, to which `extra` adds keys."""
+    summary = summarize(experiment, result, wall_s) | extra
+    try:
+        write_file(folder / "config.yaml", dump_config(experiment.config))
+        write_summary(folder, summary)
+        with (folder / "requests.jsonl").open("w") as file:
+            # ASCII only: some readers take U+2028 in a model's text for the end of a line.
+            file.writelines(json.dumps(row) + "\n" for row in request_rows(experiment, result))
+        if experiment.config.capture_experts:
+            _write_experts(folder / "experts.npz", experiment, result)
+    except OSError as error:
+        raise RunError(f"cannot write the results to {folder}: {error.strerror}") from None
+    return summary
+
+
+def _write_experts(path: Path, experiment: Experiment, result: RunResult) -> None:
+    assert experiment.layout.expert_shape
+    arrays: dict[str, Any] = {
+        str(record.request): np.frombuffer(record.experts, np.int16).reshape(
+            -1, *experiment.layout.expert_shape
+        )
+        for record in result.records
+    }
+    np.savez_compressed(path, **arrays)

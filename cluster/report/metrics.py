@@ -1,0 +1,91 @@
+"""Latency and throughput, defined as in vLLM's serving benchmark: over the requests that finished."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cluster.protocol.config import Slo
+from cluster.protocol.results import RequestRecord
+
+STAGES = ("queue", "prefill", "transfer", "decode")
+
+
+def ms(duration_ns: float) -> float:
+    return round(duration_ns / 1e6, 6)
+
+
+def ttft_ms(record: RequestRecord) -> float | None:
+    return ms(record.token_ns[0] - record.arrival_ns) if record.token_ns else None
+
+
+def tpot_ms(record: RequestRecord) -> float | None:
+    """Time per output token after the first, so a request of one token has none."""
+    stamps = record.token_ns
+    return ms((stamps[-1] - stamps[0]) / (len(stamps) - 1)) if len(stamps) > 1 else None
+
+
+def e2e_ms(record: RequestRecord) -> float | None:
+    return ms(record.token_ns[-1] - record.arrival_ns) if record.token_ns else None
+
+
+def time_split_ms(record: RequestRecord) -> dict[str, float] | None:
+    """The stages add up to the end-to-end latency."""
+    if not record.token_ns:
+        return None
+    before, after = record.token_ns[0] - record.arrival_ns, record.token_ns[-1] - record.token_ns[0]
+    queue, transfer = min(record.queue_ns, before), min(record.transfer_ns, after)
+    return dict(zip(STAGES, map(ms, (queue, before - queue, transfer, after - transfer)), strict=True))
+
+
+def meets_slo(record: RequestRecord, slo: Slo) -> bool:
+    targets = ((ttft_ms(record), slo.ttft_ms), (tpot_ms(record), slo.tpot_ms))
+    return record.status == "finished" and all((value or 0) <= limit for value, limit in targets if limit)
+
+
+def slo_attainment(records: Sequence[RequestRecord], slo: Slo) -> float:
+    """A request that failed misses the SLO. One that its client aborted does not count."""
+    wanted = [record for record in records if record.status != "aborted"]
+    return sum(meets_slo(record, slo) for record in wanted) / len(wanted) if wanted else 0.0
+
+
+def distribution(values: ArrayLike) -> dict[str, float | None]:
+    array = np.asarray(values, dtype=float)
+    array = array[~np.isnan(array)]  # None became NaN
+    names = ("mean", "p50", "p90", "p99")
+    if not array.size:
+        return dict.fromkeys(names)
+    figures = (array.mean(), *np.percentile(array, (50, 90, 99)))
+    return {name: round(float(figure), 6) for name, figure in zip(names, figures, strict=True)}
+
+
+def run_metrics(records: Sequence[RequestRecord], slo: Slo | None, workers: int) -> dict[str, Any]:
+    """The timing keys of `summary.json`. Each worker stands for one GPU."""
+    finished = [record for record in records if record.status == "finished"]
+    start_ns = min((record.arrival_ns for record in records), default=0)
+    duration_s = max((r.token_ns[-1] - start_ns for r in records if r.token_ns), default=0) / 1e9
+    # Tokens that arrive together, as accepted drafts do, are one output with no gap inside.
+    gaps = np.concatenate([np.empty(0), *(np.diff(record.token_ns) for record in finished)])
+    splits = [split for split in map(time_split_ms, finished) if split]
+
+    def per_s(count: float) -> float:
+        return round(count / duration_s, 6) if duration_s else 0.0
+
+    return {
+        "duration_s": duration_s,
+        "output_tokens_per_s": per_s(sum(len(record.tokens) for record in records)),
+        "requests_per_s": per_s(len(finished)),
+        "ttft_ms": distribution(np.array([ttft_ms(record) for record in finished], dtype=float)),
+        "tpot_ms": distribution(np.array([tpot_ms(record) for record in finished], dtype=float)),
+        "itl_ms": distribution(gaps[gaps > 0] / 1e6),
+        "e2e_ms": distribution(np.array([e2e_ms(record) for record in finished], dtype=float)),
+        "time_split_ms": {stage: distribution([s[stage] for s in splits])["mean"] for stage in STAGES},
+        "slo": slo
+        and {
+            "ttft_ms": slo.ttft_ms,
+            "tpot_ms": slo.tpot_ms,
+            "attainment": slo_attainment(records, slo),
+            "goodput_per_gpu": per_s(sum(meets_slo(record, slo) for record in records) / workers),
+        },
+    }

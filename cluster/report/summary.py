@@ -1,0 +1,122 @@
+"""Builds `summary.json` and the rows of `requests.jsonl` from what a run found."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, get_args
+
+import msgspec
+
+from cluster.protocol.config import Config
+from cluster.protocol.layout import GroupKind
+from cluster.protocol.results import RunResult, Status
+from cluster.report import metrics
+from cluster.rig.experiment import Experiment
+
+FORMAT = 1
+_EXCERPT_TOKENS = 120
+
+Summary = dict[str, Any]
+
+
+def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summary:
+    config, records, counters = experiment.config, result.records, result.counters
+    statuses = Counter(record.status for record in records)
+    fired = Counter(fault.kind for fault in result.faults)
+    return {
+        "format": FORMAT,
+        "ok": not result.violations and result.stopped is None,
+        "complete": result.stopped is None,
+        "stopped": result.stopped,
+        "runtime": config.runtime,
+        "model": config.model,
+        "checks": config.checks,
+        "wall_s": round(wall_s, 3),
+        "violations": msgspec.to_builtins(result.violations),
+        "warnings": _warnings(config, result),
+        "notices": [*experiment.notices, *result.notices],
+        "requests": {"submitted": len(records)} | {status: statuses[status] for status in get_args(Status)},
+        "tokens": {
+            "prompt": sum(record.prompt_tokens for record in records),
+            "output": sum(len(record.tokens) for record in records),
+            "prefix_hit": sum(record.prefix_hit for record in records),
+            "offload_hit": sum(record.offload_hit for record in records),
+            "decode_prefix_hit": sum(record.decode_prefix_hit for record in records),
+        },
+        "faults": {fault.kind: 0 for fault in config.faults} | fired,
+        "transfers": {
+            key: counters[f"transfers.{key}"] for key in ("count", "bytes", "failed", "stray_completions")
+        },
+        "zeroing": {
+            kind: {key: counters[f"zeroing.{kind}.{key}"] for key in ("zeroed", "exempt")}
+            for kind in get_args(GroupKind)
+            if any(group.kind == kind for group in experiment.layout.groups)
+        },
+        "workers": msgspec.to_builtins(result.workers),
+        "transports": result.transports,
+        **metrics.run_metrics(records, config.slo, len(config.workers.roles())),
+        "digest": result.digest,
+    }
+
+
+def _warnings(config: Config, result: RunResult) -> list[str]:
+    """A run must not pass in silence because nothing happened."""
+    if result.stopped:
+        return []
+    fired = {fault.index for fault in result.faults}
+    return [f"faults.{i}, {fault}, never fired" for i, fault in enumerate(config.faults) if i not in fired]
+
+
+def request_rows(experiment: Experiment, result: RunResult) -> Iterator[dict[str, Any]]:
+    faults = defaultdict(list)
+    for fault in result.faults:
+        faults[fault.request].append(
+            {"kind": fault.kind, "when": fault.when, "worker": fault.worker, "at_ms": metrics.ms(fault.at_ns)}
+        )
+    decode = experiment.tokenizer.decode
+    for record in sorted(result.records, key=lambda record: record.request):
+        # A served request is in no workload.
+        item = experiment.items[record.index] if record.index < len(experiment.items) else None
+        real_prompt = item.prompt if item and isinstance(item.prompt, tuple) else ()
+        yield {
+            "index": record.index,
+            "pass": record.pass_number,
+            "request": record.request,
+            "status": record.status or "unfinished",
+            "reason": record.reason,
+            "origin": item.origin if item else "",
+            "prompt_tokens": record.prompt_tokens,
+            "prompt_tail": decode(real_prompt[-_EXCERPT_TOKENS:]),
+            "output_token_ids": record.tokens,
+            "text": decode(record.tokens),
+            "arrival_ms": metrics.ms(record.arrival_ns),
+            "end_ms": None if record.end_ns is None else metrics.ms(record.end_ns),
+            "ttft_ms": metrics.ttft_ms(record),
+            "tpot_ms": metrics.tpot_ms(record),
+            "e2e_ms": metrics.e2e_ms(record),
+            "time_split_ms": metrics.time_split_ms(record),
+            "prefix_hit": record.prefix_hit,
+            "offload_hit": record.offload_hit,
+            "decode_prefix_hit": record.decode_prefix_hit,
+            "workers": record.workers,
+            "faults": faults.get(record.request, []),
+        }
+
+
+def verdict(summary: Summary) -> str:
+    """The one line that leads every report."""
+    if violations := summary["violations"]:
+        checks = ", ".join(dict.fromkeys(violation["check"] for violation in violations))
+        return f"FAILED: {len(violations)} violation{'s' * (len(violations) > 1)} ({checks})"
+    if summary.get("stopped"):
+        return f"INCOMPLETE: {summary['stopped']}"
+    if "scenarios" in summary:
+        return f"PASSED: no violation in {summary['scenarios']:,} scenarios"
+    return "PASSED: all checks held" if summary["checks"] else "FINISHED: checks were off"
+
+
+def exit_status(summary: Summary) -> int:
+    if summary["violations"]:
+        return 1
+    if summary.get("stopped"):
+        return 130 if summary["stopped"] == "interrupted" else 3
+    return 0

@@ -1,0 +1,58 @@
+"""Prints a summary: the verdict, each violation with its block's history, then the figures."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from cluster.report.facts import facts, latency_rows, violation_place
+from cluster.report.summary import Summary, exit_status, verdict
+
+_VIOLATIONS_SHOWN = 5
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that neither rich nor the terminal will act on, whatever a user's file put in it."""
+    escaped = (c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text))
+    return Text("".join(escaped), style)
+
+
+def say(text: object, style: str = "", stderr: bool = False) -> None:
+    """One message, left unwrapped so that a path in it can be copied."""
+    Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, name in enumerate(header):
+        table.add_column(plain(name), justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    Console().print("", table, "", sep="")
+
+
+def print_summary(summary: Summary) -> None:
+    say(verdict(summary), {0: "bold green", 1: "bold red"}.get(exit_status(summary), "bold yellow"))
+    violations = summary["violations"]
+    for violation in violations[:_VIOLATIONS_SHOWN]:
+        place = violation_place(violation)
+        say(f"\n{violation['check']}{place and f' ({place})'}", "bold red")
+        say(violation["message"])
+        for operation in violation.get("history", ()):
+            say(f"    {operation}")
+    if len(violations) > _VIOLATIONS_SHOWN:
+        say(f"\n{len(violations) - _VIOLATIONS_SHOWN} more are in summary.json")
+    for warning in summary.get("warnings", ()):
+        say(f"warning: {warning}", "yellow")
+    for notice in summary.get("notices", ()):
+        say(f"note: {notice}")
+
+    grid = Table.grid(padding=(0, 2))
+    for label, text in facts(summary).items():
+        grid.add_row(plain(label, "bold"), plain(text))
+    if grid.rows:
+        Console().print("", grid, sep="")
+    if rows := latency_rows(summary):
+        print_table(("Latency, ms", "mean", "p50", "p90", "p99"), rows)

@@ -1,0 +1,65 @@
+"""Checks a config against its model and workload, before any process starts or any weight loads."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cluster.inputs.lazy_prompt import LazyPrompt
+from cluster.inputs.workloads import load_workload
+from cluster.model.describe import ModelInfo, describe
+from cluster.model.text import Tokenizer, load_tokenizer
+from cluster.protocol.capacity import why_it_cannot_fit
+from cluster.protocol.config import Config
+from cluster.protocol.errors import InputError
+from cluster.protocol.layout import Layout
+from cluster.protocol.tags import MAX_POSITIONS
+from cluster.protocol.workload import WorkItem
+
+
+class Experiment(Struct, frozen=True):
+    config: Config
+    info: ModelInfo
+    layout: Layout  # the model's, except that a simulated trace has no context limit
+    items: list[WorkItem]
+    tokenizer: Tokenizer
+    notices: tuple[str, ...] = ()  # what the user should know about how their input was read
+
+
+def prepare(config: Config) -> Experiment:
+    """Raises `InputError` for anything that would stop or hang the run."""
+    info = describe(config)
+    layout, tokenizer = info.layout, load_tokenizer(info)
+    if config.capture_experts and layout.expert_shape is None:
+        raise InputError(f"capture_experts: {config.model} has no routed experts; try `model: tiny-moe`")
+    items, made_up, notices = load_workload(config, layout, tokenizer)
+    if made_up and config.runtime == "sim":
+        layout = replace(layout, max_context=MAX_POSITIONS)
+    for index, fault in enumerate(config.faults):
+        if fault.request is not None and fault.request >= len(items):
+            raise InputError(
+                f"faults.{index}.request: must be from 0 to {len(items) - 1}, an index in the workload, "
+                f"not {fault.request}"
+            )
+    _check_tokens(items, layout)
+    _check_capacity(items, layout, config)
+    return Experiment(config, info, layout, items, tokenizer, tuple(notices))
+
+
+def _check_tokens(items: list[WorkItem], layout: Layout) -> None:
+    for index, item in enumerate(items):
+        if not item.prompt:
+            raise InputError(f"request {index} ({item.origin}): its prompt has no tokens")
+        if not isinstance(item.prompt, LazyPrompt) and (token := max(item.prompt)) >= layout.vocab_size:
+            raise InputError(
+                f"request {index} ({item.origin}): token id {token} is outside the model's vocabulary, "
+                f"0 to {layout.vocab_size - 1}"
+            )
+
+
+def _check_capacity(items: list[WorkItem], layout: Layout, config: Config) -> None:
+    """Names the largest request that cannot fit, so that one change to the config admits them all."""
+    sizes = [(len(item.prompt), item.max_tokens) for item in items]
+    causes = {size: why_it_cannot_fit(layout, config.engine, *size) for size in set(sizes)}
+    if unfit := [index for index, size in enumerate(sizes) if causes[size]]:
+        worst = max(unfit, key=lambda index: sum(sizes[index]))
+        others = f" It is the largest of {len(unfit)} that cannot fit." if len(unfit) > 1 else ""
+        raise InputError(f"request {worst} ({items[worst].origin}): {causes[sizes[worst]]}.{others}")
