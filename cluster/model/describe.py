@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from safetensors import SafetensorError, safe_open
 
 from cluster.model.architecture import Architecture
 from cluster.model.builtin import DEFAULT_GROUPS, END_OF_TEXT, builtin_architecture
@@ -51,8 +52,13 @@ def describe(config: Config) -> ModelInfo:
 
 def fetch_weights(info: ModelInfo) -> None:
     """Download the weights now, so that the workers on this machine find them in the cache."""
-    if not info.builtin:
-        weight_files(info.source)
+    if info.builtin:
+        return
+    for path in weight_files(info.source):
+        try:
+            safe_open(path, framework="numpy")  # reads the header alone
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path}: cannot be read as safetensors: {error}") from None
 
 
 def _resolve(model: str) -> str:

@@ -1,0 +1,84 @@
+"""The live runtime's `Device`: a real model over a real pool."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from cluster.model.describe import ModelInfo
+from cluster.model.pages import Pages, indices
+from cluster.model.plan import Span, lay_out, ranges
+from cluster.model.sampling import sample
+from cluster.model.transformer import Transformer
+from cluster.model.weights import load_weights
+from cluster.protocol.config import Config
+from cluster.protocol.device import Piece
+from cluster.protocol.events import Sampled
+
+
+class Runner:
+    """`pool` is uint8 [blocks, page_bytes], and the model runs on the device that holds it."""
+
+    def __init__(self, config: Config, info: ModelInfo, pool: Tensor) -> None:
+        self._replay_tokens = info.layout.replay_tokens
+        self._pages = Pages(pool, info.architecture, info.layout.block_size, getattr(torch, config.dtype))
+        self._model = Transformer(load_weights(info), self._pages)
+
+    @torch.inference_mode()
+    def zero(self, blocks: Sequence[int]) -> None:
+        self._pages.zero(blocks)
+        self._finish()
+
+    @torch.inference_mode()
+    def replay(self, pieces: Sequence[Piece]) -> None:
+        pieces = [piece for piece in pieces if piece.start]
+        if pieces and self._replay_tokens:
+            bounds = [(max(0, piece.start - self._replay_tokens), piece.start) for piece in pieces]
+            spans = lay_out(pieces, bounds, [end - start for start, end in bounds])
+            self._model.run(spans, lay_out(pieces, bounds, [0] * len(pieces)), replay=True)
+
+    @torch.inference_mode()
+    def forward(self, pieces: Sequence[Piece]) -> list[Sampled]:
+        if not pieces:
+            return []
+        bounds = [(piece.start, len(piece.tokens)) for piece in pieces]
+        spans = lay_out(pieces, bounds, [end - start for start, end in bounds])
+        capture = any(piece.experts for piece in pieces)
+        wanted = spans if capture else lay_out(pieces, bounds, [piece.samples for piece in pieces])
+        hidden, choices = self._model.run(spans, wanted, replay=False)
+        tokens, logprobs = self._sample(hidden, wanted)
+        rows = torch.stack(choices, dim=1).to("cpu", torch.int16).numpy() if capture else None
+        self._finish()
+
+        results, first = [], 0
+        for piece, start, end, row, *_ in spans:
+            own = slice(first, first + piece.samples)
+            experts = rows[row : row + end - start].tobytes() if rows is not None and piece.experts else b""
+            results.append(Sampled(tuple(tokens[own]), tuple(logprobs[own]), experts))
+            first = own.stop
+        return results
+
+    @torch.inference_mode()
+    def read_tags(self, blocks: Sequence[int]) -> Callable[[], list[list[int]]]:
+        return self._pages.tags[indices(blocks, self._pages.device)].tolist
+
+    @torch.inference_mode()
+    def corrupt(self, block: int, slot: int) -> None:
+        self._pages.corrupt(block, slot)
+
+    def _sample(self, hidden: Tensor, spans: Sequence[Span]) -> tuple[list[int], list[float]]:
+        draws = [
+            (span.piece.sampling, position + 1)
+            for span in spans
+            for position in range(span.end - span.piece.samples, span.end)
+        ]
+        if not draws:
+            return [], []
+        firsts = [span.query_row + span.queries - span.piece.samples for span in spans]
+        rows = indices(ranges(firsts, [span.piece.samples for span in spans]), hidden.device)
+        return sample(self._model.logits(hidden[rows]), draws)
+
+    def _finish(self) -> None:
+        """A completion must mean that the memory is written. This waits for the compute stream alone."""
+        if self._pages.device.type == "cuda":
+            torch.cuda.current_stream(self._pages.device).synchronize()

@@ -1,0 +1,119 @@
+"""The fast model: one batched pass over every token of a step."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cluster.model import rope
+from cluster.model.attention import GroupAttention, select
+from cluster.model.feed_forward import FeedForward, Linear, Mixture, fuse
+from cluster.model.pages import Pages, indices
+from cluster.model.plan import Span, ranges
+from cluster.model.weights import LayerWeights, Projection, Weights
+
+
+class Layer:
+    def __init__(self, weights: LayerWeights, pages: Pages, index: int, like: Tensor) -> None:
+        shape = self._shape = pages.shape
+        self.group = shape.layer_groups[index]
+        self.cache = pages.layer(shape.layer_groups[:index].count(self.group))
+        self._attention_norm = weights.attention_norm.to(like)
+        self._feed_norm = weights.feed_norm.to(like)
+        self._qk_norm = None
+        if weights.qk_norms:
+            query, key = (self._paired(norm) for norm in weights.qk_norms)
+            self._qk_norm = torch.stack([query] * shape.heads + [key] * shape.kv_heads).to(like)
+        query_key = fuse(weights.query, weights.key)
+        bias = None if query_key.bias is None else self._paired(query_key.bias)
+        self._qkv = Linear(fuse(Projection(self._paired(query_key.weight), bias), weights.value), like)
+        self._out = Linear(weights.out, like, shape.residual_scale)
+        feeds = [FeedForward(feed, like, shape.residual_scale) for feed in weights.feeds]
+        self._feed: FeedForward | Mixture = feeds[0]
+        if shape.routing and weights.router is not None:
+            self._feed = Mixture(weights.router, feeds, shape.routing, like)
+
+    def project(self, hidden: Tensor, turns: Tensor) -> Sequence[Tensor]:
+        """Queries, keys and values, each [token, head, dimension]."""
+        shape = self._shape
+        normed = functional.rms_norm(hidden, (shape.hidden,), self._attention_norm, shape.norm_eps)
+        heads = self._qkv(normed).view(len(hidden), -1, shape.head_dim)
+        query_key, values = heads.split_with_sizes((shape.heads + shape.kv_heads, shape.kv_heads), dim=1)
+        if self._qk_norm is not None:
+            query_key = functional.rms_norm(query_key, (shape.head_dim,), eps=shape.norm_eps) * self._qk_norm
+        query_key = query_key.float()
+        query_key.view(torch.complex64).mul_(turns)
+        return *query_key.to(hidden.dtype).split_with_sizes((shape.heads, shape.kv_heads), dim=1), values
+
+    def finish(self, hidden: Tensor, mixed: Tensor) -> Tensor | None:
+        """Add the attention's and the feed-forward's output to `hidden`. Returns the experts chosen."""
+        hidden += self._out(mixed.flatten(1))
+        normed = functional.rms_norm(hidden, (self._shape.hidden,), self._feed_norm, self._shape.norm_eps)
+        if isinstance(self._feed, FeedForward):
+            hidden += self._feed(normed)
+            return None
+        output, chosen = self._feed(normed)
+        hidden += output
+        return chosen
+
+    def _paired(self, rows: Tensor) -> Tensor:
+        """Checkpoints turn dimension i of a head with i + half. As neighbours, they are a complex number."""
+        return rows.unflatten(0, (-1, 2, self._shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+class Transformer:
+    def __init__(self, weights: Weights, pages: Pages) -> None:
+        shape = pages.shape
+        like = torch.empty(0, dtype=pages.dtype, device=pages.device)
+        self._pages = pages
+        self._embedding = weights.embedding.to(pages.device)
+        self._layers = [Layer(layer, pages, index, like) for index, layer in enumerate(weights.layers)]
+        self._final_norm = weights.final_norm.to(like)
+        self._head = Linear(Projection(weights.head), like, shape.logit_scale)
+        self._frequencies = rope.frequencies(shape.rope, shape.head_dim).to(pages.device)
+        self._amplitude = like.new_tensor(rope.amplitude(shape.rope), dtype=torch.float32)
+
+    def run(self, spans: Sequence[Span], wanted: Sequence[Span], replay: bool) -> tuple[Tensor, list[Tensor]]:
+        """Write every token's KV. `wanted` is `spans` with only the queries whose output is needed.
+
+        Returns those queries' hidden states, and each routed layer's choices: for every token, except
+        that the model's last layer has them only for the queries. A replay runs the private layers alone.
+        """
+        pages, groups = self._pages, self._pages.shape.groups
+        *layers, last = [layer for layer in self._layers if not (replay and groups[layer.group].cacheable)]
+        plans = {
+            group: GroupAttention(pages, group, spans, replay) for group in {layer.group for layer in layers}
+        }
+        hidden, turns = self._embed(spans)
+        choices = []
+        for layer in layers:
+            mixed = plans[layer.group](layer.cache, *layer.project(hidden, turns))
+            choices.append(layer.finish(hidden, mixed))
+
+        # Nothing reads the last layer's output but sampling.
+        if wanted != spans or last.group not in plans:
+            plans[last.group] = GroupAttention(pages, last.group, wanted, replay)
+        firsts = [span.row + span.end - span.start - span.queries for span in wanted]
+        rows = select(ranges(firsts, [span.queries for span in wanted]), pages.device)
+        queries, keys, values = last.project(hidden, turns)
+        mixed = plans[last.group](last.cache, queries[rows], keys, values)
+        hidden = hidden[rows]
+        if len(hidden):
+            choices.append(last.finish(hidden, mixed))
+        return hidden, [chosen for chosen in choices if chosen is not None]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        shape = self._pages.shape
+        return self._head(
+            functional.rms_norm(hidden, (shape.hidden,), self._final_norm, shape.norm_eps)
+        ).float()
+
+    def _embed(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
+        """Each token's first hidden state, and the complex factors that turn its queries and keys."""
+        pages = self._pages
+        tokens = [token for span in spans for token in span.piece.tokens[span.start : span.end]]
+        hidden = self._embedding[indices(tokens, pages.device)].to(pages.dtype) * pages.shape.embedding_scale
+        positions = ranges([span.start for span in spans], [span.end - span.start for span in spans])
+        angles = indices(positions, pages.device)[:, None, None] * self._frequencies
+        return hidden, torch.polar(self._amplitude, angles)
