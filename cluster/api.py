@@ -8,21 +8,20 @@ print(outcome.ok, outcome.summary["ttft_ms"]["p99"], outcome.folder)
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.inputs.config_file import load_config
+from cluster.launch import Progress, launch
 from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.results import RunResult
-from cluster.report.folder import new_run_folder, write_run
+from cluster.report.folder import new_run_folder, write_report, write_run
 from cluster.report.summary import Summary, exit_status
-from cluster.rig.experiment import Experiment, prepare
+from cluster.rig.experiment import prepare
+from cluster.sweep.runner import run_sweep
 
-__all__ = ["InputError", "Outcome", "RunError", "run"]
-
-Progress = Callable[[int, int], None]
-"""Called with how many are done, and how many there are."""
+__all__ = ["InputError", "Outcome", "RunError", "report", "run", "sweep"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def run(
     folder = new_run_folder(None if out is None else Path(out), str(config))
     started = time.monotonic()
     try:
-        result = _execute(experiment, address, on_progress)
+        result = launch(experiment, address, on_progress)
     except (Exception, KeyboardInterrupt) as error:
         cause = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or repr(error)
         nothing = RunResult(records=[], violations=[], faults=[], counters=Counter(), stopped=cause)
@@ -64,12 +63,25 @@ def run(
     return Outcome(folder, write_run(folder, experiment, result, time.monotonic() - started))
 
 
-def _execute(experiment: Experiment, address: str | None, on_progress: Progress | None) -> RunResult:
-    # Imported here, so that a simulated run loads neither torch nor Ray.
-    if experiment.config.runtime == "sim":
-        from cluster.sim.runtime import simulate
+def sweep(
+    config: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path | None = None,
+    address: str | None = None,
+    jobs: int = 1,
+    on_progress: Progress | None = None,
+) -> Outcome:
+    """`kvrig sweep`. With several `jobs`, a script needs the usual `if __name__ == "__main__":` guard."""
+    folder = None if out is None else Path(out)
+    return Outcome(
+        *run_sweep(load_config(config, overrides), str(config), folder, jobs, address, on_progress)
+    )
 
-        return simulate(experiment.config, experiment.layout, experiment.items, on_progress)
-    from cluster.live.runtime import run_live
 
-    return run_live(experiment, address, on_progress)
+def report(folder: str | Path) -> Path:
+    """`kvrig report`. Returns the page's path."""
+    try:
+        return write_report(Path(folder))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{folder}: its files are not as kvrig wrote them ({error!r})") from None

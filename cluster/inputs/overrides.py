@@ -20,6 +20,10 @@ _REPLACES: dict[tuple[str, str | int], tuple[str, ...]] = {
 
 def set_key(data: dict[str, Any], path: KeyPath, value: Any) -> None:
     """Replaces whatever was at `path`. None unsets it, and the index after a list's last appends."""
+    if path == ("workload", "rate") and _is_synthetic(data):
+        path = ("workload", "synthetic", "rate")
+    if path == ("workload", "synthetic", "rate") and isinstance(data.get("workload"), dict):
+        data["workload"].pop("rate", None)  # the same setting, by its other name
     if path[0] == "sweep" and len(path) > 1:
         path = ("sweep", dotted(path[1:]))
     sets_something = value is not None and not (path[0] == "workers" and value == 0)
@@ -36,6 +40,10 @@ def set_key(data: dict[str, Any], path: KeyPath, value: Any) -> None:
         elif parent[part] is None:
             parent[part] = [] if isinstance(path[depth + 1], int) else {}
         parent = parent[part]
+
+
+def _is_synthetic(data: dict[str, Any]) -> bool:
+    return isinstance(workload := data.get("workload"), dict) and workload.get("synthetic") is not None
 
 
 def _make_room(parent: Any, path: KeyPath) -> None:

@@ -23,6 +23,8 @@ def facts(summary: Summary) -> dict[str, str]:
     found = {}
     if "scenarios" in summary:
         found["Scenarios"] = f"{summary['scenarios']:,} tried in {number(summary['wall_s'])} s"
+    if trials := summary.get("trials"):
+        found["Trials"] = f"{trials['done']:,} of {trials['planned']:,}, in {number(summary['wall_s'])} s"
     if summary.get("requests", {}).get("submitted"):
         found |= _run_facts(summary)
     return {label: text for label, text in found.items() if text}

@@ -7,12 +7,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from cluster.inputs.config_file import dump_config
 from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.results import RunResult
+from cluster.report.page import render_report
 from cluster.report.summary import FORMAT, Summary, request_rows, summarize
+from cluster.report.timeline import timeline
 from cluster.rig.experiment import Experiment
 
 # What a folder says until its run writes more, and so for good if the run is killed.
@@ -63,6 +66,11 @@ def write_summary(folder: Path, summary: Summary) -> None:
     write_file(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
 
+def write_report(folder: Path) -> Path:
+    write_file(folder / "report.html", render_report(folder))
+    return folder / "report.html"
+
+
 def write_run(
     folder: Path, experiment: Experiment, result: RunResult, wall_s: float, **extra: Any
 ) -> Summary:
@@ -76,6 +84,9 @@ def write_run(
             file.writelines(json.dumps(row) + "\n" for row in request_rows(experiment, result))
         if experiment.config.capture_experts:
             _write_experts(folder / "experts.npz", experiment, result)
+        trace = timeline(result, list(experiment.config.workers.roles()))
+        (folder / "trace.json").write_bytes(msgspec.json.encode(trace))
+        write_report(folder)
     except OSError as error:
         raise RunError(f"cannot write the results to {folder}: {error.strerror}") from None
     return summary

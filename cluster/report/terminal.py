@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from cluster.report.comparison import comparison_table
 from cluster.report.facts import facts, latency_rows, violation_place
 from cluster.report.summary import Summary, exit_status, verdict
 
@@ -54,5 +55,7 @@ def print_summary(summary: Summary) -> None:
         grid.add_row(plain(label, "bold"), plain(text))
     if grid.rows:
         Console().print("", grid, sep="")
+    if summary.get("points"):
+        print_table(*comparison_table(summary))
     if rows := latency_rows(summary):
         print_table(("Latency, ms", "mean", "p50", "p90", "p99"), rows)

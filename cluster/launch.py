@@ -1,0 +1,22 @@
+"""Runs a prepared experiment in the runtime that its config names."""
+
+from collections.abc import Callable
+
+from cluster.protocol.results import RunResult
+from cluster.rig.experiment import Experiment
+
+Progress = Callable[[int, int], None]
+"""Called with how many are done, and how many there are."""
+
+
+def launch(
+    experiment: Experiment, address: str | None = None, on_progress: Progress | None = None
+) -> RunResult:
+    # Imported here, so that a simulated run loads neither torch nor Ray.
+    if experiment.config.runtime == "sim":
+        from cluster.sim.runtime import simulate
+
+        return simulate(experiment.config, experiment.layout, experiment.items, on_progress)
+    from cluster.live.runtime import run_live
+
+    return run_live(experiment, address, on_progress)

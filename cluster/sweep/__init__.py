@@ -1,0 +1,1 @@
+"""Runs a grid of experiments, with repeats, and compares them."""
