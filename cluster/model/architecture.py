@@ -1,9 +1,10 @@
 """The shape of a transformer, as plain data that every supported family is reduced to."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from cluster.protocol.config import Positive
 from cluster.protocol.layout import Group
 
 
@@ -11,13 +12,13 @@ class Rope(Struct, frozen=True, kw_only=True):
     """Rotary positions. The names are those of a checkpoint's `rope_parameters`."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    rope_theta: float = 10_000.0
-    factor: float = 1.0
-    original_max_position_embeddings: int = 0
+    rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
+    factor: Positive = 1.0
+    original_max_position_embeddings: Annotated[int, Meta(ge=1)] = 1
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: float | None = None
     mscale: float = 0.0

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from cluster.model.architecture import Architecture, Rope, Routing
+from cluster.protocol.config import Positive
 from cluster.protocol.layout import Group
 from cluster.protocol.tags import MAX_POSITIONS
 from cluster.protocol.workload import Count
@@ -24,7 +25,6 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _ROPE_TYPES = get_args(Rope.__annotations__["rope_type"])
 
-Positive = Annotated[float, Meta(gt=0)]
 ExpertCount = Annotated[int, Meta(ge=1, le=1 << 15)]  # an expert's number is stored as an int16
 
 

@@ -1,57 +1,23 @@
-"""Matrix products with packed weights, and the dense and routed feed-forward layers made of them."""
+"""The dense and the routed feed-forward layer. Each takes its input from a `Norm`, whose gain it applies."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from cluster.model.architecture import Routing
-from cluster.model.weights import FeedForwardWeights, Projection
-
-_PACK_FROM = 1 << 16  # weights; below this, calling oneDNN costs more than the product
-
-
-class Linear:
-    """On a CPU the weight is packed once into oneDNN's layout, which a plain product redoes in each call."""
-
-    def __init__(self, projection: Projection, like: Tensor, scale: float = 1.0) -> None:
-        weight, bias = projection
-        self._weight = (weight.float() * scale).to(like)
-        self._bias = None if bias is None else (bias.float() * scale).to(like)
-        self._packed = _can_pack(self._weight)
-        if self._packed:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, None)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if not self._packed:
-            return functional.linear(x, self._weight, self._bias)
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            x, self._weight, self._bias, "none", [], ""
-        )
-        return product
-
-
-def _can_pack(weight: Tensor) -> bool:
-    if not (weight.is_cpu and weight.numel() >= _PACK_FROM and torch.backends.mkldnn.is_available()):
-        return False
-    if weight.dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return weight.dtype == torch.float32
-
-
-def fuse(*parts: Projection) -> Projection:
-    """One projection whose output is that of the parts, side by side."""
-    biases = [part.bias for part in parts if part.bias is not None]
-    return Projection(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+from cluster.model.linear import Linear
+from cluster.model.weights import FeedForwardWeights
 
 
 class FeedForward:
-    def __init__(self, weights: FeedForwardWeights, like: Tensor, scale: float) -> None:
-        self._gate_up = Linear(fuse(weights.gate, weights.up), like)
-        self._down = Linear(weights.down, like, scale)
+    def __init__(self, weights: FeedForwardWeights, like: Tensor, gain: Tensor, scale: float) -> None:
+        # Fusing the gate with its SiLU saves more than fusing it with `up` would.
+        self._gate = Linear(weights.gate, like, gain)
+        self._up = Linear(weights.up, like, gain)
+        self._down = Linear(weights.down, like, scale=scale)
 
     def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self._gate_up(x).chunk(2, dim=-1)
-        return self._down(functional.silu(gate).mul_(up))
+        return self._down(self._gate(x, silu=True).mul_(self._up(x)))
 
 
 class Mixture:

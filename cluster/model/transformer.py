@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from cluster.model import rope
 from cluster.model.attention import GroupAttention, select
-from cluster.model.feed_forward import FeedForward, Linear, Mixture, fuse
+from cluster.model.feed_forward import FeedForward, Mixture
+from cluster.model.linear import Linear, Norm, fuse
 from cluster.model.pages import Pages, indices
 from cluster.model.plan import Span, ranges
 from cluster.model.weights import LayerWeights, Projection, Weights
@@ -19,26 +20,27 @@ class Layer:
         shape = self._shape = pages.shape
         self.group = shape.layer_groups[index]
         self.cache = pages.layer(shape.layer_groups[:index].count(self.group))
-        self._attention_norm = weights.attention_norm.to(like)
-        self._feed_norm = weights.feed_norm.to(like)
+        self._attention_norm = Norm(weights.attention_norm, shape.norm_eps, like)
+        self._feed_norm = Norm(weights.feed_norm, shape.norm_eps, like)
         self._qk_norm = None
         if weights.qk_norms:
             query, key = (self._paired(norm) for norm in weights.qk_norms)
             self._qk_norm = torch.stack([query] * shape.heads + [key] * shape.kv_heads).to(like)
         query_key = fuse(weights.query, weights.key)
         bias = None if query_key.bias is None else self._paired(query_key.bias)
-        self._qkv = Linear(fuse(Projection(self._paired(query_key.weight), bias), weights.value), like)
-        self._out = Linear(weights.out, like, shape.residual_scale)
-        feeds = [FeedForward(feed, like, shape.residual_scale) for feed in weights.feeds]
+        qkv = fuse(Projection(self._paired(query_key.weight), bias), weights.value)
+        self._qkv = Linear(qkv, like, self._attention_norm.gain)
+        self._out = Linear(weights.out, like, scale=shape.residual_scale)
+        gain = self._feed_norm.gain
+        feeds = [FeedForward(feed, like, gain, shape.residual_scale) for feed in weights.feeds]
         self._feed: FeedForward | Mixture = feeds[0]
         if shape.routing and weights.router is not None:
-            self._feed = Mixture(weights.router, feeds, shape.routing, like)
+            self._feed = Mixture(weights.router * gain, feeds, shape.routing, like)
 
     def project(self, hidden: Tensor, turns: Tensor) -> Sequence[Tensor]:
         """Queries, keys and values, each [token, head, dimension]."""
         shape = self._shape
-        normed = functional.rms_norm(hidden, (shape.hidden,), self._attention_norm, shape.norm_eps)
-        heads = self._qkv(normed).view(len(hidden), -1, shape.head_dim)
+        heads = self._qkv(self._attention_norm(hidden)).view(len(hidden), -1, shape.head_dim)
         query_key, values = heads.split_with_sizes((shape.heads + shape.kv_heads, shape.kv_heads), dim=1)
         if self._qk_norm is not None:
             query_key = functional.rms_norm(query_key, (shape.head_dim,), eps=shape.norm_eps) * self._qk_norm
@@ -49,7 +51,7 @@ class Layer:
     def finish(self, hidden: Tensor, mixed: Tensor) -> Tensor | None:
         """Add the attention's and the feed-forward's output to `hidden`. Returns the experts chosen."""
         hidden += self._out(mixed.flatten(1))
-        normed = functional.rms_norm(hidden, (self._shape.hidden,), self._feed_norm, self._shape.norm_eps)
+        normed = self._feed_norm(hidden)
         if isinstance(self._feed, FeedForward):
             hidden += self._feed(normed)
             return None
@@ -59,7 +61,7 @@ class Layer:
 
     def _paired(self, rows: Tensor) -> Tensor:
         """Checkpoints turn dimension i of a head with i + half. As neighbours, they are a complex number."""
-        return rows.unflatten(0, (-1, 2, self._shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        return torch.unflatten(rows, 0, (-1, 2, self._shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 class Transformer:
@@ -69,8 +71,8 @@ class Transformer:
         self._pages = pages
         self._embedding = weights.embedding.to(pages.device)
         self._layers = [Layer(layer, pages, index, like) for index, layer in enumerate(weights.layers)]
-        self._final_norm = weights.final_norm.to(like)
-        self._head = Linear(Projection(weights.head), like, shape.logit_scale)
+        self._final_norm = Norm(weights.final_norm, shape.norm_eps, like)
+        self._head = Linear(Projection(weights.head), like, self._final_norm.gain, shape.logit_scale)
         self._frequencies = rope.frequencies(shape.rope, shape.head_dim).to(pages.device)
         self._amplitude = like.new_tensor(rope.amplitude(shape.rope), dtype=torch.float32)
 
@@ -104,10 +106,7 @@ class Transformer:
         return hidden, [chosen for chosen in choices if chosen is not None]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        shape = self._pages.shape
-        return self._head(
-            functional.rms_norm(hidden, (shape.hidden,), self._final_norm, shape.norm_eps)
-        ).float()
+        return self._head(self._final_norm(hidden)).float()
 
     def _embed(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
         """Each token's first hidden state, and the complex factors that turn its queries and keys."""
