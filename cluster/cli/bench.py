@@ -1,5 +1,42 @@
 """`kvrig bench`: one function for each benchmark, whose work is in `cluster.bench`."""
 
+from typing import Annotated, Literal
+
 import typer
 
+from cluster.cli.common import progress_bar
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 app = typer.Typer(help="Measure kvrig beside a peer.", no_args_is_help=True)
+
+
+@app.command()
+def engine(
+    model: Annotated[str, typer.Option(help="A dense checkpoint: hub id or folder.")] = SMALL_MODEL,
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    requests: Annotated[int, typer.Option(min=1, help="Each has 256 prompt and 64 output tokens.")] = 32,
+    repeats: Annotated[int, typer.Option(min=1)] = 3,
+) -> None:
+    """One colocated worker beside transformers' generate and its matrix products alone. Uses a GPU if any."""
+    from cluster.bench.engine import measure, print_measured
+    from cluster.protocol.config import Config
+
+    with progress_bar("runs") as on_progress:
+        measured = measure(Config(model=model, dtype=dtype), requests, repeats, on_progress)
+    print_measured(measured)
+
+
+@app.command()
+def transfer(
+    blocks: Annotated[int, typer.Option(min=1, max=4096, help="How many each transfer moves.")] = 128,
+    page_kib: Annotated[int, typer.Option(min=1, max=4096, help="The size of a block.")] = 360,
+    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Where the pools are.")] = "cpu",
+    repeats: Annotated[int, typer.Option(min=1)] = 30,
+) -> None:
+    """Each transport on scattered blocks, beside Ray's object store and its own ceiling."""
+    from cluster.bench.transfer import Shape, measure, print_measured
+
+    with progress_bar("rounds") as on_progress:
+        measured = measure(Shape(blocks, page_kib << 10, device), repeats, on_progress)
+    print_measured(measured)

@@ -57,7 +57,8 @@ def ranges(starts: Sequence[int], counts: Sequence[int]) -> Array:
     """`count` numbers from each start, end to end."""
     sizes = np.asarray(counts, dtype=np.int64)
     shifts = np.asarray(starts, dtype=np.int64) - sizes.cumsum() + sizes
-    return np.repeat(shifts, sizes) + np.arange(sum(counts), dtype=np.int64)
+    numbers: Array = np.repeat(shifts, sizes) + np.arange(sizes.sum())
+    return numbers
 
 
 def plan_writes(spans: Sequence[Span], index: int, group: Group, block_size: int, replay: bool) -> Writes:

@@ -17,7 +17,10 @@ from cluster.protocol.events import Sampled
 
 
 class Runner:
-    """`pool` is uint8 [blocks, page_bytes], and the model runs on the device that holds it."""
+    """`pool` is uint8 [blocks, page_bytes], and the model runs on the device that holds it.
+
+    On a GPU a call may return with its work still queued on the current stream.
+    """
 
     def __init__(self, config: Config, info: ModelInfo, pool: Tensor) -> None:
         self._replay_tokens = info.layout.replay_tokens
@@ -27,7 +30,6 @@ class Runner:
     @torch.inference_mode()
     def zero(self, blocks: Sequence[int]) -> None:
         self._pages.zero(blocks)
-        self._finish()
 
     @torch.inference_mode()
     def replay(self, pieces: Sequence[Piece]) -> None:
@@ -48,7 +50,6 @@ class Runner:
         hidden, choices = self._model.run(spans, wanted, replay=False)
         tokens, logprobs = self._sample(hidden, wanted)
         rows = torch.stack(choices, dim=1).to("cpu", torch.int16).numpy() if capture else None
-        self._finish()
 
         results, first = [], 0
         for piece, start, end, row, *_ in spans:
@@ -77,8 +78,3 @@ class Runner:
         firsts = [span.query_row + span.queries - span.piece.samples for span in spans]
         rows = indices(ranges(firsts, [span.piece.samples for span in spans]), hidden.device)
         return sample(self._model.logits(hidden[rows]), draws)
-
-    def _finish(self) -> None:
-        """A completion must mean that the memory is written. This waits for the compute stream alone."""
-        if self._pages.device.type == "cuda":
-            torch.cuda.current_stream(self._pages.device).synchronize()

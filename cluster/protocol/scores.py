@@ -14,8 +14,8 @@ class Tolerance(NamedTuple):
 
 TOLERANCES = {
     "float32": Tolerance(logprob=0.002, router_logit=0.0001),
-    "float16": Tolerance(logprob=0.15, router_logit=0.05),
-    "bfloat16": Tolerance(logprob=1.0, router_logit=0.4),
+    "float16": Tolerance(logprob=0.15, router_logit=0.03),
+    "bfloat16": Tolerance(logprob=1.0, router_logit=0.3),
 }
 
 
