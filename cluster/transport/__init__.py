@@ -1,1 +1,1 @@
-"""Transports move pages between pools and know nothing of requests."""
+"""Moves pages between pools, and knows nothing of what they hold."""

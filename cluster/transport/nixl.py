@@ -1,0 +1,125 @@
+"""NVIDIA's NIXL over UCX, which uses RDMA or NVLink where there is one. It is an optional extra."""
+
+import importlib
+import ipaddress
+import os
+import time
+from typing import Any
+
+import msgspec
+import numpy as np
+import psutil
+from msgspec import Struct
+
+from cluster.protocol.ids import Address
+from cluster.transport.base import Blocks, Identity, Link, TransportError
+from cluster.transport.pool import Pool
+
+_PIECE_BYTES = 32 << 20
+_POLL_S = 0.00005  # NIXL has no call that waits
+
+
+class _Region(Struct, frozen=True):
+    """Where a pool lies in its owner's memory."""
+
+    start: int
+    page_bytes: int
+    kind: str
+    device: int
+
+    def describe(self, agent: Any, blocks: Blocks) -> Any:
+        rows = np.empty((len(blocks), 3), np.uint64)
+        rows[:, 0] = np.asarray(blocks, np.uint64) * self.page_bytes + self.start
+        rows[:, 1:] = self.page_bytes, self.device
+        return agent.get_xfer_descs(rows, self.kind)
+
+
+class NixlTransport:
+    def __init__(self, pool: Pool, me: Identity) -> None:
+        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+        try:
+            nixl = importlib.import_module("nixl")
+        except ImportError as error:
+            raise TransportError(f"{error}; install it with: pip install 'kvrig[nixl]'") from error
+        _confine_ucx(me.ip, pool.on_gpu)
+        bindings = vars(nixl._bindings)
+        self._errors = (RuntimeError, *(bindings[name] for name in bindings if name.endswith("Error")))
+        kind = "VRAM" if pool.on_gpu else "DRAM"
+        self._region = _Region(pool.pages.data_ptr(), pool.page_bytes, kind, pool.pages.device.index or 0)
+        try:
+            settings = nixl.nixl_agent_config(sync_mode=nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT)
+            self._agent = nixl.nixl_agent(str(me.address), settings)
+            self._registration = self._agent.register_memory(pool.pages)
+        except self._errors as error:
+            raise TransportError(f"NIXL did not start: {error}") from error
+        self.offer = msgspec.msgpack.encode((self._agent.get_agent_metadata(), self._region))
+
+    def connect(self, peer: Address, offer: bytes) -> Link:
+        metadata, region = msgspec.msgpack.decode(offer, type=tuple[bytes, _Region])
+        try:
+            name = self._agent.add_remote_agent(metadata)
+        except self._errors as error:
+            raise TransportError(f"NIXL refused the peer: {error}") from error
+        return _NixlLink(self._agent, name, self._region, region, self._errors)
+
+    def shut_out(self, peer: Address) -> None:
+        """NIXL cannot take back the key that lets one peer write."""
+
+    def close(self) -> None:
+        self._agent.deregister_memory(self._registration)
+
+
+class _NixlLink(Struct):
+    agent: Any
+    peer: bytes
+    ours: _Region
+    theirs: _Region
+    errors: tuple[type[Exception], ...]
+
+    def pull(self, theirs: Blocks, ours: Blocks) -> int:
+        return self._copy("READ", ours, theirs)
+
+    def push(self, ours: Blocks, theirs: Blocks) -> int:
+        return self._copy("WRITE", ours, theirs)
+
+    def cut(self) -> None:
+        """Only UCX can say that nothing more will land, so a copy still waits for its verdict."""
+
+    def _copy(self, verb: str, ours: Blocks, theirs: Blocks) -> int:
+        """The pages of one request land in any order, so only whole pieces count."""
+        step = max(1, _PIECE_BYTES // self.ours.page_bytes)
+        for start in range(0, len(ours), step):
+            if not self._piece(verb, ours[start : start + step], theirs[start : start + step]):
+                return start
+        return len(ours)
+
+    def _piece(self, verb: str, ours: Blocks, theirs: Blocks) -> bool:
+        local, remote = self.ours.describe(self.agent, ours), self.theirs.describe(self.agent, theirs)
+        try:
+            request = self.agent.initialize_xfer(verb, local, remote, self.peer)
+            state = self.agent.transfer(request)
+            while state == "PROC":
+                time.sleep(_POLL_S)
+                state = self.agent.check_xfer_state(request)
+        except self.errors:
+            return False
+        return bool(state == "DONE")
+
+
+def _confine_ucx(ip: str, on_gpu: bool) -> None:
+    """UCX would listen on every interface. Its shared-memory transports are left out, since they do not
+    notice a dead peer. On a cluster, a user's own settings win: RDMA devices must be named there."""
+    interface = next(
+        (
+            name
+            for name, addresses in psutil.net_if_addrs().items()
+            if any(a.address == ip for a in addresses)
+        ),
+        None,
+    )
+    if interface is None:
+        raise TransportError(f"no network interface has the node's address {ip}")
+    settings = {"UCX_NET_DEVICES": interface, "UCX_TLS": "tcp,self,cuda" if on_gpu else "tcp,self"}
+    for name, value in settings.items():
+        if name not in os.environ or ipaddress.ip_address(ip).is_loopback:
+            os.environ[name] = value
