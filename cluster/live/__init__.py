@@ -1,1 +1,1 @@
-"""The live runtime: Ray actors on real tensors."""
+"""Carries out a run for real: Ray actors, tensors and the wall clock. The only importer of Ray."""

@@ -12,7 +12,8 @@ from cluster.live.shipping import code_paths
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError
 
-_In, _Out = TypeVar("_In"), TypeVar("_Out")
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
 def map_on_cluster(

@@ -1,0 +1,50 @@
+"""Lets Ctrl-C and SIGTERM through only where stopping leaves nothing half done."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+
+class Interrupts:
+    """While entered, a signal is noted, and raised as `KeyboardInterrupt` inside `allowed` alone.
+
+    Off the main thread it does nothing, since no signal arrives there.
+    """
+
+    def __init__(self) -> None:
+        self._noted = False
+        self._allowed = False
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        self.reclaim()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def reclaim(self) -> None:
+        """Install the handlers again: Ray replaces them when it connects."""
+        for number in self._previous:
+            signal.signal(number, self._note)
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._allowed = True
+        try:
+            if self._noted:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._allowed = False
+
+    def _note(self, *_: object) -> None:
+        self._noted = True
+        if self._allowed:
+            self._allowed = False
+            raise KeyboardInterrupt

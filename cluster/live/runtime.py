@@ -1,0 +1,81 @@
+"""Runs an experiment on Ray from start to finish, and keeps what there is if it stops early."""
+
+from contextlib import ExitStack, closing
+
+from cluster.live.connection import job_address, joined_ray
+from cluster.live.driver import Driver, Progress
+from cluster.live.embedded import embedded_ray, this_machine
+from cluster.live.fleet import Fleet
+from cluster.live.interrupts import Interrupts
+from cluster.live.placement import Planner
+from cluster.live.reference_pass import check_against_reference
+from cluster.live.seating import Seating
+from cluster.live.shipping import Manifest, code_paths
+from cluster.protocol.errors import RunError
+from cluster.protocol.results import RunResult
+from cluster.rig.experiment import Experiment
+from cluster.rig.session import Session
+
+
+def run_live(
+    experiment: Experiment, address: str | None = None, on_progress: Progress | None = None
+) -> RunResult:
+    """Run the workload, then check its output against the plain model.
+
+    Raises `RunError` if the workers cannot start. Later trouble, and Ctrl-C, show in `stopped`.
+    """
+    session = Session(experiment.config, experiment.layout, experiment.items)
+    with Interrupts() as interrupts:
+        result = drive(experiment, Driver(session, on_progress), address, interrupts)
+        if experiment.config.checks and result.stopped not in ("interrupted", "violation"):
+            try:
+                with interrupts.allowed():
+                    for violation in check_against_reference(experiment, result.records):
+                        result.violations.append(violation)
+            except KeyboardInterrupt:
+                result.stopped = "interrupted"
+    return result
+
+
+def drive(experiment: Experiment, driver: Driver, address: str | None, interrupts: Interrupts) -> RunResult:
+    """Bring up Ray and the workers, run the driver until its session is done, and take all down again."""
+    config, info = experiment.config, experiment.info
+    planner = Planner(config, experiment.layout)
+    address = address or job_address()
+    fleet, notices, stopped = None, [], None
+    with ExitStack() as stack:
+        try:
+            with interrupts.allowed():
+                machine = None if address else this_machine()
+                if machine:
+                    planner.plan([machine])  # refuse now, and not after a download and Ray's start
+                manifest = None if info.builtin else Manifest.of(info)
+            if machine:
+                stack.enter_context(embedded_ray(machine.gpus))
+            elif address:
+                stack.enter_context(joined_ray(address, code_paths(config)))
+            interrupts.reclaim()
+            seating = stack.enter_context(closing(Seating(planner)))
+            notices = seating.notices
+            fleet = stack.enter_context(closing(Fleet(config, info, manifest, seating, driver.mailbox.post)))
+            driver.run(fleet, interrupts)
+        except KeyboardInterrupt:
+            stopped = "interrupted"
+        except RunError as error:
+            if not driver.started:
+                raise
+            stopped = str(error)
+    result = driver.session.result(stopped)
+    result.notices += notices
+    if fleet:
+        result.workers = [fleet.workers[name] for name in config.workers.roles() if name in fleet.workers]
+        result.transports = fleet.transports
+    if stopped and stopped != "interrupted":
+        _fail_the_rest(result, stopped)
+    return result
+
+
+def _fail_the_rest(result: RunResult, cause: str) -> None:
+    for record in result.records:
+        if record.status is None:
+            record.status, record.reason = "failed", cause
