@@ -14,6 +14,7 @@ from cluster.inputs.text import shown
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[.,]?([eE][-+]?\d+)?")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
 _DAY_OR_MONTH_FIRST = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2}")
+_CLOCK_OR_CALENDAR = re.compile(r"\d[:/-]\d")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -29,14 +30,15 @@ def counts(rows: Sequence[Row], column: str, least: int = 1) -> list[int]:
 
 def arrivals_ns(rows: Sequence[Row], column: str, unit_s: float | None) -> list[int]:
     """From the earliest row, to the microsecond. With no `unit_s`, the column should hold dates."""
-    if not _NUMBER.fullmatch(_squeezed(_cell(rows[0], column))):
+    first = _squeezed(_cell(rows[0], column))
+    if not _NUMBER.fullmatch(first) and (unit_s is None or _CLOCK_OR_CALENDAR.search(first)):
         micros = [(date - _EPOCH) // timedelta(microseconds=1) for date in _dates(rows, column)]
     else:
         numbers = _numbers(rows, column, whole=False)
         scale = 1e6 * (unit_s or _unix_unit_s(rows[0], column, numbers[0]))
         micros = [round(number * scale) for number in numbers]
-    first = min(micros)
-    return [(micro - first) * 1000 for micro in micros]
+    earliest = min(micros)
+    return [(micro - earliest) * 1000 for micro in micros]
 
 
 def _cell(row: Row, column: str) -> Any:
@@ -86,7 +88,8 @@ def _decimal_mark(rows: Sequence[Row], column: str, texts: Sequence[str], whole:
     row, text, mark = unsure[0]  # like 1,234 or 1.234
     if whole and (len(unsure) < len(rows) or not all(text.endswith("000") for _, text, _ in unsure)):
         return "," if mark == "." else "."  # a count has no fraction, so the mark groups thousands
-    if not whole and mark == ".":
+    plain = [float(text) for text in texts if text.isdecimal()]
+    if not whole and mark == "." and not 0 < max(plain, default=0) < 1000:  # not as in 5, 118, 1.850
         return "."
     raise row.error(f"{column} is {text}, where {mark!r} may mark decimals or thousands; write it plainly")
 

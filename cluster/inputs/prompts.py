@@ -17,13 +17,11 @@ PROMPT_COLUMNS = ("prompt_token_ids", "prompt", "messages", "conversations", "qu
 DEFAULT_MAX_TOKENS = 64
 MAX_PROMPT_CHARS = 8 << 20
 
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bard": "assistant",
-    "bing": "assistant",
-}
+_ROLES = (
+    {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+    | {"human": "user"}
+    | dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant")  # as ShareGPT names it
+)
 
 Chat = list[dict[str, str]]
 
@@ -42,7 +40,9 @@ def prompt_items(
 ) -> list[WorkItem]:
     workload = config.workload
     recorded = None
-    if column := next((name for name in ("timestamp", "arrived_at") if rows[0].get(name) is not None), None):
+    if column := next(
+        (name for name in ("timestamp", "arrived_at") if any(row.get(name) is not None for row in rows)), None
+    ):
         timed = sorted(zip(arrivals_ns(rows, column, 1), rows, strict=True), key=lambda pair: pair[0])
         recorded, rows = [time for time, _ in timed[: workload.limit]], [row for _, row in timed]
     rows = rows[: workload.limit]
@@ -66,9 +66,9 @@ def _prompts(
     row: Row, examples: list[tuple[str, str]], turns: int | None, encoder: Encoder
 ) -> Iterator[tuple[Sequence[int], int]]:
     """Each request of a row: its prompt, and the length of the reply on record, if any."""
-    column = prompt_column(row.values)
+    column = prompt_column([key for key, value in row.values.items() if value is not None])
     if column is None:
-        found = ", ".join(row.values) or "nothing"
+        found = ", ".join(key for key, value in row.values.items() if value is not None) or "nothing"
         raise row.error(f"no value for any of {', '.join(PROMPT_COLUMNS)}; the row has {found[:200]}")
     if column == "prompt_token_ids":
         if examples:
@@ -157,5 +157,7 @@ def _chat(row: Row, column: str) -> Chat:
         content = message.get("content", message.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) for part in content):
             content = "\n".join(_text(row, f"each part of {what}", part.get("text")) for part in content)
-        chat.append({"role": _ROLES.get(role, role), "content": _text(row, what, content)})
+        if role not in _ROLES:
+            raise row.error(f"{what} has the role {shown(role)}, which is none of {', '.join(_ROLES)}")
+        chat.append({"role": _ROLES[role], "content": _text(row, what, content)})
     return chat

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ Recognizer = Callable[[Collection[str]], bool]
 class Row(NamedTuple):
     file: str
     place: str  # "line 7"
-    values: dict[str, Any]  # by `column_key`; an empty cell or a null is left out
+    values: dict[str, Any]  # by `column_key`; None for an empty cell
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.file} {self.place}: {cause}")
@@ -86,7 +86,8 @@ def _json_rows(file: str, text: str) -> Iterator[Row]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # A line that was cut short is only noticed on the next one.
+            # A row that was cut short is only noticed on the next line, so name where it began.
+            line = error.lineno if text[start] == "[" else line
             where = f"line {error.lineno}, column {error.colno}"
             raise InputError(f"{file} line {line}: not valid JSON ({error.msg}: {where})") from None
         except RecursionError:
@@ -106,8 +107,9 @@ def _json_object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in pairs:
         key = column_key(name)
-        if value is not None and values.setdefault(key, value) != value and key:
+        if key and values.get(key) not in (None, value):
             raise ValueError(f"the key {shown(name)} comes twice, with different values")
+        values[key] = value
     return values
 
 
@@ -153,8 +155,10 @@ def _table_rows(file: str, text: str, header_line: int, separator: str) -> Itera
                     f"{file} line {line}: {len(cells)} cells under a header of {len(keys)}; "
                     f"put quotes around a value that holds {separator!r}"
                 )
-            values = {key: cell for key, cell in zip(keys, cells, strict=False) if cell.strip()}
-            if values and cells != header:  # files joined end to end repeat the header
+            values = {
+                key: cell if cell.strip() else None for key, cell in zip_longest(keys, cells, fillvalue="")
+            }
+            if any(values.values()) and cells != header:  # files joined end to end repeat the header
                 yield Row(file, f"line {line}", values)
             line = header_line + reader.line_num
     except csv.Error as error:

@@ -13,6 +13,7 @@ from cluster.protocol.errors import InputError
 from cluster.protocol.workload import WorkItem
 
 _HASHED_TOKENS = 512  # what one of Mooncake's `hash_ids` stands for
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
 class TraceFormat(NamedTuple):
@@ -42,6 +43,8 @@ def trace_items(
     config: Config, rows: Sequence[Row], trace: TraceFormat, source: TokenSource, notices: list[str]
 ) -> list[WorkItem]:
     workload = config.workload
+    if any(str(value).strip(" :").lower() in _TOTALS for value in rows[-1].values.values()):
+        raise rows[-1].error("this is a row of totals, not a request; remove it")
     least = 0 if trace.logs_failures else 1
     prompts, outputs = counts(rows, trace.prompt, least), counts(rows, trace.output, least)
     kept = [index for index in range(len(rows)) if prompts[index] and outputs[index]]
@@ -53,7 +56,7 @@ def trace_items(
         )
 
     recorded = None
-    if any(row.get(trace.time) is not None for row in rows):
+    if any(column_key(trace.time) in row.values for row in rows):
         times = arrivals_ns(rows, trace.time, trace.unit_s)
         kept.sort(key=times.__getitem__)  # before the limit, so that the order of rows changes nothing
         recorded = [times[index] - times[kept[0]] for index in kept[: workload.limit]]
@@ -81,7 +84,11 @@ def _segments(row: Row, tokens: int, scale: float, names: dict[Hashable, int]) -
     if isinstance(ids, str):
         ids = ids.strip("[] ").replace(",", " ").split()
     needed = -(-tokens // _HASHED_TOKENS)
-    if not isinstance(ids, list) or len(ids) != needed or not all(isinstance(id_, int | str) for id_ in ids):
+    if (
+        not isinstance(ids, list)
+        or len(ids) != needed
+        or not all(isinstance(id_, float | int | str) for id_ in ids)
+    ):
         raise row.error(
             f"{tokens} prompt tokens need a list of {needed} hash_ids, one for every {_HASHED_TOKENS}, "
             f"not {shown(ids)}"
@@ -89,6 +96,6 @@ def _segments(row: Row, tokens: int, scale: float, names: dict[Hashable, int]) -
     # Scaling the boundaries, not the lengths, keeps the rounding from adding up.
     ends = [max(1, round(min(tokens, (block + 1) * _HASHED_TOKENS) * scale)) for block in range(needed)]
     return [
-        (names.setdefault(str(id_), len(names)), end - start)
+        (names.setdefault(id_, len(names)), end - start)
         for id_, start, end in zip(ids, [0, *ends], ends, strict=False)
     ]

@@ -1,0 +1,71 @@
+import csv
+import io
+
+import pytest
+
+from cluster.protocol.config import Slo
+from cluster.report.comparison import comparison_csv, estimate
+from cluster.report.metrics import run_metrics, time_split_ms
+from cluster.sweep.rate_search import highest_rate
+from tests.support.inputs import MS, record
+
+RECORDS = [
+    record(0, 1000, [1100, 1120, 1120, 1160]),  # a draft held, so two tokens came together
+    record(1, 1500, [1800]),
+    record(2, 1500, [2500, 3000], status="aborted"),
+    record(3, 1600, [], status="failed"),
+]
+
+
+def test_latencies_cover_finished_requests_and_one_token_has_no_tpot():
+    metrics = run_metrics(RECORDS, None, workers=2)
+    assert metrics["ttft_ms"] == {"mean": 200, "p50": 200, "p90": 280, "p99": 298}
+    assert [metrics[key]["mean"] for key in ("tpot_ms", "itl_ms", "e2e_ms")] == [20, 30, 230]
+
+
+def test_throughput_runs_from_the_first_submission_to_the_last_token():
+    assert run_metrics(RECORDS, None, workers=2)["output_tokens_per_s"] == 7 / 2
+
+
+@pytest.mark.parametrize(
+    ("slo", "met"),
+    [(Slo(ttft_ms=300), 2), (Slo(ttft_ms=299), 1), (Slo(tpot_ms=19), 1), (Slo(ttft_ms=299, tpot_ms=19), 0)],
+)
+def test_a_failure_misses_the_slo_and_an_abort_does_not_count(slo, met):
+    found = run_metrics(RECORDS, slo, workers=2)["slo"]
+    assert (found["attainment"], found["goodput_per_gpu"]) == (met / 3, met / 2 / 2)
+
+
+def test_a_run_with_no_tokens_has_no_figures():
+    metrics = run_metrics(RECORDS[3:], None, workers=1)
+    assert (metrics["output_tokens_per_s"], metrics["ttft_ms"]["p50"]) == (0, None)
+
+
+def test_the_stages_add_up_to_the_latency():
+    split = time_split_ms(record(0, 10, [50, 100], queue_ns=15 * MS, transfer_ns=20 * MS))
+    assert split == {"queue": 15, "prefill": 25, "transfer": 20, "decode": 30}
+
+
+@pytest.mark.parametrize(("repeats", "student_t"), [(2, 12.706), (6, 2.571), (8, 2.365), (30, 2.045)])
+def test_the_interval_is_students(repeats, student_t):
+    expected = {"mean": 1, "ci95": pytest.approx(student_t / (repeats - 1) ** 0.5, rel=0.003)}
+    assert estimate([0, 2] * (repeats // 2)) == expected
+
+
+def test_one_repeat_has_no_interval_and_a_missing_one_no_mean():
+    assert (estimate([3]), estimate([3, None])["mean"]) == ({"mean": 3, "ci95": None}, None)
+
+
+@pytest.mark.parametrize("guess", [0.01, 7.3, 500])
+def test_the_rate_search_ends_just_below_the_limit(guess):
+    assert 7.3 / 1.03 <= highest_rate(lambda rate: rate <= 7.3, guess) <= 7.3
+
+
+def test_the_rate_search_says_when_there_is_no_limit_to_find():
+    assert (highest_rate(lambda _: True, 1), highest_rate(lambda _: False, 1)) == (None, 0)
+
+
+def test_a_formula_stays_text_in_the_csv():
+    points = [{"values": {"key": value}, "repeats": 1, "metrics": {}} for value in ("=1+1", "@SUM(A1)", -5)]
+    rows = csv.DictReader(io.StringIO(comparison_csv({"keys": ["key"], "points": points})))
+    assert [row["key"] for row in rows] == ["'=1+1", "'@SUM(A1)", "-5"]
