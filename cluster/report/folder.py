@@ -78,7 +78,6 @@ def write_run(
     summary = summarize(experiment, result, wall_s) | extra
     try:
         write_file(folder / "config.yaml", dump_config(experiment.config))
-        write_summary(folder, summary)
         with (folder / "requests.jsonl").open("w") as file:
             # ASCII only: some readers take U+2028 in a model's text for the end of a line.
             file.writelines(json.dumps(row) + "\n" for row in request_rows(experiment, result))
@@ -86,6 +85,7 @@ def write_run(
             _write_experts(folder / "experts.npz", experiment, result)
         trace = timeline(result, list(experiment.config.workers.roles()))
         (folder / "trace.json").write_bytes(msgspec.json.encode(trace))
+        write_summary(folder, summary)  # after the rest, so that `complete` vouches for them
         write_report(folder)
     except OSError as error:
         raise RunError(f"cannot write the results to {folder}: {error.strerror}") from None

@@ -13,6 +13,7 @@ from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
 from cluster.protocol.tags import MAX_POSITIONS
 from cluster.protocol.workload import WorkItem
+from cluster.rig.assembly import check_parts
 
 
 class Experiment(Struct, frozen=True):
@@ -26,6 +27,7 @@ class Experiment(Struct, frozen=True):
 
 def prepare(config: Config) -> Experiment:
     """Raises `InputError` for anything that would stop or hang the run."""
+    check_parts(config)
     info = describe(config)
     layout, tokenizer = info.layout, load_tokenizer(info)
     if config.capture_experts and layout.expert_shape is None:

@@ -80,8 +80,8 @@ def test_a_hunts_page_shows_the_violation_its_blocks_history_and_the_repro(open_
 
 
 def test_a_sweeps_page_compares_its_points_and_keeps_their_labels_as_text(open_report, config, tmp_path):
-    write(tmp_path, "<b>x.txt", "a prompt\nanother")
-    grid = f"sweep={{workload.file: ['{tmp_path}/<b>x.txt', {tmp_path}/prompts.jsonl], engine.blocks: [64, 128]}}"
+    files = [write(tmp_path, name, "a prompt\nanother") for name in ("<b>x.txt", "y.txt")]
+    grid = f"sweep={{workload.file: {files}, engine.blocks: [64, 128]}}"
     page = open_report(api.sweep(config, [grid, "repeats=2"], out=tmp_path / "out").folder)
     assert page.locator(".figures tr").count() == 1 + 4
     assert page.locator(".chart").first.locator(".point").count() == 4

@@ -8,6 +8,7 @@ from tests.support.command import kvrig, read_lines, read_summary
 from tests.support.inputs import write
 
 SMALL = "runtime: sim\nworkload: {synthetic: {requests: 6, prompt_tokens: 40, output_tokens: 4}, passes: 2}"
+LONGER = ["workload.synthetic.requests=300", "workload.concurrency=1"]
 IMPORT_LOG = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
 
 
@@ -70,9 +71,7 @@ def test_ctrl_c_keeps_the_results_so_far(config, tmp_path):
         if ended:
             raise KeyboardInterrupt
 
-    outcome = api.run(
-        config, ["workload.synthetic.requests=300"], out=tmp_path / "out", on_progress=interrupt
-    )
+    outcome = api.run(config, LONGER, out=tmp_path / "out", on_progress=interrupt)
     assert (outcome.exit_status, read_summary(outcome.folder)["complete"]) == (130, False)
     assert 0 < outcome.summary["requests"]["finished"] < 600
 
@@ -82,5 +81,5 @@ def test_a_crash_marks_the_folder_incomplete(config, tmp_path):
         raise OSError("disk on fire")
 
     with pytest.raises(OSError, match="disk on fire"):
-        api.run(config, ["workload.synthetic.requests=300"], out=tmp_path / "out", on_progress=crash)
+        api.run(config, LONGER, out=tmp_path / "out", on_progress=crash)
     assert read_summary(tmp_path / "out")["stopped"] == "disk on fire"
