@@ -40,6 +40,7 @@ class Chunk(Struct, frozen=True, gc=False):
     unsure: int = 0  # drafts in earlier steps whose fate was unknown
     context: tuple[int, ...] | None = None  # in a run's first chunk: the tokens before `start`
     replay: bool = False  # rebuild the private groups at `start` first
+    experts: bool = False  # return the routed experts of its tokens
     corrupt: bool = False  # the `corrupt` fault
 
 
@@ -119,7 +120,7 @@ class Published(Command, frozen=True):
     """A block was cached or stored, or its hash announced, as holding a request's tokens up to `end`."""
 
     where: Literal["pool", "host", "experts"]
-    attempt: int
+    request: Request
     end: int
     group: int = 0
     block: int = -1  # in the pool or the offload tier; none for an announcement
@@ -129,7 +130,7 @@ class Served(Command, frozen=True):
     """Cached blocks were handed to a request as a hit."""
 
     where: Literal["pool", "host"]
-    attempt: int
+    request: Request
     blocks: tuple[int, ...]
 
 

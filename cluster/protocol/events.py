@@ -60,6 +60,7 @@ class WorkerLost(Event, frozen=True):
 
     worker: Address
     cause: str
+    external: bool = False  # its node was lost, which is no fault of the worker's
 
 
 class WorkerReady(Event, frozen=True):

@@ -52,9 +52,11 @@ class Fault(Section, frozen=True, kw_only=True, omit_defaults=True):
     def point(self) -> When:
         if self.when:
             return self.when
+        if self.kind in ("retry", "reject") or self.target == "heartbeat":
+            return "handoff"
         if self.kind in ("transfer_fail", "duplicate", "delay", "drop", "corrupt"):
             return "loading"
-        return "handoff" if self.kind in ("retry", "reject") else "decode"
+        return "decode"
 
     @property
     def aim(self) -> Target | None:

@@ -35,6 +35,7 @@ class Handoff(Struct, frozen=True, kw_only=True):
     """A prompt's KV, held by a prefill worker under a lease."""
 
     lease: TransferId
+    request: int
     tokens: int
     tables: tuple[Table, ...]
     granted_ns: int  # on the prefill worker's clock, which means nothing elsewhere
@@ -195,11 +196,18 @@ class Anomaly(Message, frozen=True):
     message: str
 
 
+class Outage(Message, frozen=True):
+    """A copy failed in the transport itself, not by an injected fault."""
+
+    request: int
+
+
 class Report(Message, frozen=True, kw_only=True):
     """The answer to a probe. Counters and spans are those since the last report."""
 
     number: int
     busy: bool  # a lane is working, or a fault is holding something back
+    timers: bool  # it waits for something that may yet time out
     operations: int  # memory operations ended so far
     computed_tokens: int  # tokens run through the model so far
     holdings: dict[str, int]  # blocks, pins, leases and slots that are not back

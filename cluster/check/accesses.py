@@ -1,0 +1,74 @@
+"""Which blocks each memory operation touches, worked out from the command alone."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cluster.protocol.commands import Chunk, Copy, Forward, Zero
+from cluster.protocol.ids import Address, Memory
+from cluster.protocol.layout import NO_BLOCK, Layout
+from cluster.protocol.messages import PushRequest
+
+Operation = Zero | Forward | Copy | PushRequest
+
+
+class Access(NamedTuple):
+    """`block` is ~slot for a slot of the offload tier."""
+
+    block: int
+    writes: bool
+    request: int
+    group: int | None = None
+
+
+def block_name(block: int) -> str:
+    return f"block {block}" if block >= 0 else f"offload slot {~block}"
+
+
+def accesses(op: Operation, layout: Layout, me: Address, reads: bool = True) -> Iterator[Access]:
+    """Its accesses to this worker's memory. With `reads` off, a forward pass gives only its writes."""
+    if isinstance(op, Forward):
+        for chunk in op.chunks:
+            yield from _chunk_accesses(chunk, layout, reads)
+    elif isinstance(op, Zero):
+        for block, (request, group) in zip(op.blocks, op.owners, strict=True):
+            yield Access(block, True, request, group)
+    elif isinstance(op, Copy):
+        for memory, blocks, writes in (
+            (op.source, op.source_blocks, False),
+            (op.target, op.target_blocks, True),
+        ):
+            if memory.owner == me:
+                for block in blocks:
+                    yield Access(block if memory.tier == "pool" else ~block, writes, op.request)
+    else:
+        for group, targets in enumerate(op.targets):
+            for block in targets.values():
+                yield Access(block, True, op.request.id, group)
+
+
+def _chunk_accesses(chunk: Chunk, layout: Layout, reads: bool) -> Iterator[Access]:
+    """Covers every start that the chunk may turn out to have."""
+    size, start = layout.block_size, chunk.start - chunk.unsure
+    stop = (chunk.start + len(chunk.tokens) - 1) // size + 1
+    for number, (group, table) in enumerate(zip(layout.groups, chunk.tables, strict=True)):
+        if group.kind == "ring":
+            first, written, last = 0, 0, len(table)
+        else:
+            first = 0 if group.kind == "full" else max(0, start - group.window + 1) // size
+            written, last = first if chunk.replay and not group.cacheable else start // size, stop
+        for entry in range(first if reads else written, min(last, len(table))):
+            if table[entry] != NO_BLOCK:
+                yield Access(table[entry], entry >= written, chunk.request.id, number)
+
+
+def describe(op: Operation, request: int, me: Address) -> str:
+    """The operation in words, as it concerns that request."""
+    if isinstance(op, Zero):
+        return f"zeroing (op {op.op}) for request {request}"
+    if isinstance(op, Forward):
+        return f"the forward pass (op {op.op}) of request {request}"
+    if isinstance(op, PushRequest):
+        return f"push {op.load} for request {request}"
+    if op.target == Memory(me):
+        return f"load {op.transfer} from {op.source} for request {request}"
+    return f"copy {op.transfer} to {op.target} for request {request}"

@@ -1,0 +1,44 @@
+"""`content`: every slot read for a request holds that request's KV. It judges tags, not the floats."""
+
+from typing import NamedTuple
+
+from cluster.protocol import tags
+from cluster.protocol.layout import Layout
+from cluster.protocol.results import Check, Violation
+
+
+class Slot(NamedTuple):
+    """One slot of a block that attention read."""
+
+    request: int
+    group: int
+    block: int
+    offset: int
+    tag: int
+
+
+def describe(layout: Layout, tag: int, stamps: list[int]) -> str:
+    """A tag in words, as seen by the request with these stamps."""
+    special = {tags.ZERO: "zeros", tags.POISON: "poison (never written)", tags.DAMAGED: "damaged KV"}
+    if tag in special:
+        return special[tag]
+    group, position = tags.group_of(tag), tags.position_of(tag)
+    if not 0 <= group < len(layout.groups):
+        return f"bytes that are no tag ({tag:#x})"
+    own = position < len(stamps) and stamps[position] | tags.group_bits(group) == tag
+    whose = "its own" if own else "another prefix's"
+    return f"{whose} {layout.groups[group].kind} KV for position {position}"
+
+
+def slot_violation(check: Check, layout: Layout, slot: Slot, position: int | None, text: str) -> Violation:
+    kind = layout.groups[slot.group].kind
+    message = f"request {slot.request} read {kind} block {slot.block}, slot {slot.offset}: {text}"
+    return Violation(check, message, slot.request, group=kind, block=slot.block, position=position)
+
+
+def check_content(layout: Layout, slot: Slot, position: int, stamps: list[int]) -> Violation | None:
+    """For a slot that is attended to as `position`."""
+    if slot.tag == stamps[position] | tags.group_bits(slot.group):
+        return None
+    text = f"expected its KV for position {position}, found {describe(layout, slot.tag, stamps)}"
+    return slot_violation("content", layout, slot, position, text)

@@ -1,0 +1,67 @@
+"""`outcome`: each attempt ends once, with no token twice or missing, and never as a success after an abort
+or error reached it. Whether a failure has a cause is for `causes`; whether it ends at all, for `progress`."""
+
+from dataclasses import dataclass
+
+from cluster.check.causes import Causes
+from cluster.protocol.messages import Output, Request
+from cluster.protocol.results import Violation
+
+
+@dataclass(slots=True)
+class Attempt:
+    request: Request
+    tokens: int
+    last_token: int | None = None
+    doomed: str | None = None  # the fault that must keep it from succeeding
+
+
+class OutcomeCheck:
+    def __init__(self, causes: Causes) -> None:
+        self._causes = causes
+        self._open: dict[int, Attempt] = {}
+
+    def submitted(self, request: Request) -> None:
+        self._open[request.attempt] = Attempt(request, len(request.output))
+
+    def doom(self, request: int, fault: str) -> None:
+        """The fault was delivered to the worker while the request was live there."""
+        for attempt in self._open.values():
+            if attempt.request.id == request:
+                attempt.doomed = fault
+
+    def output(self, output: Output, worker: str) -> Violation | None:
+        attempt = self._open.get(output.attempt)
+        if attempt is None:
+            return Violation("outcome", f"output for attempt {output.attempt}, which has ended", None, worker)
+        request = attempt.request
+        problem = _problem(attempt, output)
+        if output.finish:
+            del self._open[output.attempt]
+            if output.finish == "error":
+                self._causes.saw(
+                    "failure", request.id, worker, f"request {request.id} failed ({output.error})"
+                )
+            elif output.finish == "abort":
+                self._causes.saw("abort", request.id, worker, f"request {request.id} ended as aborted")
+        return (
+            Violation("outcome", f"request {request.id} {problem}", request.id, worker) if problem else None
+        )
+
+
+def _problem(attempt: Attempt, output: Output) -> str | None:
+    request = attempt.request
+    if output.offset != attempt.tokens:
+        return f"continues at output token {output.offset}, but {attempt.tokens} have come"
+    for token in output.tokens:
+        if attempt.last_token in request.stop_tokens or attempt.tokens == request.max_tokens:
+            return "goes on past its end"
+        attempt.tokens += 1
+        attempt.last_token = token
+    if attempt.doomed and output.finish in ("stop", "length", "handoff"):
+        return f"ended as a success ({output.finish}) after an injected {attempt.doomed}"
+    if output.finish == "length" and attempt.tokens < request.max_tokens:
+        return f"ended by length after {attempt.tokens} of {request.max_tokens} tokens"
+    if output.finish == "stop" and attempt.last_token not in request.stop_tokens:
+        return "stopped without a stop token"
+    return None

@@ -1,0 +1,94 @@
+"""`publish`: a hash is cached, stored or announced only for a block that is, or is scheduled to be, fully
+computed; and nothing cached before a reset is served after it. What the block holds is left to `content`."""
+
+from dataclasses import dataclass
+
+from cluster.protocol.commands import Admitted, Chunk, Command, Forward, Published, Served
+from cluster.protocol.events import ComputeDone, Event, Received, Sampled
+from cluster.protocol.layout import Layout
+from cluster.protocol.messages import Reset
+from cluster.protocol.recent import Recent
+from cluster.protocol.results import Violation
+
+_VERBS = {"pool": "cached", "host": "stored", "experts": "announced"}
+
+
+@dataclass(slots=True)
+class Progress:
+    """The checker's own count of a request's tokens, from the steps that it saw begin and end."""
+
+    resets: int
+    computed: int
+    in_flight: int = 0
+    ended: bool = False
+
+
+class PublishCheck:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._progress: Recent[int, Progress] = Recent()  # by attempt
+        self._steps: dict[int, list[tuple[Progress, Chunk]]] = {}
+        self._resets = 0
+        self._born: dict[tuple[str, int], int] = {}  # resets before a cached block's request began
+
+    def event(self, event: Event) -> None:
+        if isinstance(event, ComputeDone):
+            for (progress, chunk), sampled in zip(self._steps.pop(event.op, ()), event.results, strict=True):
+                _advance(progress, chunk, sampled)
+        elif isinstance(event, Received) and isinstance(event.message, Reset):
+            self._resets += 1
+
+    def command(self, command: Command) -> Violation | None:
+        match command:
+            case Forward(op, chunks):
+                self._steps[op] = [(self._schedule(chunk), chunk) for chunk in chunks]
+            case Admitted(attempt, tokens):
+                self._progress.put(attempt, Progress(self._resets, tokens))
+            case Published():
+                return self._published(command)
+            case Served(where, request, blocks) if self._resets:
+                for block in blocks:
+                    if self._born.get((where, block), self._resets) < self._resets:
+                        message = f"request {request.id} is served {where} block {block}, from before a reset"
+                        return Violation(
+                            "publish", message, request.id, block=block if where == "pool" else None
+                        )
+        return None
+
+    def _schedule(self, chunk: Chunk) -> Progress:
+        attempt = chunk.request.attempt
+        progress = self._progress.get(attempt) or Progress(self._resets, chunk.start)
+        self._progress.put(attempt, progress)
+        progress.in_flight += len(chunk.tokens)
+        return progress
+
+    def _published(self, published: Published) -> Violation | None:
+        where, request = published.where, published.request
+        progress = self._progress.get(request.attempt) or Progress(self._resets, 0)
+        self._born[where, published.block] = progress.resets
+        # A store reads off the compute lane, so for it scheduled is not enough.
+        allowed = progress.computed + (0 if where == "host" else progress.in_flight)
+        if published.end <= allowed:
+            return None
+        kind = self._layout.groups[published.group].kind
+        message = (
+            f"the {kind} block of request {request.id} that ends at token {published.end} is {_VERBS[where]}, "
+            f"but only {allowed} tokens are computed{'' if where == 'host' else ' or scheduled'}"
+        )
+        block = published.block if where == "pool" else None
+        return Violation("publish", message, request.id, group=kind, block=block, position=allowed)
+
+
+def _advance(progress: Progress, chunk: Chunk, sampled: Sampled) -> None:
+    """Drafts count only up to the token that ends the request."""
+    progress.in_flight -= len(chunk.tokens)
+    if progress.ended:
+        return
+    progress.computed += len(chunk.tokens) - chunk.drafts
+    request = chunk.request
+    for number, token in enumerate(sampled.tokens, 1):
+        if token in request.stop_tokens or progress.computed + 1 >= len(request.prompt) + request.max_tokens:
+            progress.ended = True
+            return
+        if number < len(sampled.tokens):
+            progress.computed += 1

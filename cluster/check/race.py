@@ -1,0 +1,155 @@
+"""`race`: no two unordered operations, one a write, touch a block, even if the lucky order happened.
+
+Two operations are ordered if both are on the compute lane, or if the worker had seen the first one's
+completion when it issued the second. A peer's read under a lease counts once the lease is confirmed; one
+that is never confirmed shows only through `content`.
+"""
+
+from msgspec.structs import replace
+
+from cluster.check.accesses import Access, Operation, accesses, block_name, describe
+from cluster.protocol.commands import Command, Copy, Forward, Send, Zero
+from cluster.protocol.events import ComputeDone, CopyDone, Event, Received
+from cluster.protocol.ids import Address, TransferId
+from cluster.protocol.layout import NO_BLOCK, Layout
+from cluster.protocol.messages import Handoff, Outputs, PeerDied, PushDone, PushRequest, Release, Released
+from cluster.protocol.recent import Recent
+from cluster.protocol.results import Violation
+
+_HISTORY = 4
+Touch = tuple[int, Operation, Access]  # with its place in the order of issue
+
+
+class RaceCheck:
+    def __init__(self, layout: Layout, me: Address) -> None:
+        self._layout, self._me = layout, me
+        self._compute: dict[int, Operation] = {}
+        self._transfers: dict[TransferId, tuple[Operation, list[Access]]] = {}
+        self._in_transfer: dict[int, dict[TransferId, Access]] = {}  # by block
+        self._writers: dict[TransferId, Address] = {}  # of pushes
+        self._issued = 0
+        self._writes: dict[int, list[Touch]] = {}  # the last few, by block
+        self._leases: Recent[TransferId, tuple[int, Handoff]] = Recent()
+        self._readers: dict[TransferId, TransferId] = {}  # load -> the lease that it asks to confirm
+
+    def history(self, block: int) -> tuple[str, ...]:
+        """The operations that last wrote a block."""
+        return tuple(describe(op, access.request, self._me) for _, op, access in self._writes.get(block, ()))
+
+    def event(self, event: Event) -> None:
+        match event:
+            case ComputeDone(op):
+                ended = self._compute.pop(op)
+                if isinstance(ended, Forward):
+                    self._settle_starts(ended, event)
+            case CopyDone(transfer) | Received(message=PushDone(load=transfer)):
+                self._end(transfer)
+            case Received(message=PeerDied(peer)):
+                for load in [load for load, writer in self._writers.items() if writer == peer]:
+                    self._end(load)
+            case Received(message=Release(lease, asking)) if asking:
+                self._readers[asking] = lease
+
+    def command(self, command: Command) -> Violation | None:
+        match command:
+            case Zero(op) | Forward(op) | Copy(op=int(op)):
+                self._compute[op] = command
+                return self._begin(command, None)
+            case Copy(transfer=transfer):
+                return self._begin(command, transfer)
+            case Send(message=Outputs(outputs)):
+                for output in outputs:
+                    if output.handoff:
+                        self._leases.put(output.handoff.lease, (self._issued, output.handoff))
+            case Send(writer, PushRequest() as push):
+                self._writers[push.load] = writer
+                return self._begin(push, push.load)
+            case Send(message=Released(load, held)) if load in self._readers:
+                lease = self._readers.pop(load)
+                return self._confirmed(load, *self._leases[lease]) if held and lease in self._leases else None
+        return None
+
+    def _settle_starts(self, ended: Forward, done: ComputeDone) -> None:
+        """Its drafts' fate fixes where the step planned after it really starts."""
+        results = zip(ended.chunks, done.results, strict=True)
+        rejected = {chunk.run: chunk.drafts + 1 - len(got.tokens) for chunk, got in results if chunk.drafts}
+        for op, step in self._compute.items() if rejected else ():
+            if isinstance(step, Forward):
+                chunks = [
+                    replace(chunk, start=chunk.start - rejected[chunk.run], unsure=0)
+                    if chunk.run in rejected
+                    else chunk
+                    for chunk in step.chunks
+                ]
+                self._compute[op] = replace(step, chunks=tuple(chunks))
+
+    def _begin(self, op: Operation, transfer: TransferId | None) -> Violation | None:
+        self._issued += 1
+        mine = list(accesses(op, self._layout, self._me, reads=bool(self._in_transfer)))
+        for access in mine:
+            if access.writes:
+                self._remember(op, access)
+        found = None
+        if self._in_transfer:
+            for access in mine:
+                for other, theirs in self._in_transfer.get(access.block, {}).items():
+                    found = found or self._conflict(op, access, self._transfers[other][0], theirs)
+        if transfer:
+            by_block = {access.block: access for access in mine}
+            for earlier in self._compute.values():
+                for theirs in accesses(earlier, self._layout, self._me):
+                    if theirs.block in by_block:
+                        found = found or self._conflict(op, by_block[theirs.block], earlier, theirs)
+            self._transfers[transfer] = op, list(by_block.values())
+            for block, access in by_block.items():
+                self._in_transfer.setdefault(block, {})[transfer] = access
+        return found
+
+    def _end(self, transfer: TransferId) -> None:
+        self._writers.pop(transfer, None)
+        if transfer in self._transfers:
+            for access in self._transfers.pop(transfer)[1]:
+                del self._in_transfer[access.block][transfer]
+                if not self._in_transfer[access.block]:
+                    del self._in_transfer[access.block]
+
+    def _remember(self, op: Operation, access: Access) -> None:
+        writes = self._writes.setdefault(access.block, [])
+        if (
+            writes
+            and isinstance(op, Forward)
+            and isinstance(writes[-1][1], Forward)
+            and writes[-1][2] == access
+        ):
+            writes.pop()  # of a request's steps in a row, the last says enough
+        writes.append((self._issued, op, access))
+        del writes[:-_HISTORY]
+
+    def _conflict(self, op: Operation, mine: Access, earlier: Operation, theirs: Access) -> Violation | None:
+        if not (mine.writes or theirs.writes):
+            return None
+        group = mine.group if mine.group is not None else theirs.group
+        kind = None if group is None else self._layout.groups[group].kind
+        message = (
+            f"{f'{kind} ' if kind else ''}{block_name(mine.block)} is {'written' if mine.writes else 'read'} by "
+            f"{describe(op, mine.request, self._me)} while {describe(earlier, theirs.request, self._me)} may "
+            f"still be {'writing' if theirs.writes else 'reading'} it; nothing orders the two"
+        )
+        block = mine.block if mine.block >= 0 else None
+        return Violation(
+            "race", message, mine.request, group=kind, block=block, history=self.history(mine.block)
+        )
+
+    def _confirmed(self, load: TransferId, granted: int, handoff: Handoff) -> Violation | None:
+        """The peer may have read at any moment since the grant, and will now use what it read."""
+        for group, table in zip(self._layout.groups, handoff.tables, strict=True):
+            for block in table:
+                if block != NO_BLOCK and block in self._writes and self._writes[block][-1][0] > granted:
+                    _, op, access = self._writes[block][-1]
+                    message = (
+                        f"lease {handoff.lease} is confirmed to load {load} of request {handoff.request}, though "
+                        f"its {group.kind} block {block} was written by {describe(op, access.request, self._me)}"
+                    )
+                    history = self.history(block)
+                    return Violation("race", message, handoff.request, None, group.kind, block, None, history)
+        return None

@@ -1,0 +1,40 @@
+"""When each request of a workload is sent: by its planned time, or as a closed loop frees a place."""
+
+from collections.abc import Iterator, Sequence
+
+from cluster.protocol.workload import WorkItem, Workload
+
+
+class Arrivals:
+    """Passes run one after another: the next begins when every request of this one has ended."""
+
+    def __init__(self, workload: Workload, items: Sequence[WorkItem]) -> None:
+        self.total = len(items) * workload.passes
+        self._items = items
+        self._passes = workload.passes
+        self._concurrency = workload.concurrency
+        self._order = list(range(len(items)))
+        if not self._concurrency:
+            self._order.sort(key=lambda index: items[index].at_ns)
+        self._pass = 0
+        self._place = 0
+        self._began_ns = 0
+
+    @property
+    def next_ns(self) -> int | None:
+        """The next planned arrival, unless it waits for requests to end."""
+        if self._concurrency or self._place == len(self._order):
+            return None
+        return self._began_ns + self._items[self._order[self._place]].at_ns
+
+    def due(self, now_ns: int, open_requests: int) -> Iterator[tuple[int, int, int]]:
+        """The pass, index and arrival time of each request to send now."""
+        if self._place == len(self._order) and not open_requests and self._pass + 1 < self._passes:
+            self._pass, self._place, self._began_ns = self._pass + 1, 0, now_ns
+        while self._place < len(self._order):
+            planned_ns = self.next_ns
+            if open_requests == self._concurrency or (planned_ns is not None and planned_ns > now_ns):
+                return
+            self._place += 1
+            open_requests += 1
+            yield self._pass, self._order[self._place - 1], now_ns if planned_ns is None else planned_ns

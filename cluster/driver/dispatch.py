@@ -1,0 +1,217 @@
+"""Takes each request through the workers, retries it when one dies, and records what comes back."""
+
+from dataclasses import dataclass, field
+
+from cluster.driver.fault_plan import faults_for
+from cluster.driver.router import Router
+from cluster.protocol.commands import Command, Deliver, Send
+from cluster.protocol.config import Config
+from cluster.protocol.faults import Fault
+from cluster.protocol.ids import Address
+from cluster.protocol.layout import Layout
+from cluster.protocol.messages import Abort, Handoff, Output, PeerDied, Request, Strike, Submit
+from cluster.protocol.results import RequestRecord, Status
+from cluster.protocol.workload import WorkItem
+
+
+@dataclass(slots=True)
+class Flight:
+    """An open request."""
+
+    item: WorkItem
+    record: RequestRecord
+    prompt: tuple[int, ...]
+    faults: dict[int, Fault]  # yet to fire
+    streamed: bool
+    attempt: int = 0
+    worker: Address | None = None
+    charges: list[tuple[Router, str, int]] = field(default_factory=list)
+    handoff: Handoff | None = None
+    lessor_attempt: int = 0  # the attempt that was granted the hand-off's lease
+    fate: tuple[Status, str] | None = None  # how it must end, whatever becomes of its worker
+    retrying: bool = False
+
+
+class Dispatcher:
+    def __init__(self, config: Config, layout: Layout, router: type[Router]) -> None:
+        self.now_ns = 0
+        self.commands: list[Command] = []
+        self.flights: dict[int, Flight] = {}  # by request
+        self.records: list[RequestRecord] = []
+        self._config = config
+        self._row_bytes = 2 * layout.expert_shape[0] * layout.expert_shape[1] if layout.expert_shape else 1
+        roles = config.workers.roles()
+        self.up = {name: Address(name) for name in roles}
+        self._prefill = router(config, [name for name, role in roles.items() if role == "prefill"])
+        self._decode = router(config, [name for name, role in roles.items() if role != "prefill"])
+        self._by_attempt: dict[int, Flight] = {}
+        self._attempts = 0
+        self._backlog: list[Flight] = []  # waiting for a worker to come back
+
+    def begin(self, item: WorkItem, record: RequestRecord, streamed: bool = False) -> None:
+        faults = dict(faults_for(self._config, record.request, record.index))
+        self.flights[record.request] = flight = Flight(item, record, tuple(item.prompt), faults, streamed)
+        self.records.append(record)
+        self._route(flight)
+
+    def cancel(self, request: int) -> None:
+        """The client hangs up."""
+        flight = self.flights.get(request)
+        if flight is None or flight.fate:
+            return
+        flight.fate = "aborted", "abort"
+        if flight.worker:
+            self.commands.append(Send(flight.worker, Abort(flight.attempt)))
+        else:
+            self._backlog.remove(flight)
+            self._route(flight)
+
+    def fired(self, index: int, request: int) -> None:
+        flight = self.flights.get(request)
+        fault = flight.faults.pop(index, None) if flight else None
+        if flight and fault:
+            flight.retrying |= fault.kind == "retry"
+            if fault.kind == "abort":
+                flight.fate = flight.fate or ("aborted", "abort")
+            elif fault.kind == "error":
+                flight.fate = flight.fate or ("failed", "injected error")
+
+    def strike(self, strike: Strike) -> None:
+        """Pass a fault on to the worker of the role that it names: the request's own, if it has one."""
+        router = self._prefill if strike.fault.worker == "prefill" else self._decode
+        flight = self.flights.get(strike.request)
+        served = flight.record.workers[::-1] if flight else []
+        if flight:
+            flight.faults.pop(strike.index, None)
+        for name in [*served, *router.workers]:
+            if name in router.load and name in self.up:
+                self.commands.append(Send(self.up[name], strike))
+                return
+
+    def output(self, output: Output) -> None:
+        flight = self._by_attempt.get(output.attempt)
+        if flight is None:
+            return
+        record = flight.record
+        if admission := output.admission:
+            if not record.tokens:
+                record.prefix_hit, record.offload_hit = admission.prefix_hit, admission.offload_hit
+                record.queue_ns = admission.queue_ns
+            record.decode_prefix_hit = admission.decode_prefix_hit
+            record.transfer_ns += admission.transfer_ns
+        if output.tokens and len(flight.charges) > 1:  # a push's prefill worker is done with it
+            self._discharge(flight.charges.pop(0))
+        if output.tokens or output.experts:
+            record.tokens.extend(output.tokens)
+            record.logprobs.extend(output.logprobs)
+            record.token_ns.extend([self.now_ns] * len(output.tokens))
+            record.experts += output.experts
+            if flight.streamed:
+                self.commands.append(Deliver(record.request, output.tokens, output.logprobs, output.experts))
+        if output.finish:
+            self._attempt_ended(flight, output)
+
+    def lost(self, worker: Address) -> None:
+        self.up.pop(worker.name, None)
+        self.commands.extend(Send(peer, PeerDied(worker)) for peer in self.up.values())
+        for flight in list(self.flights.values()):
+            if flight.handoff and flight.handoff.lease.issuer == worker:
+                flight.handoff = None
+            if flight.worker == worker:
+                self._close_attempt(flight)
+                self._revoke(flight)
+                self._route(flight)
+
+    def ready(self, worker: Address) -> None:
+        self.up[worker.name] = worker
+        backlog, self._backlog = self._backlog, []
+        for flight in backlog:
+            self._route(flight)
+
+    def _attempt_ended(self, flight: Flight, output: Output) -> None:
+        retrying = flight.retrying
+        self._close_attempt(flight)
+        if output.finish == "handoff":
+            flight.handoff, flight.lessor_attempt = output.handoff, output.attempt
+            self._route(flight)
+        elif output.finish == "error":
+            self._end(flight, "failed", output.error)
+        elif flight.fate:
+            self._end(flight, *flight.fate)
+        elif output.finish != "abort":
+            self._end(flight, "finished", str(output.finish))
+        elif retrying:
+            self._route(flight)
+        else:
+            self._end(flight, "aborted", "abort")
+
+    def _route(self, flight: Flight) -> None:
+        """Start its next attempt: on a prefill worker, unless it has a hand-off or there are none."""
+        item, record = flight.item, flight.record
+        tokens = record.tokens
+        if flight.fate or len(tokens) == item.max_tokens or (tokens and tokens[-1] in item.stop_tokens):
+            self._revoke(flight)
+            reason = "stop" if tokens and tokens[-1] in item.stop_tokens else "length"
+            self._end(flight, *(flight.fate or ("finished", reason)))
+            return
+        prefills = flight.handoff is None and bool(self._prefill.workers)
+        pushes = prefills and self._config.transfer.mode == "push" and item.max_tokens - len(tokens) > 1
+        routers = [self._prefill, self._decode] if pushes else [self._prefill if prefills else self._decode]
+        choices = [[name for name in router.workers if name in self.up] for router in routers]
+        if not all(choices):
+            self._backlog.append(flight)
+            return
+        for router, up in zip(routers, choices, strict=True):
+            name = router.choose(flight.prompt, up)
+            weight = len(flight.prompt) + (item.max_tokens if router is self._decode else 0)
+            router.load[name] += weight
+            flight.charges.append((router, name, weight))
+            record.workers.append(name)
+        flight.worker = self.up[record.workers[-1]]
+        submit = Submit(
+            request=self._next_attempt(flight),
+            hand_off=prefills and not pushes,
+            handoff=flight.handoff,
+            push_from=self.up[record.workers[-2]] if pushes else None,
+        )
+        self.commands.append(Send(flight.worker, submit))
+
+    def _next_attempt(self, flight: Flight) -> Request:
+        item, record = flight.item, flight.record
+        self._attempts = flight.attempt = self._attempts + 1
+        self._by_attempt[flight.attempt] = flight
+        rows = len(record.experts) // self._row_bytes
+        return Request(
+            id=record.request,
+            attempt=flight.attempt,
+            prompt=flight.prompt,
+            max_tokens=item.max_tokens,
+            output=tuple(record.tokens),
+            stop_tokens=item.stop_tokens,
+            sampling=item.sampling,
+            experts_from=None if item.experts_from is None else item.experts_from + rows,
+            faults=tuple(flight.faults.items()),
+        )
+
+    def _close_attempt(self, flight: Flight) -> None:
+        del self._by_attempt[flight.attempt]
+        while flight.charges:
+            self._discharge(flight.charges.pop())
+        flight.worker, flight.retrying = None, False
+
+    def _discharge(self, charge: tuple[Router, str, int]) -> None:
+        router, name, weight = charge
+        router.load[name] -= weight
+
+    def _revoke(self, flight: Flight) -> None:
+        """No decode worker will release its lease, so do not leave it to time out."""
+        if flight.handoff:
+            self.commands.append(Send(flight.handoff.lease.issuer, Abort(flight.lessor_attempt)))
+            flight.handoff = None
+
+    def _end(self, flight: Flight, status: Status, reason: str) -> None:
+        record = flight.record
+        record.status, record.reason, record.end_ns = status, reason, self.now_ns
+        del self.flights[record.request]
+        if flight.streamed:
+            self.commands.append(Deliver(record.request, (), (), b"", status, reason))

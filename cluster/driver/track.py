@@ -1,0 +1,53 @@
+"""A request's faults on one worker, and how far it has got there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cluster.protocol.faults import WHENS, Fault, FaultKind, Target, When
+from cluster.protocol.ids import Address
+from cluster.protocol.messages import Request
+
+Numbered = tuple[int, Fault]
+
+ARMED_KINDS: tuple[FaultKind, ...] = ("transfer_fail", "duplicate", "delay", "drop", "corrupt")
+"""These are armed at their point, and fire on the request's next operation that they fit."""
+
+
+@dataclass(eq=False)
+class Track:
+    request: Request
+    faults: list[Numbered]  # yet to fire
+    owner: Address | None = None  # the decode worker, when this worker only pushes for it
+    live: bool = True
+    stage: int = 0  # in WHENS
+    passed: dict[When, int] = field(default_factory=dict)  # how often it has reached each point
+    mute: bool = False  # its heartbeats are being dropped
+    repeat: dict[Target, Callable[[], None]] = field(default_factory=dict)  # delivers the last one again
+    late: list[Callable[[], None]] = field(default_factory=list)  # held until `decode`
+
+    def advance(self, point: When) -> None:
+        self.stage = max(self.stage, WHENS.index(point))
+
+    def reach(self, point: When, last_chance: bool = False) -> list[Numbered]:
+        """Take the faults that fire at this point itself."""
+        self.advance(point)
+        count = self.passed[point] = self.passed.get(point, -1) + 1
+        counted = point in ("prefill", "decode") and not last_chance
+        return self.take(
+            lambda f: f.point == point and f.kind not in ARMED_KINDS and (not counted or count >= f.after)
+        )
+
+    def take_armed(self, kinds: tuple[FaultKind, ...], target: Target | None = None) -> Numbered | None:
+        """Take the first such fault whose point has been reached."""
+        for numbered in self.faults:
+            fault = numbered[1]
+            if fault.kind in kinds and fault.aim == target and WHENS.index(fault.point) <= self.stage:
+                self.faults.remove(numbered)
+                return numbered
+        return None
+
+    def take(self, wanted: Callable[[Fault], bool]) -> list[Numbered]:
+        taken = [numbered for numbered in self.faults if wanted(numbered[1])]
+        if taken:
+            self.faults = [numbered for numbered in self.faults if numbered not in taken]
+        return taken

@@ -1,0 +1,67 @@
+"""Several connectors acting as one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from cluster.engine.connector import Connector, Load, Offer
+from cluster.engine.sequence import Sequence
+from cluster.protocol.events import Event
+
+if TYPE_CHECKING:
+    from cluster.engine.node import Node
+
+
+class Chain(Connector):
+    """The first connector with an offer loads the request. All of them hear everything else."""
+
+    def __init__(self, node: Node, connectors: list[Connector]) -> None:
+        super().__init__(node)
+        self.connectors = connectors
+        self._chosen: dict[int, Connector] = {}
+
+    def arrived(self, seq: Sequence) -> None:
+        for connector in self.connectors:
+            connector.arrived(seq)
+
+    def offer(self, seq: Sequence, hit: int) -> Offer | None:
+        for connector in self.connectors:
+            offer = connector.offer(seq, hit)
+            if offer:
+                self._chosen[seq.request.attempt] = connector
+                return offer
+        return None
+
+    def loaded_groups(self, seq: Sequence) -> frozenset[int]:
+        return self._chosen[seq.request.attempt].loaded_groups(seq)
+
+    def admitted(self, seq: Sequence, load: Load | None) -> None:
+        chosen = self._chosen.pop(seq.request.attempt, None)
+        for connector in self.connectors:
+            connector.admitted(seq, load if connector is chosen else None)
+
+    def computed(self, seq: Sequence) -> None:
+        for connector in self.connectors:
+            connector.computed(seq)
+
+    def left(self, seq: Sequence) -> None:
+        self._chosen.pop(seq.request.attempt, None)
+        for connector in self.connectors:
+            connector.left(seq)
+
+    def on_event(self, event: Event) -> bool:
+        claimed = False
+        for connector in self.connectors:
+            claimed |= connector.on_event(event)
+        return claimed
+
+    def tick(self) -> None:
+        for connector in self.connectors:
+            connector.tick()
+
+    def holdings(self) -> dict[str, int]:
+        total: Counter[str] = Counter()
+        for connector in self.connectors:
+            total.update(connector.holdings())
+        return total

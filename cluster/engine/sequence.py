@@ -1,0 +1,62 @@
+"""A request's whole state on one worker."""
+
+from enum import Enum, auto
+
+from cluster.protocol.layout import Table
+from cluster.protocol.messages import Admission, Finish, Handoff, Request, Submit
+
+
+class State(Enum):
+    WAITING = auto()  # holds no blocks
+    LOADING = auto()  # a load may be writing its blocks
+    RUNNING = auto()
+    ENDED = auto()
+
+
+class Sequence:
+    """`computed` tokens have their KV in memory; `scheduled` also counts those in steps still running."""
+
+    def __init__(self, submit: Submit, now_ns: int) -> None:
+        request = submit.request
+        self.submit = submit
+        self.request: Request = request
+        self.tokens = [*request.prompt, *request.output]
+        self.max_length = len(request.prompt) + request.max_tokens
+        # The last sampled token is never run, and a prefill worker samples just one.
+        self.last_position = len(self.tokens) if submit.hand_off else self.max_length - 1
+        self.state = State.WAITING
+        self.finish: Finish | None = None
+        self.error = ""
+        self.arrived_ns = now_ns
+        self.admission: Admission | None = None  # goes out with the first output
+        self.reported = False
+        self.silent = False  # its output goes to a peer, not to the driver
+        self.logprob = 0.0  # of its newest token
+        self.granted: Handoff | None = None  # the lease on its blocks, once it is handed off
+        self.may_load = True
+        self.hashes: list[int] = []
+        self.generation = 0  # of the caches, when the hashes were made
+        self.last_op = 0  # the latest operation on the compute lane that touches its blocks
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget all progress, as it holds no blocks."""
+        self.tables: tuple[Table, ...] = ()
+        self.computed = 0
+        self.scheduled = 0
+        self.capacity = 0  # positions that its tables cover
+        self.settled_blocks = 0  # full blocks already offered to the prefix cache
+        self.trim_at = 0  # the position at which a window next gives up a block
+        self.run = 0  # set by its first chunk
+        self.replay = False  # its private groups must be rebuilt before its first chunk
+        self.just_loaded = False  # it has not yet finished a step on its loaded KV
+
+    def accept(self, tokens: tuple[int, ...]) -> tuple[int, Finish | None]:
+        """Append sampled tokens up to the one that ends it. Returns how many were kept, and that end."""
+        for kept, token in enumerate(tokens, 1):
+            self.tokens.append(token)
+            if token in self.request.stop_tokens:
+                return kept, "stop"
+            if len(self.tokens) == self.max_length:
+                return kept, "length"
+        return len(tokens), "handoff" if self.submit.hand_off else None

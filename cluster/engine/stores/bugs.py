@@ -1,0 +1,70 @@
+"""Catalogued bugs in the offload tier."""
+
+from cluster.engine.kv.cache import held_blocks
+from cluster.engine.sequence import Sequence, State
+from cluster.engine.stores.offload import OffloadConnector, Store
+from cluster.protocol.bugs import Bug
+
+
+class OffloadPartialOnError(OffloadConnector, Bug):
+    """Clamps a last store to the computed tokens after an abort, but not after an error."""
+
+    name, check, source = "offload-partial-on-error", "publish", "vllm#63937"
+
+    def storable_tokens(self, seq: Sequence) -> int:
+        if seq.finish == "error":
+            return max(len(seq.request.prompt), len(seq.tokens) - 1)
+        return super().storable_tokens(seq)
+
+
+class StoreLastSampledToken(OffloadConnector, Bug):
+    """Stores a finished request's last block, though its last token has no KV."""
+
+    name, check, source = "store-last-sampled-token", "publish", "vllm#54193"
+
+    def storable_tokens(self, seq: Sequence) -> int:
+        return len(seq.tokens) if seq.finish in ("stop", "length") else super().storable_tokens(seq)
+
+
+class StoreBeforeCompute(OffloadConnector, Bug):
+    """Stores what is scheduled, without waiting for the forward pass that writes it."""
+
+    name, check, source = "store-before-compute", "publish", "vllm#45704"
+
+    def storable_tokens(self, seq: Sequence) -> int:
+        return super().storable_tokens(seq) if seq.finish else min(seq.scheduled, len(seq.tokens))
+
+
+class StoreAfterPreempt(OffloadConnector, Bug):
+    """Holds a store's blocks past a finish but not past a preemption, so they are handed out again."""
+
+    name, check, source = "store-after-preempt", "race", "vllm#29870"
+
+    def left(self, seq: Sequence) -> None:
+        super().left(seq)
+        for store in self.stores.pending.values() if not seq.finish else ():
+            if store.seq is seq:
+                self.release_source(store)
+                store.blocks.clear()
+
+
+class FreeLiveOnSendCompletion(OffloadConnector, Bug):
+    """Takes any send completion to mean that its request is over, and frees a running request's blocks."""
+
+    name, check, source = "free-live-on-send-completion", "content", "the completion rule"
+
+    def release_source(self, store: Store) -> None:
+        super().release_source(store)
+        seq = store.seq
+        if seq.state is State.RUNNING and not getattr(seq, "freed", False):
+            self.kv.pool.release(held_blocks(seq))
+            vars(seq)["freed"] = True
+
+
+class LookupPinLeak(OffloadConnector, Bug):
+    """A look-up pins, and a request that the local hit serves in full never unpins."""
+
+    name, check, source = "lookup-pin-leak", "leak", "LMCache#1034"
+
+    def pass_over(self, seq: Sequence) -> None:
+        self.found.pop(seq.request.attempt, None)

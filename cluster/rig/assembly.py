@@ -1,0 +1,86 @@
+"""The one place that turns names in a config into code: roles, subjects, parts and catalogued bugs."""
+
+import difflib
+import importlib
+from functools import cache
+from typing import Any
+
+from cluster.engine.node import Node, RoleParts
+from cluster.engine.parts import Parts, replaced_part
+from cluster.protocol.bugs import Bug
+from cluster.protocol.config import Config
+from cluster.protocol.errors import InputError
+from cluster.protocol.ids import Address, Role
+from cluster.protocol.layout import Layout
+from cluster.protocol.subject import Subject
+
+_ROLES = {"prefill": "prefill.role:ROLE", "decode": "decode.role:ROLE", "colocated": "decode.role:ROLE"}
+_SUBJECTS = {"vllm": "cluster.subjects.vllm:build_subject"}
+_BUG_MODULES = (
+    "cluster.engine.bugs",
+    "cluster.engine.kv.bugs",
+    "cluster.engine.stores.bugs",
+    "prefill.bugs",
+    "decode.bugs",
+)
+
+
+def resolve(path: str) -> Any:
+    """The object that `module:name` names."""
+    module, _, name = path.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+@cache
+def catalogue() -> dict[str, type[Bug]]:
+    members = [member for name in _BUG_MODULES for member in vars(importlib.import_module(name)).values()]
+    bugs = [m for m in members if isinstance(m, type) and issubclass(m, Bug) and m is not Bug]
+    return {bug.name: bug for bug in sorted(bugs, key=lambda bug: bug.name)}
+
+
+def parts_for(config: Config) -> Parts:
+    """Raises InputError for a bug or part that cannot be used."""
+    return _parts(config.bugs, config.parts)
+
+
+def check_parts(config: Config) -> None:
+    parts_for(config)
+    if config.subject != "builtin" and (config.bugs or config.parts):
+        raise InputError(f"bugs, parts: these change kvrig's own engine, but the subject is {config.subject}")
+
+
+def build_subject(config: Config, layout: Layout, me: Address, role: Role) -> Subject:
+    if config.subject in _SUBJECTS:
+        subject: Subject = resolve(_SUBJECTS[config.subject])(config, layout, me, role)
+        return subject
+    parts = parts_for(config)
+    role_parts: RoleParts = resolve(_ROLES[role])
+    return parts[Node](config, layout, me, role_parts, parts)
+
+
+@cache
+def _parts(bugs: tuple[str, ...], parts: tuple[str, ...]) -> Parts:
+    return Parts([_bug(name) for name in bugs] + [_own_part("parts", path) for path in parts])
+
+
+def _bug(name: str) -> type:
+    if ":" in name:
+        return _own_part("bugs", name)
+    if name not in catalogue():
+        nearest = difflib.get_close_matches(name, catalogue(), n=1)
+        hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+        raise InputError(f"bugs: no bug is named {name!r}; {hint}`kvrig bugs` lists them")
+    return catalogue()[name]
+
+
+def _own_part(key: str, path: str) -> type:
+    if ":" not in path:
+        raise InputError(f"{key}: {path!r} is not of the form module:Class")
+    try:
+        part = resolve(path)
+    except Exception as error:  # importing runs the user's code
+        hint = "; is its folder on PYTHONPATH?" if isinstance(error, ModuleNotFoundError) else ""
+        raise InputError(f"{key}: cannot load {path!r}: {type(error).__name__}: {error}{hint}") from error
+    if not isinstance(part, type) or replaced_part(part) is None:
+        raise InputError(f"{key}: {path!r} is not a subclass of Connector, Policy, Router or another part")
+    return part

@@ -1,0 +1,133 @@
+"""The compute lane's half of a worker: finds each chunk's true position, runs it and checks its reads."""
+
+from dataclasses import dataclass
+
+from cluster.check.reads import Reads
+from cluster.protocol.commands import PENDING, Chunk, Forward
+from cluster.protocol.device import Device, Piece
+from cluster.protocol.events import ComputeDone, Sampled
+from cluster.protocol.layout import NO_BLOCK, Layout
+from cluster.protocol.results import Violation
+from cluster.protocol.tags import extend_stamps
+
+Read = tuple[Reads, Piece, int, int, int]  # with the group, and the slice of its table
+
+
+@dataclass(slots=True)
+class Run:
+    tokens: list[int]  # whose KV is in memory
+    stamps: list[int] | None
+    reads: Reads | None
+    sampled: int = PENDING
+
+
+class Executor:
+    """It knows a step's outcome before the scheduler does, which is what lets two steps be in flight."""
+
+    def __init__(self, layout: Layout, device: Device, checks: bool) -> None:
+        self._layout, self._device, self._checks = layout, device, checks
+        self._runs: dict[int, Run] = {}
+        self._rings = [number for number, group in enumerate(layout.groups) if group.kind == "ring"]
+        self._paged = [number for number, group in enumerate(layout.groups) if group.kind != "ring"]
+
+    def forward(self, step: Forward) -> ComputeDone:
+        for ended in step.ended:
+            self._runs.pop(ended, None)
+        runs = [self._runs.get(chunk.run) or self._begin(chunk) for chunk in step.chunks]
+        pieces = [_resolve(run, chunk) for run, chunk in zip(runs, step.chunks, strict=True)]
+        violations: list[Violation] = []
+        rings = self._plan_reads(runs, pieces, self._rings, violations)
+        paged = self._plan_reads(runs, pieces, self._paged, violations)
+        if violations:  # a table has a hole, so the step cannot run
+            return ComputeDone(step.op, violations=tuple(violations))
+        self._prepare(step, pieces)
+        ring_tags = self._device.read_tags(rings[1]) if rings[1] else list
+        results = self._device.forward(pieces)
+        if self._checks:
+            self._judge(rings[0], ring_tags(), violations)
+            self._judge(paged[0], self._device.read_tags(paged[1])() if paged[1] else [], violations)
+        for place, (run, chunk) in enumerate(zip(runs, step.chunks, strict=True)):
+            if chunk.drafts:
+                results[place] = _accept_drafts(run, chunk, results[place])
+            if chunk.sample:
+                run.sampled = results[place].tokens[-1]
+        return ComputeDone(step.op, tuple(results), tuple(violations))
+
+    def _begin(self, chunk: Chunk) -> Run:
+        assert chunk.context is not None, "a run's first chunk carries its context"
+        stamps: list[int] | None = [] if self._checks else None
+        reads = None if stamps is None else Reads(self._layout, stamps)
+        run = self._runs[chunk.run] = Run(list(chunk.context), stamps, reads)
+        return run
+
+    def _prepare(self, step: Forward, pieces: list[Piece]) -> None:
+        special = [
+            pair for pair in zip(step.chunks, pieces, strict=True) if pair[0].replay or pair[0].corrupt
+        ]
+        if replays := [piece for chunk, piece in special if chunk.replay]:
+            self._device.replay(replays)
+        for chunk, piece in special:
+            if chunk.corrupt:
+                self._corrupt(piece, len(chunk.request.prompt) - 1)
+
+    def _corrupt(self, piece: Piece, last_loaded: int) -> None:
+        """Damage the prompt's last slot in the group that looks back furthest, or its oldest one in reach."""
+        reach = [group.window or self._layout.max_context for group in self._layout.groups]
+        group, size = reach.index(max(reach)), self._layout.block_size
+        position = max(last_loaded, min(piece.start - reach[group] + 1, piece.start - 1))
+        table = piece.tables[group]
+        self._device.corrupt(table[position // size % len(table)], position % size)
+
+    def _plan_reads(
+        self, runs: list[Run], pieces: list[Piece], groups: list[int], violations: list[Violation]
+    ) -> tuple[list[Read], list[int]]:
+        plan: list[Read] = []
+        blocks: list[int] = []
+        for group in groups if self._checks else ():
+            for run, piece in zip(runs, pieces, strict=True):
+                assert run.reads
+                first, stop = run.reads.entries(piece, group)
+                mine = piece.tables[group][first:stop]
+                if len(mine) < stop - first or NO_BLOCK in mine:
+                    violations.append(run.reads.missing_block(piece, group, first, stop))
+                plan.append((run.reads, piece, group, first, stop))
+                blocks += mine
+        return plan, blocks
+
+    def _judge(self, plan: list[Read], pages: list[list[int]], violations: list[Violation]) -> None:
+        place = 0
+        for reads, piece, group, first, stop in plan:
+            mine = pages[place : place + stop - first]
+            place += stop - first
+            if group in self._rings:
+                violation = reads.check_ring(piece, group, mine)
+            else:
+                violation = reads.check_paged(piece, group, first, mine)
+            if violation:
+                violations.append(violation)
+
+
+def _resolve(run: Run, chunk: Chunk) -> Piece:
+    tokens, stamps, request = run.tokens, run.stamps, chunk.request
+    start = len(tokens)
+    assert chunk.start - chunk.unsure <= start <= chunk.start, f"request {request.id} skips or repeats tokens"
+    tokens += chunk.tokens
+    if tokens[start] == PENDING:
+        tokens[start] = run.sampled
+    if stamps is not None:
+        extend_stamps(stamps, tokens[len(stamps) :])
+    samples = chunk.drafts + 1 if chunk.sample else 0
+    return Piece(request.id, tokens, start, chunk.tables, samples, request.sampling, stamps, chunk.experts)
+
+
+def _accept_drafts(run: Run, chunk: Chunk, result: Sampled) -> Sampled:
+    """A draft holds if it is what the model sampled there anyway, so drafts never change the output."""
+    held = 0
+    while held < chunk.drafts and chunk.tokens[held - chunk.drafts] == result.tokens[held]:
+        held += 1
+    keep = len(run.tokens) - chunk.drafts + held
+    del run.tokens[keep:]
+    if run.stamps and run.reads:
+        run.reads.drafts.update(run.stamps[keep:])
+        del run.stamps[keep:]
+    return Sampled(result.tokens[: held + 1], result.logprobs[: held + 1], result.experts)

@@ -1,0 +1,101 @@
+"""Shows the driver's traffic to the checkers that judge the whole run."""
+
+from cluster.check.causes import Causes, explained_by
+from cluster.check.crash import check_crash
+from cluster.check.leak import held, leaks
+from cluster.check.outcome import OutcomeCheck
+from cluster.check.progress import Livelock, Stillness
+from cluster.protocol.config import Config
+from cluster.protocol.events import ClientAbort, Event, Received, WorkerLost, WorkerReady
+from cluster.protocol.ids import Address
+from cluster.protocol.messages import Anomaly, Fired, Found, Outage, Outputs, Report, Request
+from cluster.protocol.results import Violation
+
+_MAX_VIOLATIONS = 20
+
+
+class Referee:
+    """With checks off it still watches for a crash, a hang and a leak, which cost nothing to see."""
+
+    def __init__(self, config: Config) -> None:
+        self.violations: list[Violation] = []
+        self.causes = Causes()
+        self.down: set[Address] = set()  # killed or lost, and not yet replaced
+        self._config = config
+        self._outcome = OutcomeCheck(self.causes) if config.checks else None
+        self._stillness = Stillness(config)
+        self._livelock = Livelock()
+
+    def submitted(self, request: Request, now_ns: int) -> None:
+        self._moved(now_ns)
+        if self._outcome:
+            self.causes.began(request.id, now_ns)
+            self._outcome.submitted(request)
+
+    def event(self, event: Event, now_ns: int) -> None:
+        if self.down:
+            self.causes.disturbed(now_ns)
+        match event:
+            case Received(sender, Outputs(outputs)):
+                self._moved(now_ns)
+                for output in outputs if self._outcome else ():
+                    self._add(self._outcome and self._outcome.output(output, sender.name))
+            case Received(sender, Fired(index, request)):
+                self._fired(sender, index, request, now_ns)
+            case Received(message=Found(violation)):
+                self._add(violation)
+            case Received(sender, Anomaly(kind, request, message)):
+                self.causes.saw(kind, request, sender.name, message)
+            case Received(message=Outage()):
+                self.causes.outage |= not self.down  # a copy from a killed worker fails in the transport too
+            case WorkerLost(worker, external=external):
+                self._add(check_crash(event, self.down))
+                self.causes.outage |= external
+                self.down.add(worker)
+            case WorkerReady(worker):
+                self.down = {old for old in self.down if old.name != worker.name}
+                self._moved(now_ns)
+            case ClientAbort(request):
+                self.causes.excuse(request, {"abort"})
+
+    def check_progress(self, now_ns: int, reports: dict[str, Report], open_tokens: dict[int, int]) -> None:
+        """`open_tokens` has the length of each request that has not ended."""
+        if self._stillness.is_final(now_ns, reports):
+            problem = "nothing is running and nothing will time out"
+        elif self._livelock.is_spinning(reports, sum(open_tokens.values()), len(open_tokens)):
+            problem = "the workers keep computing without producing a token"
+        else:
+            return
+        first, others = min(open_tokens), len(open_tokens) - 1
+        holders = "; ".join(
+            f"{name} holds {held(report)}" for name, report in reports.items() if held(report)
+        )
+        message = f"request {first}{f' and {others} more' if others else ''} will never end: {problem}"
+        self._add(Violation("progress", f"{message} ({holders})" if holders else message, first))
+
+    def at_rest(self, now_ns: int, reports: dict[str, Report]) -> bool:
+        """Whether all is back, once every request has ended."""
+        if self._stillness.is_final(now_ns, reports):
+            self.violations += leaks(reports)
+        return not any(report.busy or held(report) for report in reports.values())
+
+    def close(self) -> None:
+        self.violations += self.causes.unexplained()[:_MAX_VIOLATIONS]
+
+    def _fired(self, worker: Address, index: int, request: int, now_ns: int) -> None:
+        fault = self._config.faults[index]
+        self.causes.excuse(request, explained_by(fault))
+        if fault.kind == "kill":
+            self.down.add(worker)
+        elif fault.kind == "pause":
+            self.causes.disturbed(now_ns + fault.duration_ns)
+        elif fault.kind in ("abort", "error") and self._outcome:
+            self._outcome.doom(request, fault.kind)
+
+    def _moved(self, now_ns: int) -> None:
+        self._stillness.moved(now_ns)
+        self._livelock.moved()
+
+    def _add(self, violation: Violation | None) -> None:
+        if violation and len(self.violations) < _MAX_VIOLATIONS:
+            self.violations.append(violation)

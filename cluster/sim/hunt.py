@@ -1,0 +1,127 @@
+"""Tries scenario after scenario, and shrinks those that fail."""
+
+import multiprocessing
+import re
+import signal
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count as count_up
+from itertools import islice
+from multiprocessing.pool import AsyncResult
+from typing import NamedTuple
+
+from cluster.protocol.config import Config
+from cluster.protocol.results import Violation
+from cluster.sim.scenarios import scenario
+from cluster.sim.shrink import shrink
+from cluster.sim.story import tell
+from cluster.sim.trial import run_scenario
+
+_BATCH = 16
+
+
+class Trial(NamedTuple):
+    number: int
+    violation: Violation | None
+    coverage: Counter[str]
+
+
+@dataclass
+class Finding:
+    """The first scenario that failed in one way."""
+
+    number: int
+    repro: Config
+    violation: Violation
+    story: list[str]
+    count: int = 1  # scenarios that failed in this way
+
+
+@dataclass
+class Hunt:
+    """`coverage` has the runs' counters, `fault.<kind>.<when>` and `requests.<status>`."""
+
+    scenarios: int = 0
+    findings: dict[str, Finding] = field(default_factory=dict)  # by cause
+    coverage: Counter[str] = field(default_factory=Counter)
+    interrupted: bool = False
+
+
+def cause_of(violation: Violation) -> str:
+    """The violation without what differs from one scenario to the next. A crash keeps its place in the code."""
+    text = re.sub(r"\b(prefill|decode|colocated)-\d+(#\d+)?(/\d+)?", "WORKER", violation.message)
+    text = re.sub(r"\b(full|private_window|window|ring) ", "", text)
+    text = re.sub(r" and \d+ more| \(WORKER holds .*", "", text)
+    return f"{violation.check}: {re.sub(r'(?<![:0-9])-?[0-9]+', 'N', text)}"
+
+
+def hunt(
+    base: Config,
+    scenarios: int | None,
+    seconds: float | None = None,
+    jobs: int = 1,
+    keep_going: bool = False,
+    on_progress: Callable[[int], None] | None = None,
+) -> Hunt:
+    """Scenarios are judged in order, so the result does not depend on `jobs`."""
+    result = Hunt()
+    deadline = time.monotonic() + seconds if seconds else None
+    trials = _trials(base, scenarios, jobs)
+    try:
+        for trial in trials:
+            result.scenarios += 1
+            result.coverage.update(trial.coverage)
+            if on_progress:
+                on_progress(result.scenarios)
+            if trial.violation:
+                if not keep_going:
+                    trials.close()  # the other processes would only slow the shrinking
+                _add_finding(result, scenario(base, trial.number), trial.number, trial.violation, keep_going)
+            if deadline and time.monotonic() > deadline:
+                break
+    except KeyboardInterrupt:
+        result.interrupted = True
+    finally:
+        trials.close()
+    return result
+
+
+def _add_finding(result: Hunt, config: Config, number: int, violation: Violation, by_cause: bool) -> None:
+    cause = cause_of(violation)
+    if cause in result.findings:
+        result.findings[cause].count += 1
+        return
+    result.findings[cause] = Finding(number, config, violation, [])  # stands if the shrinking is interrupted
+    repro = shrink(config, lambda other: cause_of(other) == cause if by_cause else other.check == violation.check)
+    result.findings[cause] = Finding(number, repro, run_scenario(repro).violations[0], tell(repro))
+
+
+def _trials(base: Config, scenarios: int | None, jobs: int) -> Generator[Trial, None, None]:
+    numbers = islice(count_up(), scenarios)
+    if jobs == 1:
+        yield from map(partial(_try, base), numbers)
+        return
+    ignore_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    with multiprocessing.Pool(jobs, ignore_interrupts) as pool:
+        pending: deque[AsyncResult[list[Trial]]] = deque()
+        while True:
+            while len(pending) < 4 * jobs and (batch := list(islice(numbers, _BATCH))):
+                pending.append(pool.apply_async(_try_all, (base, batch)))
+            if not pending:
+                return
+            yield from pending.popleft().get()
+
+
+def _try_all(base: Config, numbers: list[int]) -> list[Trial]:
+    return [_try(base, number) for number in numbers]
+
+
+def _try(base: Config, number: int) -> Trial:
+    result = run_scenario(scenario(base, number))
+    coverage = result.counters
+    coverage.update([f"fault.{fired.kind}.{fired.when}" for fired in result.faults])
+    coverage.update([f"requests.{record.status}" for record in result.records])
+    return Trial(number, result.violations[0] if result.violations else None, coverage)

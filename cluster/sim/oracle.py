@@ -1,0 +1,51 @@
+"""The simulator's stand-in for a model, and the `output` and `experts` checks against it."""
+
+from array import array
+from collections.abc import Sequence
+
+from cluster.protocol.layout import Layout
+from cluster.protocol.results import RequestRecord, Violation
+from cluster.protocol.tags import extend_stamps
+from cluster.protocol.workload import WorkItem
+
+ALPHABET = 8
+
+
+def next_token(previous: int, length: int) -> int:
+    """Mostly a fixed successor of the last token, so that n-gram drafts both hold and fail."""
+    noise = hash((previous, length)) >> 8
+    return (previous * 5 + 3 if noise % 4 else noise >> 4) % ALPHABET
+
+
+def expert_rows(stamps: Sequence[int], layout: Layout) -> bytes:
+    """A row for each stamp, so that it depends on the whole prefix."""
+    layers, top_k = layout.expert_shape or (0, 0)
+    shifts = [3 * place % 32 for place in range(layers * top_k)]
+    return array(
+        "h", [(stamp >> shift) % layout.num_experts for stamp in stamps for shift in shifts]
+    ).tobytes()
+
+
+def check_record(record: RequestRecord, item: WorkItem, layout: Layout) -> Violation | None:
+    previous = item.prompt[len(item.prompt) - 1]
+    for position, token in enumerate(record.tokens, record.prompt_tokens):
+        if token != (expected := next_token(previous, position)):
+            message = f"request {record.request} gave token {token} at position {position}, not {expected}"
+            return Violation("output", message, record.request, position=position)
+        previous = token
+    if item.experts_from is None:
+        return None
+    stamps: list[int] = []
+    extend_stamps(stamps, [*item.prompt, *record.tokens[:-1]] if record.tokens else [])
+    rows = [expert_rows([stamp], layout) for stamp in stamps[item.experts_from :]]
+    if record.experts == b"".join(rows):
+        return None
+    size = len(expert_rows([0], layout))
+    wrong = next(
+        (n for n, row in enumerate(rows) if record.experts[n * size : (n + 1) * size] != row), len(rows)
+    )
+    message = (
+        f"request {record.request} has wrong or missing routed experts at position {item.experts_from + wrong} "
+        f"({len(record.experts) // size} rows came, {len(rows)} are due)"
+    )
+    return Violation("experts", message, record.request, position=item.experts_from + wrong)

@@ -1,0 +1,163 @@
+"""Makes a failing scenario as small as it can be while it still fails in the same way."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from cluster.model.describe import describe
+from cluster.protocol.capacity import why_it_cannot_fit
+from cluster.protocol.config import Config, Offload, Search, Workers
+from cluster.protocol.cost import Cost
+from cluster.protocol.faults import Fault
+from cluster.protocol.results import RunResult, Violation
+from cluster.protocol.workload import InlineRequest
+from cluster.sim.trial import run_scenario
+
+_MOST_TRIALS = 3000
+
+# A scenario that also fails at these speeds depends on its gates more than on timing, so it is likelier to
+# fail live. They bracket a built-in model on a laptop.
+_OTHER_TIMINGS = (
+    Cost(prefill_ms=(3, 0, 0), decode_ms=(3, 0, 0), latency_ms=1),
+    Cost(prefill_ms=(12, 0, 0), decode_ms=(2, 0, 0), latency_ms=0.5),
+    Cost(prefill_ms=(2, 0, 0), decode_ms=(12, 0, 0), latency_ms=4),
+    Cost(prefill_ms=(30, 0, 0), decode_ms=(30, 0, 0), latency_ms=10),
+)
+
+
+def shrink(config: Config, same: Callable[[Violation], bool]) -> Config:
+    """Greedy. It takes a smaller scenario that fails at as many of the other timings, and a slower one
+    that fails at more."""
+    trials = 0
+
+    def fails(candidate: Config) -> bool:
+        nonlocal trials
+        trials += 1
+        violations = run_scenario(candidate).violations
+        return bool(violations) and same(violations[0])
+
+    def sturdiness(candidate: Config) -> int:
+        return sum(fails(replace(candidate, cost=cost)) for cost in _OTHER_TIMINGS)
+
+    config = replace(config, search=Search())
+    explicit = _spell_out_faults(config, run_scenario(config))
+    config = explicit if fails(explicit) else config
+    level, improved = sturdiness(config), True
+    while improved and trials < _MOST_TRIALS:
+        improved = False
+        for move in (_fewer_requests, _fewer_faults, _sturdier, _simpler_setup, _shorter_requests, _simpler_faults):
+            while trials < _MOST_TRIALS:
+                floor = {_fewer_requests: 0, _fewer_faults: 0, _sturdier: level + 1}.get(move, level)
+                candidates = move(config) if floor <= len(_OTHER_TIMINGS) else ()
+                better = (c for c in candidates if c != config and _fits(c) and fails(c))
+                found = next((c for c in better if not floor or sturdiness(c) >= floor), None)
+                if found is None:
+                    break
+                config, level, improved = found, sturdiness(found), True
+    return config
+
+
+def _fits(config: Config) -> bool:
+    layout = describe(config).layout
+    sizes = [(len(request.prompt_token_ids), request.max_tokens) for request in _requests(config)]
+    return not any(why_it_cannot_fit(layout, config.engine, *size) for size in sizes)
+
+
+def _requests(config: Config) -> tuple[InlineRequest, ...]:
+    return config.workload.requests or ()
+
+
+def _with_request(config: Config, index: int, **changes: Any) -> Config:
+    requests = list(_requests(config))
+    requests[index] = replace(requests[index], **changes)
+    return replace(config, workload=replace(config.workload, requests=tuple(requests)))
+
+
+def _with_fault(config: Config, index: int, *faults: Fault) -> Config:
+    return replace(config, faults=(*config.faults[:index], *faults, *config.faults[index + 1 :]))
+
+
+def _spell_out_faults(config: Config, result: RunResult) -> Config:
+    """Turn rates into the requests that they struck, so that removing a request moves no fault."""
+    count = len(_requests(config))
+    struck = sorted({(fired.index, fired.request % count) for fired in result.faults})
+    faults = [replace(config.faults[index], rate=None, request=request) for index, request in struck]
+    return replace(config, faults=tuple(faults))
+
+
+def _fewer_requests(config: Config) -> Iterator[Config]:
+    requests = _requests(config)
+    size = len(requests) // 2
+    while size:
+        for start in range(0, len(requests), size):
+            kept = [index for index in range(len(requests)) if not start <= index < start + size]
+            places: dict[int | None, int | None] = {None: None, **{old: new for new, old in enumerate(kept)}}
+            yield replace(
+                config,
+                workload=replace(config.workload, requests=tuple(requests[index] for index in kept)),
+                faults=tuple(replace(f, request=places[f.request]) for f in config.faults if f.request in places),
+            )
+        size //= 2
+
+
+def _fewer_faults(config: Config) -> Iterator[Config]:
+    yield replace(config, faults=())
+    for index in range(len(config.faults)):
+        yield _with_fault(config, index)
+
+
+def _sturdier(config: Config) -> Iterator[Config]:
+    """Wider gaps: a longer fault, a later arrival, or a stall in place of a slow link."""
+    for index, fault in enumerate(config.faults):
+        yield _with_fault(config, index, replace(fault, ms=min(max(400, 2 * fault.ms), 3_600_000)))
+    for index, request in enumerate(_requests(config)):
+        for at_ms in 0, 150, request.at_ms + 150, request.at_ms + 600:
+            yield _with_request(config, index, at_ms=at_ms)
+    for index in range(len(_requests(config)) if len(config.faults) < 3 else 0):
+        stall = Fault(kind="stall", when="handoff", request=index, target="transfer", ms=400)
+        yield replace(config, faults=(*config.faults, stall))
+
+
+def _simpler_setup(config: Config) -> Iterator[Config]:
+    engine, transfer, workers = config.engine, config.transfer, config.workers
+    yield replace(config, workload=replace(config.workload, passes=1))
+    yield replace(config, workload=replace(config.workload, concurrency=None))
+    yield replace(config, workers=Workers(colocated=1))
+    if not workers.colocated:
+        yield replace(config, workers=Workers(prefill=1, decode=1))
+    yield replace(config, offload=Offload())
+    yield replace(config, offload=Offload(blocks=config.offload.blocks))
+    yield replace(config, capture_experts=False)
+    if config.model == "tiny-moe" and config.groups and not config.capture_experts:
+        yield replace(config, model="tiny-hybrid")
+    yield replace(config, transfer=replace(transfer, mode="pull"))
+    yield replace(config, transfer=replace(transfer, on_failure="recompute"))
+    groups = config.groups or ()
+    for index in range(len(groups) if len(groups) > 1 else 0):
+        yield replace(config, groups=(*groups[:index], *groups[index + 1 :]))
+    for change in {"draft_tokens": 0}, {"steps_in_flight": 1}, {"max_seqs": 64}, {"max_batched_tokens": 512}:
+        yield replace(config, engine=replace(engine, **change))
+    yield replace(config, cost=_OTHER_TIMINGS[0])
+
+
+def _shorter_requests(config: Config) -> Iterator[Config]:
+    size = config.engine.block_size
+    for index, request in enumerate(_requests(config)):
+        prompt = request.prompt_token_ids
+        for length in len(prompt) // 2, len(prompt) - size, len(prompt) - 1:
+            if length > 0:
+                start = min(request.experts_from, length)
+                yield _with_request(config, index, prompt_token_ids=prompt[:length], experts_from=start)
+        for count in 1, 2, request.max_tokens // 2, request.max_tokens - 1:
+            if 0 < count < request.max_tokens:
+                yield _with_request(config, index, max_tokens=count)
+        yield _with_request(config, index, stop_token_ids=())
+        yield _with_request(config, index, experts_from=0)
+        yield _with_request(config, index, at_ms=0)
+
+
+def _simpler_faults(config: Config) -> Iterator[Config]:
+    for index, fault in enumerate(config.faults):
+        for change in {"after": 0}, {"worker": None}, {"ms": 50}:
+            yield _with_fault(config, index, replace(fault, **change))
