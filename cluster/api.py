@@ -12,16 +12,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from cluster.inputs.config_file import load_config
 from cluster.launch import Progress, launch
 from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.results import RunResult
+from cluster.report.findings import write_findings
 from cluster.report.folder import new_run_folder, write_report, write_run
 from cluster.report.summary import Summary, exit_status
+from cluster.rig.assembly import catalogue
 from cluster.rig.experiment import prepare
+from cluster.sim.hunt import hunt as search
+from cluster.sim.trial import with_inline_requests
 from cluster.sweep.runner import run_sweep
 
-__all__ = ["InputError", "Outcome", "RunError", "report", "run", "sweep"]
+__all__ = ["InputError", "Outcome", "RunError", "bugs", "hunt", "report", "run", "sweep"]
+
+_DEFAULT_SCENARIOS = 2000
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,52 @@ def run(
         write_run(folder, experiment, nothing, time.monotonic() - started)
         raise
     return Outcome(folder, write_run(folder, experiment, result, time.monotonic() - started))
+
+
+def hunt(
+    config: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path | None = None,
+    scenarios: int | None = None,
+    seconds: float | None = None,
+    jobs: int = 1,
+    keep_going: bool = False,
+    on_progress: Progress | None = None,
+) -> Outcome:
+    """`kvrig hunt`. With several `jobs`, a script needs the usual `if __name__ == "__main__":` guard."""
+    experiment = prepare(replace(load_config(config, overrides), runtime="sim", checks=True))
+    base = with_inline_requests(experiment)
+    folder = new_run_folder(None if out is None else Path(out), str(config))
+    started = time.monotonic()
+    limit = scenarios or (None if seconds else _DEFAULT_SCENARIOS)
+    found = search(base, limit, seconds, jobs, keep_going, on_progress)
+    findings = list(found.findings.values())
+    result = RunResult(
+        records=[],
+        violations=[finding.violation for finding in findings],
+        faults=[],
+        counters=Counter(),
+        stopped="interrupted" if found.interrupted else None,
+    )
+    summary = write_run(
+        folder,
+        experiment,
+        result,
+        time.monotonic() - started,
+        scenarios=found.scenarios,
+        findings=write_findings(folder, findings),
+        **found.totals(),
+    )
+    return Outcome(folder, summary)
+
+
+def bugs() -> list[dict[str, str]]:
+    """`kvrig bugs --json`. Each `config` is the name of a shipped config, which has the bug switched on."""
+    return [
+        {"name": name, "check": bug.check, "config": name, "source": bug.source, "mistake": bug.__doc__ or ""}
+        for name, bug in catalogue().items()
+    ]
 
 
 def sweep(

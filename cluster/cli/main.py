@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cluster.cli import bench, report, run, sweep
+from cluster.cli import bench, bugs, hunt, report, run, sweep
 from cluster.protocol.errors import InputError, RunError
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
+app.command()(hunt.hunt)
+app.command()(bugs.bugs)
 app.command()(sweep.sweep)
 app.command()(report.report)
 app.add_typer(bench.app, name="bench")

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
 
 Check = Literal[
@@ -93,3 +94,14 @@ class RunResult(Struct, kw_only=True):
     notices: list[str] = field(default_factory=list)  # for the printed summary
     stopped: str | None = None  # why it is incomplete: "interrupted", "violation", or an error
     digest: str | None = None
+
+
+class Finding(Struct):
+    """One way in which a hunt's scenarios failed."""
+
+    cause: str
+    number: int  # of the first scenario that failed in this way
+    repro: Config
+    violation: Violation
+    story: list[str]
+    count: int = 1  # scenarios that failed in this way

@@ -45,6 +45,10 @@ def print_summary(summary: Summary) -> None:
             say(f"    {operation}")
     if len(violations) > _VIOLATIONS_SHOWN:
         say(f"\n{len(violations) - _VIOLATIONS_SHOWN} more are in summary.json")
+    for finding in summary.get("findings", ()):
+        times = f" and {finding['scenarios'] - 1:,} more" if finding["scenarios"] > 1 else ""
+        say(f"\nScenario {finding['first_scenario']}{times}, shrunk to {finding['repro']}:", "bold")
+        say("\n".join(finding["story"]))
     for warning in summary.get("warnings", ()):
         say(f"warning: {warning}", "yellow")
     for notice in summary.get("notices", ()):

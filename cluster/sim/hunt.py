@@ -11,10 +11,10 @@ from functools import partial
 from itertools import count as count_up
 from itertools import islice
 from multiprocessing.pool import AsyncResult
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from cluster.protocol.config import Config
-from cluster.protocol.results import Violation
+from cluster.protocol.results import Finding, Status, Violation
 from cluster.sim.scenarios import scenario
 from cluster.sim.shrink import shrink
 from cluster.sim.story import tell
@@ -30,17 +30,6 @@ class Trial(NamedTuple):
 
 
 @dataclass
-class Finding:
-    """The first scenario that failed in one way."""
-
-    number: int
-    repro: Config
-    violation: Violation
-    story: list[str]
-    count: int = 1  # scenarios that failed in this way
-
-
-@dataclass
 class Hunt:
     """`coverage` has the runs' counters, `fault.<kind>.<when>` and `requests.<status>`."""
 
@@ -48,6 +37,29 @@ class Hunt:
     findings: dict[str, Finding] = field(default_factory=dict)  # by cause
     coverage: Counter[str] = field(default_factory=Counter)
     interrupted: bool = False
+
+    def totals(self) -> dict[str, object]:
+        """What all the scenarios did, under the keys of a run's summary, and in full."""
+        requests = {status: self.coverage[f"requests.{status}"] for status in get_args(Status)}
+        faults: Counter[str] = Counter()
+        zeroing: dict[str, dict[str, int]] = {}
+        transfers = dict.fromkeys(("count", "bytes", "failed", "stray_completions"), 0)
+        for key, count in sorted(self.coverage.items()):
+            match key.split("."):
+                case ["fault", kind, _]:
+                    faults[kind] += count
+                case ["zeroing", kind, what]:
+                    zeroing.setdefault(kind, {"zeroed": 0, "exempt": 0})[what] = count
+                case ["transfers", what]:
+                    transfers[what] = count
+        return {
+            "requests": {"submitted": self.coverage["requests.submitted"], **requests},
+            "faults": dict(faults),
+            "transfers": transfers,
+            "zeroing": zeroing,
+            "coverage": dict(sorted(self.coverage.items())),
+            "warnings": [],
+        }
 
 
 def cause_of(violation: Violation) -> str:
@@ -64,7 +76,7 @@ def hunt(
     seconds: float | None = None,
     jobs: int = 1,
     keep_going: bool = False,
-    on_progress: Callable[[int], None] | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> Hunt:
     """Scenarios are judged in order, so the result does not depend on `jobs`."""
     result = Hunt()
@@ -75,7 +87,7 @@ def hunt(
             result.scenarios += 1
             result.coverage.update(trial.coverage)
             if on_progress:
-                on_progress(result.scenarios)
+                on_progress(result.scenarios, scenarios or result.scenarios + 1)
             if trial.violation:
                 if not keep_going:
                     trials.close()  # the other processes would only slow the shrinking
@@ -94,9 +106,13 @@ def _add_finding(result: Hunt, config: Config, number: int, violation: Violation
     if cause in result.findings:
         result.findings[cause].count += 1
         return
-    result.findings[cause] = Finding(number, config, violation, [])  # stands if the shrinking is interrupted
-    repro = shrink(config, lambda other: cause_of(other) == cause if by_cause else other.check == violation.check)
-    result.findings[cause] = Finding(number, repro, run_scenario(repro).violations[0], tell(repro))
+    result.findings[cause] = Finding(
+        cause, number, config, violation, []
+    )  # stands if the shrinking is interrupted
+    repro = shrink(
+        config, lambda other: cause_of(other) == cause if by_cause else other.check == violation.check
+    )
+    result.findings[cause] = Finding(cause, number, repro, run_scenario(repro).violations[0], tell(repro))
 
 
 def _trials(base: Config, scenarios: int | None, jobs: int) -> Generator[Trial, None, None]:
@@ -123,5 +139,6 @@ def _try(base: Config, number: int) -> Trial:
     result = run_scenario(scenario(base, number))
     coverage = result.counters
     coverage.update([f"fault.{fired.kind}.{fired.when}" for fired in result.faults])
-    coverage.update([f"requests.{record.status}" for record in result.records])
+    coverage.update([f"requests.{record.status}" for record in result.records if record.status])
+    coverage["requests.submitted"] = len(result.records)
     return Trial(number, result.violations[0] if result.violations else None, coverage)

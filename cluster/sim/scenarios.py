@@ -62,7 +62,9 @@ def _layout(config: Config, rng: Random) -> Config:
         workers=Workers(prefill=workers[0], decode=workers[1], colocated=workers[2]),
         transfer=replace(config.transfer, mode=rng.choice(["pull", "pull", "push"])),
         offload=Offload(
-            blocks=rng.choice([0, 0, 0, 4, 16, 64, 64]), synchronous=rng.random() < 0.25, first=rng.random() < 0.3
+            blocks=rng.choice([0, 0, 0, 4, 16, 64, 64]),
+            synchronous=rng.random() < 0.25,
+            first=rng.random() < 0.3,
         ),
     )
 
@@ -106,7 +108,9 @@ def _timing(config: Config, layout: Layout, rng: Random) -> Config:
 
 def _workload(config: Config, layout: Layout, rng: Random) -> Config:
     size = layout.block_size
-    edges = [size * count for count in range(1, 6)] + [group.window for group in layout.groups if group.window]
+    edges = [size * count for count in range(1, 6)] + [
+        group.window for group in layout.groups if group.window
+    ]
     edges = [edge for edge in edges if edge <= 64 * size]
     stems = [rng.choices(range(ALPHABET), k=max(edges) + 1) for _ in range(rng.randint(1, 3))]
     spread_ms = rng.choice([0, 10, 60, 300, 1500])
@@ -117,11 +121,16 @@ def _workload(config: Config, layout: Layout, rng: Random) -> Config:
         to_edge = size - length % size
         requests.append(
             InlineRequest(
-                prompt_token_ids=(*rng.choice(stems)[:shared], *rng.choices(range(ALPHABET), k=length - shared)),
+                prompt_token_ids=(
+                    *rng.choice(stems)[:shared],
+                    *rng.choices(range(ALPHABET), k=length - shared),
+                ),
                 max_tokens=rng.choice([1, 2, 3, to_edge, to_edge + 1, to_edge + min(size, 4), 9]),
                 at_ms=rng.randint(0, spread_ms),
                 stop_token_ids=(rng.randrange(ALPHABET),) if rng.random() < 0.25 else (),
-                experts_from=rng.choice([0, 0, length, rng.randint(0, length)]) if config.capture_experts else 0,
+                experts_from=rng.choice([0, 0, length, rng.randint(0, length)])
+                if config.capture_experts
+                else 0,
             )
         )
     requests.sort(key=lambda request: request.at_ms)
@@ -150,7 +159,9 @@ def _fit(config: Config, layout: Layout) -> Config:
         while why_it_cannot_fit(layout, config.engine, len(prompt), count) and len(prompt) + count > 2:
             prompt, count = prompt[: (len(prompt) + 1) // 2], (count + 1) // 2
         from_position = min(request.experts_from, len(prompt))
-        requests.append(replace(request, prompt_token_ids=prompt, max_tokens=count, experts_from=from_position))
+        requests.append(
+            replace(request, prompt_token_ids=prompt, max_tokens=count, experts_from=from_position)
+        )
     return replace(config, workload=Workload(requests=tuple(requests)))
 
 
@@ -163,7 +174,9 @@ def _faults(config: Config, rng: Random) -> Config:
     weights = [2 if kind in _COMMON_KINDS else 1 for kind in allowed]
     kinds = rng.choices(allowed, weights, k=rng.randint(1, 3))
     requests = len(config.workload.requests or ())
-    faults = [_fault(rng.choice(kinds), rng.randrange(requests), config, rng) for _ in range(rng.randint(0, 6))]
+    faults = [
+        _fault(rng.choice(kinds), rng.randrange(requests), config, rng) for _ in range(rng.randint(0, 6))
+    ]
     return replace(config, faults=tuple(faults))
 
 

@@ -46,7 +46,14 @@ def shrink(config: Config, same: Callable[[Violation], bool]) -> Config:
     level, improved = sturdiness(config), True
     while improved and trials < _MOST_TRIALS:
         improved = False
-        for move in (_fewer_requests, _fewer_faults, _sturdier, _simpler_setup, _shorter_requests, _simpler_faults):
+        for move in (
+            _fewer_requests,
+            _fewer_faults,
+            _sturdier,
+            _simpler_setup,
+            _shorter_requests,
+            _simpler_faults,
+        ):
             while trials < _MOST_TRIALS:
                 floor = {_fewer_requests: 0, _fewer_faults: 0, _sturdier: level + 1}.get(move, level)
                 candidates = move(config) if floor <= len(_OTHER_TIMINGS) else ()
@@ -96,7 +103,9 @@ def _fewer_requests(config: Config) -> Iterator[Config]:
             yield replace(
                 config,
                 workload=replace(config.workload, requests=tuple(requests[index] for index in kept)),
-                faults=tuple(replace(f, request=places[f.request]) for f in config.faults if f.request in places),
+                faults=tuple(
+                    replace(f, request=places[f.request]) for f in config.faults if f.request in places
+                ),
             )
         size //= 2
 

@@ -38,7 +38,9 @@ def tell(config: Config) -> list[str]:
     surplus = len(lines) - _LINES
     cut = {index for index, line in enumerate(lines) if line.routine}
     cut = set(sorted(cut)[: max(0, surplus)])
-    told = [f"{line.at_ns / 1e6:8.1f} ms  {line.who}: {line.text}" for n, line in enumerate(lines) if n not in cut]
+    told = [
+        f"{line.at_ns / 1e6:8.1f} ms  {line.who}: {line.text}" for n, line in enumerate(lines) if n not in cut
+    ]
     told = [*told[-_LINES:], f"{violation.check} violation: {violation.message}"]
     return [f"{number:2}. {line}" for number, line in enumerate(told, 1)]
 
@@ -83,7 +85,9 @@ class _Teller:
             case Zero(op, blocks):
                 yield f"queues zeroing (op {op}) of {_blocks(blocks)}"
             case Forward(op, chunks):
-                parts = [f"request {c.request.id} at {c.start}..{c.start + len(c.tokens) - 1}" for c in chunks]
+                parts = [
+                    f"request {c.request.id} at {c.start}..{c.start + len(c.tokens) - 1}" for c in chunks
+                ]
                 yield f"queues a forward pass (op {op}): {', '.join(parts)}"
             case Copy(transfer=transfer, request=request, source=source, target=target):
                 ends = [(source, command.source_blocks), (target, command.target_blocks)]

@@ -30,5 +30,7 @@ def with_inline_requests(experiment: Experiment) -> Config:
         )
         for item in experiment.items
     )
-    workload = Workload(requests=requests, concurrency=config.workload.concurrency, passes=config.workload.passes)
+    workload = Workload(
+        requests=requests, concurrency=config.workload.concurrency, passes=config.workload.passes
+    )
     return replace(config, workload=workload)

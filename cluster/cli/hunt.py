@@ -1,0 +1,39 @@
+"""`kvrig hunt`."""
+
+from typing import Annotated
+
+import typer
+
+from cluster.cli.common import ConfigArgument, OutOption, SetOption, finish, progress_bar
+
+
+def hunt(
+    config: ConfigArgument,
+    overrides: SetOption = None,
+    out: OutOption = None,
+    scenarios: Annotated[
+        int | None, typer.Option(min=1, help="Try this many. Without it or --seconds: 2,000.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(min=0.001, help="Start no scenario after this long.")
+    ] = None,
+    jobs: Annotated[int, typer.Option(min=1, max=256, help="Processes. They do not change the result.")] = 1,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Go on past a violation, and group the findings by cause.")
+    ] = False,
+) -> None:
+    """Search simulated scenarios for a violation, shrink it, and write repro.yaml."""
+    from cluster import api
+
+    with progress_bar("scenarios") as on_progress:
+        outcome = api.hunt(
+            config,
+            overrides or (),
+            out=out,
+            scenarios=scenarios,
+            seconds=seconds,
+            jobs=jobs,
+            keep_going=keep_going,
+            on_progress=on_progress,
+        )
+    finish(outcome.folder, outcome.summary)
