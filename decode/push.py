@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from cluster.engine.connector import Connector, Load, Offer
 from cluster.engine.node import Node
 from cluster.engine.sequence import Sequence
-from cluster.protocol.events import Event, Received
+from cluster.engine.stores.experts.updates import Rows
+from cluster.protocol.events import Event, Received, Sampled
 from cluster.protocol.ids import Address, TransferId
 from cluster.protocol.messages import PeerDied, PushAck, PushDone, PushQuery, PushRequest
 
@@ -75,6 +76,9 @@ class PushReader(Connector):
         if not seq.finish and done.error:
             scheduler.end(seq, "error", done.error)
         if not seq.finish and done.token is not None:
-            if finish := scheduler.accept(seq, (done.token,), (done.logprob,)):
+            seq.handed_rows = done.experts
+            if finish := scheduler.accept(
+                seq, Sampled((done.token,), (done.logprob,)), Rows(0, done.experts)
+            ):
                 scheduler.end(seq, finish)
         self.node.loads.end(load, None if done.ok else "the push stopped part-way")

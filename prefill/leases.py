@@ -36,6 +36,7 @@ class Leases(Connector):
             tokens=seq.computed,
             tables=seq.tables,
             granted_ns=self.out.now_ns,
+            experts=seq.handed_rows,
         )
         self.out.want_tick()
 

@@ -124,5 +124,6 @@ class PushWriter(Connector):
             error=seq.error,
             prefix_hit=admission.prefix_hit,
             offload_hit=admission.offload_hit,
+            experts=seq.handed_rows,
         )
         self.out.send(push.load.issuer, push.done)

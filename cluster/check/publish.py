@@ -81,9 +81,9 @@ class PublishCheck:
 
 def _advance(progress: Progress, chunk: Chunk, sampled: Sampled) -> None:
     """Drafts count only up to the token that ends the request."""
-    progress.in_flight -= len(chunk.tokens)
-    if progress.ended:
+    if progress.ended:  # a step planned past the end stays scheduled, and never counts as computed
         return
+    progress.in_flight -= len(chunk.tokens)
     progress.computed += len(chunk.tokens) - chunk.drafts
     request = chunk.request
     for number, token in enumerate(sampled.tokens, 1):

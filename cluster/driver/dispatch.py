@@ -39,7 +39,7 @@ class Dispatcher:
         self.flights: dict[int, Flight] = {}  # by request
         self.records: list[RequestRecord] = []
         self._config = config
-        self._row_bytes = 2 * layout.expert_shape[0] * layout.expert_shape[1] if layout.expert_shape else 1
+        self._row_bytes = layout.row_bytes
         roles = config.workers.roles()
         self.up = {name: Address(name) for name in roles}
         self._prefill = router(config, [name for name, role in roles.items() if role == "prefill"])
@@ -180,7 +180,7 @@ class Dispatcher:
         item, record = flight.item, flight.record
         self._attempts = flight.attempt = self._attempts + 1
         self._by_attempt[flight.attempt] = flight
-        rows = len(record.experts) // self._row_bytes
+        rows = len(record.experts) // self._row_bytes if record.experts else 0
         return Request(
             id=record.request,
             attempt=flight.attempt,

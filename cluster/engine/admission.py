@@ -24,6 +24,8 @@ class Admitter:
     def admit(self, seq: Sequence, budget: int) -> bool:
         """Leave it loading, or running with room for a first chunk within `budget`; False if it must wait."""
         node, kv = self.node, self.node.kv
+        if node.experts:
+            node.experts.look_up(seq)
         hit = kv.local_hit(seq)
         offer = node.connector.offer(seq, hit) if seq.may_load else None
         tokens = offer.tokens if offer else hit

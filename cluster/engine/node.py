@@ -14,6 +14,8 @@ from cluster.engine.parts import Parts
 from cluster.engine.policy import Policy
 from cluster.engine.scheduler import Scheduler
 from cluster.engine.sequence import Sequence
+from cluster.engine.stores.experts.connector import ExpertsConnector
+from cluster.engine.stores.experts.store import Writer
 from cluster.engine.stores.offload import OffloadConnector
 from cluster.protocol.commands import Command, Stray
 from cluster.protocol.config import Config
@@ -31,7 +33,15 @@ class RoleParts(NamedTuple):
 
 
 class Node:
-    def __init__(self, config: Config, layout: Layout, me: Address, role: RoleParts, parts: Parts) -> None:
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        me: Address,
+        role: RoleParts,
+        parts: Parts,
+        writer: type[Writer] = Writer,
+    ) -> None:
         self.config = config
         self.layout = layout
         self.out = Outbox(config, me)
@@ -43,7 +53,9 @@ class Node:
         connectors = role.connectors(config)
         if config.offload.blocks:
             connectors.insert(0 if config.offload.first else len(connectors), OffloadConnector)
-        self.connector = parts[Chain](self, [parts[kind](self) for kind in connectors + parts.connectors])
+        chain = [parts[kind](self) for kind in connectors + parts.connectors]
+        self.experts = parts[ExpertsConnector](self, parts, writer()) if config.capture_experts else None
+        self.connector = parts[Chain](self, [*chain, self.experts] if self.experts else chain)
 
     def handle(self, now_ns: int, *events: Event) -> list[Command]:
         """Take in the events in order, then plan once."""
@@ -63,6 +75,8 @@ class Node:
                 if not self.connector.on_event(event):
                     self._unclaimed(event)
         self.scheduler.plan()
+        if self.experts:
+            self.experts.update()
         self.kv.zeroing.flush()
         return self.out.drain()
 

@@ -6,8 +6,9 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from cluster.engine.sequence import Sequence, State
+from cluster.engine.stores.experts.updates import Rows
 from cluster.protocol.commands import PENDING, Chunk, Forward
-from cluster.protocol.events import ComputeDone
+from cluster.protocol.events import ComputeDone, Sampled
 from cluster.protocol.messages import Finish, Output
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._engine = node.config.engine
+        self._capture = node.config.capture_experts
         self._kv = node.kv
         self._out = node.out
         self._in_flight: dict[int, Batch] = {}  # by operation
@@ -90,14 +92,23 @@ class Scheduler:
                 return 0
         sample = end >= len(seq.tokens)
         unsure = -known if known < 0 else 0
-        if seq.run:
-            chunk = Chunk(seq.run, seq.request, start, tokens, seq.tables, sample, len(drafts), unsure)
-        else:
+        context, replay = None, False
+        if not seq.run:
             self._runs = seq.run = self._runs + 1
-            context = tuple(seq.tokens[:start])
-            chunk = Chunk(
-                seq.run, seq.request, start, tokens, seq.tables, sample, len(drafts), 0, context, seq.replay
-            )
+            context, replay = tuple(seq.tokens[:start]), seq.replay
+        chunk = Chunk(
+            seq.run,
+            seq.request,
+            start,
+            tokens,
+            seq.tables,
+            sample,
+            len(drafts),
+            unsure,
+            context,
+            replay,
+            self._capture,
+        )
         seq.scheduled = end
         batch.append((seq, chunk))
         return len(tokens)
@@ -125,34 +136,40 @@ class Scheduler:
         self._out.counters["steps"] += 1
         self._out.emit(Forward(op, tuple([chunk for _, chunk in batch]), tuple(self._ended_runs)))
         self._ended_runs.clear()
+        if self.node.experts:
+            self.node.experts.step(op, batch)
 
     def apply(self, done: ComputeDone) -> None:
         """Take in a step's results. Those of a request that has since ended or restarted are dropped."""
-        for (seq, chunk), sampled in zip(self._in_flight.pop(done.op, ()), done.results, strict=True):
+        batch = self._in_flight.pop(done.op, [])
+        rows = self.node.experts.consume(batch, done) if self.node.experts else {}
+        for (seq, chunk), sampled in zip(batch, done.results, strict=True):
             if seq.run != chunk.run:
                 self._out.mark("result_dropped")
                 continue
             seq.just_loaded = False
-            rejected = chunk.drafts + 1 - len(sampled.tokens) if chunk.drafts else 0
+            rejected = chunk.rejected(len(sampled.tokens))
             if rejected:
                 self._out.mark("draft_rejected")
             seq.computed += len(chunk.tokens) - rejected
             seq.scheduled -= rejected
-            finish = self.accept(seq, sampled.tokens, sampled.logprobs) if chunk.sample else None
+            finish = self.accept(seq, sampled, rows.get(chunk.run)) if chunk.sample else None
             self.settle(seq)
             if finish:
                 self.end(seq, finish)
 
-    def accept(self, seq: Sequence, tokens: tuple[int, ...], logprobs: tuple[float, ...]) -> Finish | None:
+    def accept(self, seq: Sequence, sampled: Sampled, rows: Rows | None) -> Finish | None:
         """Append sampled tokens and report them. Returns how they end the request, if they do."""
         offset = len(seq.tokens) - len(seq.request.prompt)
-        kept, finish = seq.accept(tokens)
-        seq.logprob = logprobs[kept - 1]
+        kept, finish = seq.accept(sampled.tokens)
+        tokens, logprobs = sampled.tokens[:kept], sampled.logprobs[:kept]
+        seq.logprob = logprobs[-1]
+        experts = self.node.experts.deliver(seq, rows, kept) if self.node.experts else b""
         if not seq.silent:
             admission = None if seq.reported else seq.admission
             seq.reported = True
             self._out.outputs.append(
-                Output(seq.request.attempt, offset, tokens[:kept], logprobs[:kept], None, "", None, admission)
+                Output(seq.request.attempt, offset, tokens, logprobs, None, "", None, admission, experts)
             )
         return finish
 

@@ -33,6 +33,8 @@ class Sequence:
         self.silent = False  # its output goes to a peer, not to the driver
         self.logprob = 0.0  # of its newest token
         self.granted: Handoff | None = None  # the lease on its blocks, once it is handed off
+        self.handed_rows = submit.handoff.experts if submit.handoff else b""  # that travel with its KV
+        self.hit_limit = self.max_length  # the most tokens that a cache may serve it
         self.may_load = True
         self.hashes: list[int] = []
         self.generation = 0  # of the caches, when the hashes were made

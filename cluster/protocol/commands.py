@@ -43,6 +43,10 @@ class Chunk(Struct, frozen=True, gc=False):
     experts: bool = False  # return the routed experts of its tokens
     corrupt: bool = False  # the `corrupt` fault
 
+    def rejected(self, sampled: int) -> int:
+        """How many of its drafts failed, given how many tokens it gave."""
+        return self.drafts + 1 - sampled if self.drafts else 0
+
 
 class Forward(Command, frozen=True):
     """Compute lane. Ends in `ComputeDone`."""

@@ -38,6 +38,12 @@ class Layout(Struct, frozen=True, kw_only=True):
     num_experts: int = 0
 
     @property
+    def row_bytes(self) -> int:
+        """The size of one token's routed experts, as int16."""
+        layers, top_k = self.expert_shape or (0, 0)
+        return 2 * layers * top_k
+
+    @property
     def replay_tokens(self) -> int:
         """How many tokens before a hit's end rebuild the private groups exactly."""
         return sum(group.window for group in self.groups if not group.cacheable)

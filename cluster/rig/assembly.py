@@ -7,12 +7,14 @@ from typing import Any
 
 from cluster.engine.node import Node, RoleParts
 from cluster.engine.parts import Parts, replaced_part
+from cluster.engine.stores.experts.store import Writer
 from cluster.protocol.bugs import Bug
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.subject import Subject
+from cluster.rig.writer import BackgroundWriter
 
 _ROLES = {"prefill": "prefill.role:ROLE", "decode": "decode.role:ROLE", "colocated": "decode.role:ROLE"}
 _SUBJECTS = {"vllm": "cluster.subjects.vllm:build_subject"}
@@ -20,6 +22,7 @@ _BUG_MODULES = (
     "cluster.engine.bugs",
     "cluster.engine.kv.bugs",
     "cluster.engine.stores.bugs",
+    "cluster.engine.stores.experts.bugs",
     "prefill.bugs",
     "decode.bugs",
 )
@@ -55,7 +58,8 @@ def build_subject(config: Config, layout: Layout, me: Address, role: Role) -> Su
         return subject
     parts = parts_for(config)
     role_parts: RoleParts = resolve(_ROLES[role])
-    return parts[Node](config, layout, me, role_parts, parts)
+    writer = BackgroundWriter if config.runtime == "ray" else Writer
+    return parts[Node](config, layout, me, role_parts, parts, writer)
 
 
 @cache

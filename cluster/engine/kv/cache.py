@@ -36,15 +36,19 @@ class KvCache:
 
     def longest_hit(self, seq: Sequence, cached: Container[Key], have: int = 0) -> int:
         """How many tokens the first `have` and `cached` cover together, leaving one to compute."""
-        extend_hashes(seq, self.block_size)
-        blocks = (len(seq.tokens) - 1) // self.block_size if self._shared else 0
+        self.refresh_hashes(seq)
+        blocks = min(len(seq.tokens) - 1, seq.hit_limit) // self.block_size if self._shared else 0
         for manager in self._shared:
             blocks = manager.longest_hit(cached, seq.hashes, have // self.block_size, blocks)
         return blocks * self.block_size
 
-    def local_hit(self, seq: Sequence) -> int:
+    def refresh_hashes(self, seq: Sequence) -> None:
+        """Hash a waiting request's known tokens, afresh after a reset."""
         if seq.generation != self.generation:
             seq.generation, seq.hashes = self.generation, []
+        extend_hashes(seq, self.block_size)
+
+    def local_hit(self, seq: Sequence) -> int:
         return self.longest_hit(seq, self.pool.cached) if self._prefix_cache else 0
 
     def admit(

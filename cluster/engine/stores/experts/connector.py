@@ -1,0 +1,119 @@
+"""Joins the capture's two halves to a node, so that rows follow the KV wherever it comes from."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from cluster.engine.connector import Connector, Load
+from cluster.engine.parts import Parts
+from cluster.engine.sequence import Sequence
+from cluster.engine.stores.experts.announcer import Announcer, client_position
+from cluster.engine.stores.experts.capture import Capture
+from cluster.engine.stores.experts.store import CaptureError, RowKey, RowStore, Writer
+from cluster.engine.stores.experts.updates import Routed, Rows
+from cluster.protocol.events import ComputeDone
+
+if TYPE_CHECKING:
+    from cluster.engine.node import Node
+    from cluster.engine.scheduler import Batch
+
+
+class ExpertsConnector(Connector):
+    """It loads no KV. Every request's rows are stored, since a later one that hits its blocks may ask."""
+
+    def __init__(self, node: Node, parts: Parts, writer: Writer) -> None:
+        super().__init__(node)
+        engine, layout = node.config.engine, node.layout
+        self.row_bytes = layout.row_bytes
+        entries = engine.blocks + node.config.offload.blocks
+        self.store = RowStore(entries, layout.block_size * layout.row_bytes, writer)
+        self.announcer = parts[Announcer](node.kv, node.out)
+        self.capture = parts[Capture](layout, engine.steps_in_flight, self.store, node.out)
+        self._found: dict[int, list[RowKey]] = {}  # by attempt: a hit's rows, pinned until its first step
+
+    def look_up(self, seq: Sequence) -> None:
+        """Cut any hit, local or offloaded, to the prefix whose rows are stored."""
+        self.kv.refresh_hashes(seq)
+        stored = takewhile(lambda block_hash: (seq.generation, block_hash) in self.store, seq.hashes)
+        seq.hit_limit = len(list(stored)) * self.kv.block_size
+
+    def admitted(self, seq: Sequence, load: Load | None) -> None:
+        """Nothing was stored since the look-up. Pinning only now keeps a waiting request from holding slots."""
+        loading = self.node.loads.active.get(seq.request.attempt)
+        blocks = min(seq.hit_limit, loading.tokens if loading else seq.computed) // self.kv.block_size
+        keys = self._found[seq.request.attempt] = [(seq.generation, h) for h in seq.hashes[:blocks]]
+        self.store.pin(keys)
+
+    def step(self, op: int, batch: Batch) -> None:
+        """Call once the step's `Forward` is out."""
+        shares = [
+            self.announcer.schedule(
+                seq, chunk, self._behind(seq, len(chunk.context)) if chunk.context else b""
+            )
+            for seq, chunk in batch
+        ]
+        self.capture.begin(self.announcer.update(shares), op)
+        for seq, _ in batch:
+            self._unpin(seq)  # the capture has its own pins now
+
+    def update(self) -> None:
+        """Tell the capture what has happened since the last step."""
+        self.capture.begin(self.announcer.update([]))
+
+    def consume(self, batch: Batch, done: ComputeDone) -> dict[int, Rows]:
+        """By run: the rows that go with the tokens that this step sampled."""
+        outputs = {
+            chunk.run: Routed(self._shaped(sampled.experts), chunk.rejected(len(sampled.tokens)))
+            for (_, chunk), sampled in zip(batch, done.results, strict=True)
+        }
+        return self.capture.consume(done.op, outputs)
+
+    def deliver(self, seq: Sequence, rows: Rows | None, accepted: int) -> bytes:
+        """Cut the rows to what the client is owed for the tokens just accepted."""
+        end = len(seq.tokens) - 1  # the last sampled token has no row, nor have drafts past a stop token
+        if seq.submit.hand_off:
+            seq.handed_rows = self._cut(seq, rows, 0, end)
+        start = client_position(seq, len(seq.tokens) - accepted)
+        return b"" if start is None else self._cut(seq, rows, start, end)
+
+    def left(self, seq: Sequence) -> None:
+        self.announcer.finish(seq)
+        self._unpin(seq)
+
+    def holdings(self) -> dict[str, int]:
+        return {
+            "experts pins": len(self.store.pins),
+            "experts slots": self.store.size - self.store.room,
+            "experts captures": len(self.capture.runs),
+        }
+
+    def _behind(self, seq: Sequence, start: int) -> bytes:
+        """The rows before a run's start, unless the capture will find them under the run's hashes."""
+        handed, seq.handed_rows = seq.handed_rows, b""
+        if len(handed) >= start * self.row_bytes:
+            return handed[: start * self.row_bytes]
+        if seq.generation == self.kv.generation:
+            return b""
+        # A reset came in mid-load, so its hit's rows are under the last generation's keys.
+        found = self._found[seq.request.attempt][: start // self.kv.block_size]
+        return b"".join(map(self.store.get, found))
+
+    def _shaped(self, rows: bytes) -> memoryview:
+        if not rows or len(rows) % self.row_bytes:
+            raise CaptureError(f"the model gave {len(rows)} bytes for rows of {self.row_bytes}")
+        return memoryview(rows).cast(
+            "h", [len(rows) // self.row_bytes, *(self.node.layout.expert_shape or ())]
+        )
+
+    def _cut(self, seq: Sequence, rows: Rows | None, start: int, end: int) -> bytes:
+        first, data = rows or Rows(start, b"")
+        if first > start:
+            raise CaptureError(f"rows for request {seq.request.id} start at {first}, past position {start}")
+        if first + len(data) // self.row_bytes < end:
+            raise CaptureError(f"request {seq.request.id} is missing rows before position {end}")
+        return data[(start - first) * self.row_bytes : max(0, end - first) * self.row_bytes]
+
+    def _unpin(self, seq: Sequence) -> None:
+        if keys := self._found.pop(seq.request.attempt, None):
+            self.store.release(keys[::-1])
