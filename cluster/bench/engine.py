@@ -109,9 +109,10 @@ class _Generate:
 
     def __init__(self, experiment: Experiment, like: torch.Tensor) -> None:
         try:
-            from transformers import AutoModelForCausalLM, GenerationConfig
+            from transformers import AutoModelForCausalLM, GenerationConfig, logging
         except ImportError:
             raise InputError("this benchmark's peer is not installed: pip install transformers") from None
+        logging.disable_progress_bar()
         folder = weight_files(experiment.info.source)[0].parent
         self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=like.dtype)
         self._model.to(like.device)
