@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -14,6 +13,7 @@ from msgspec import Struct
 from cluster.live.host import WorkerHost
 from cluster.live.mailbox import Clock
 from cluster.live.ordering import Inbox, Outbox
+from cluster.live.passing_thread import on_passing_thread
 from cluster.live.shipping import Manifest, ModelDepot
 from cluster.live.spec import WorkerSpec
 from cluster.protocol.ids import DRIVER, Address
@@ -71,9 +71,8 @@ class WorkerActor:
             equip,
         )  # the driver imports this module, and should not wait for torch
 
-        # OpenMP keeps a team for each thread that used it, and a second team slows the compute lane's.
-        with self._depot.lend(spec) as local_spec, ThreadPoolExecutor(1) as passing_thread:
-            worker, self._endpoint, on_gpu = passing_thread.submit(equip, local_spec).result()
+        with self._depot.lend(spec) as local_spec:
+            worker, self._endpoint, on_gpu = on_passing_thread(lambda: equip(local_spec))
         self._address = spec.address
         self._host = WorkerHost(worker, self._endpoint, self._send, self._crashed)
         self._inbox = Inbox(self._host.post)

@@ -36,28 +36,23 @@ def connected(**options: Any) -> Iterator[str]:
     """Yields the cluster's address."""
     if ray.is_initialized():
         raise RunError("this process is already connected to Ray; call ray.shutdown() first")
-    try:
+    # Whatever the log settings, Ray prints a line for each call to an actor that was killed on purpose.
+    with _replaced(ray._private.worker, "print_to_stdstream", lambda *_, **__: None):
         try:
-            with environment(RAY_USAGE_STATS_ENABLED="0"):
-                ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
-        except Exception as error:  # Ray raises bare `Exception` too
-            what = "start Ray" if options["address"] == "local" else f"join Ray at {options['address']}"
-            raise RunError(f"could not {what}: {error}") from error
-        yield ray.get_runtime_context().gcs_address
-    finally:
-        ray.shutdown()
+            _connect(options)
+            yield ray.get_runtime_context().gcs_address
+        finally:
+            ray.shutdown()
 
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """Ray reads this switch once, on import, so its copy is set as well."""
-    before = ray_constants.ENABLE_RAY_CLUSTER
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    try:
-        with environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
-            yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+    with (
+        environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
 
 
 @contextmanager
@@ -71,6 +66,25 @@ def environment(**values: str) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+def _connect(options: dict[str, Any]) -> None:
+    try:
+        with environment(RAY_USAGE_STATS_ENABLED="0"):
+            ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
+    except Exception as error:  # Ray raises bare `Exception` too
+        what = "start Ray" if options["address"] == "local" else f"join Ray at {options['address']}"
+        raise RunError(f"could not {what}: {error}") from error
+
+
+@contextmanager
+def _replaced(module: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
 
 
 def _dial(address: str) -> str:

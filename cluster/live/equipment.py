@@ -21,7 +21,8 @@ class Equipment(NamedTuple):
 
 def equip(spec: WorkerSpec) -> Equipment:
     config, layout = spec.config, spec.info.layout
-    torch.set_num_threads(spec.seat.threads)
+    # A built-in model's operations are over before a second thread has woken.
+    torch.set_num_threads(1 if spec.info.builtin else spec.seat.threads)
     on_gpu = spec.seat.gpus > 0 and torch.cuda.is_available()
     if config.device == "cuda" and not on_gpu:
         raise RunError(

@@ -16,6 +16,7 @@ from cluster.transport.base import Blocks, Identity, Link, TransportError
 from cluster.transport.pool import Pool
 
 _PIECE_BYTES = 32 << 20
+_IDLE_US = 100_000
 _POLL_S = 0.00005  # NIXL has no call that waits
 
 
@@ -47,8 +48,7 @@ class NixlTransport:
         kind = "VRAM" if pool.on_gpu else "DRAM"
         self._region = _Region(pool.pages.data_ptr(), pool.page_bytes, kind, pool.pages.device.index or 0)
         try:
-            settings = nixl.nixl_agent_config(sync_mode=nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT)
-            self._agent = nixl.nixl_agent(str(me.address), settings)
+            self._agent = _start_agent(nixl, str(me.address))
             self._registration = self._agent.register_memory(pool.pages)
         except self._errors as error:
             raise TransportError(f"NIXL did not start: {error}") from error
@@ -104,6 +104,19 @@ class _NixlLink(Struct):
         except self.errors:
             return False
         return bool(state == "DONE")
+
+
+def _start_agent(nixl: Any, name: str) -> Any:
+    """The Python wrapper makes the progress thread spin, which takes a whole core from the model. So its
+    inner agent is swapped for one whose thread sleeps until there is work."""
+    agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
+    settings = nixl._bindings.nixlAgentConfig()
+    settings.useProgThread = True
+    settings.pthrDelay = _IDLE_US
+    settings.syncMode = nixl._bindings.NIXL_THREAD_SYNC_STRICT
+    agent.agent = nixl._bindings.nixlAgent(name, settings)
+    agent.create_backend("UCX")
+    return agent
 
 
 def _confine_ucx(ip: str, on_gpu: bool) -> None:
