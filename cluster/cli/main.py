@@ -1,5 +1,6 @@
 """The `kvrig` command. Each command imports its work only when it runs, so that `--help` is quick."""
 
+import io
 import os
 import signal
 import sys
@@ -47,6 +48,8 @@ def _options(
 def main() -> None:
     # A job scheduler's SIGTERM gets the same orderly stop as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text, in an ASCII locale
     try:
         app(prog_name="kvrig")
     except InputError as error:

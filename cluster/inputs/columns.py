@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
 from typing import Any
 
 from dateutil import parser
@@ -131,9 +131,16 @@ def _date(row: Row, column: str, text: str, day_first: bool) -> datetime:
     except ValueError:
         pass
     try:
-        date = parser.parse(text, default=datetime.min, dayfirst=day_first and not text[:4].isdigit())
-    except (ValueError, OverflowError):
+        day_first = day_first and not text[:4].isdigit()
+        date = parser.parse(text, default=datetime.min, dayfirst=day_first, tzinfos=_zone)
+    except (ValueError, ArithmeticError):
         date = datetime.min
     if date.year == datetime.min.year:  # also a time alone, as a spreadsheet leaves of a date
         raise row.error(f"{column} must be a date and time such as 2023-11-16 18:15:46.68, not {shown(text)}")
     return date
+
+
+def _zone(name: str | None, offset_s: int | None) -> timezone | None:
+    if name and offset_s is None:
+        raise ValueError(f"{name} is several time zones' abbreviation")
+    return None if offset_s is None else timezone(timedelta(seconds=offset_s))

@@ -5,7 +5,7 @@ from cluster.protocol.config import Config, Workers
 from cluster.protocol.faults import TARGETS, WORKER_KINDS, Fault, points
 from cluster.protocol.layout import Group
 from cluster.protocol.tags import MAX_POSITIONS
-from cluster.protocol.workload import Workload
+from cluster.protocol.workload import MAX_REQUESTS, Workload
 
 
 def check_rules(config: Config) -> None:
@@ -78,6 +78,8 @@ def _check_workload(workload: Workload) -> None:
     if workload.synthetic:
         if workload.rate and workload.synthetic.rate:
             raise refuse("rate", "set only one of `rate` and `synthetic.rate`")
+        if workload.synthetic.requests * (workload.turns or 1) > MAX_REQUESTS:
+            raise refuse("turns", f"makes more than the limit of {MAX_REQUESTS:,} requests")
         for key in ("prompt_tokens", "output_tokens"):
             if isinstance(length := getattr(workload.synthetic, key), tuple) and length[0] > length[1]:
                 raise refuse(f"synthetic.{key}", "a range must be [lowest, highest]")

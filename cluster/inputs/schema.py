@@ -28,7 +28,9 @@ def dotted(path: KeyPath) -> str:
 
 def split_key(key: str) -> KeyPath:
     """Both `faults.0.rate` and `faults[0].rate`."""
-    return tuple(int(part) if part.isdecimal() else part for part in re.findall(r"[^.\[\]\s]+", key))
+    return tuple(
+        int(part) if re.fullmatch(r"\d{1,9}", part) else part for part in re.findall(r"[^.\[\]\s]+", key)
+    )
 
 
 def to_config(data: dict[str, Any]) -> Config:

@@ -52,6 +52,8 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
             data = file.read(max_bytes + 1)  # a pipe has no size to ask for
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise InputError(f"{shown(str(path))} is not a possible file name") from None
     if len(data) > max_bytes:
         raise too_large
     return data

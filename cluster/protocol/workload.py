@@ -28,7 +28,7 @@ class Synthetic(Section, frozen=True, kw_only=True):
     output_tokens: Length | LengthRange = 64
     rate: Rate | None = None
     prefix_tokens: Annotated[int, Meta(ge=0, le=MAX_POSITIONS)] = 0  # shared, ahead of `prompt_tokens`
-    prefixes: Count = 1  # how many different shared prefixes there are
+    prefixes: Annotated[int, Meta(ge=1, le=MAX_REQUESTS)] = 1  # how many different shared prefixes there are
 
 
 class Shots(Section, frozen=True, kw_only=True):
@@ -62,7 +62,7 @@ class Workload(Section, frozen=True, kw_only=True):
     time_scale: Scale = 1
     length_scale: Scale = 1
     shots: Shots | None = None
-    turns: Count | None = None
+    turns: Annotated[int, Meta(ge=1, le=1000)] | None = None
     think_s: Annotated[float, Meta(ge=0, le=86_400)] = 10  # between the turns of a conversation
     temperature: Annotated[float, Meta(ge=0)] = 0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1

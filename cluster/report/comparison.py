@@ -70,7 +70,9 @@ def comparison_table(summary: Summary) -> tuple[list[str], list[list[str]]]:
     shown = _headlines(points)
 
     def cell(figure: dict[str, Any]) -> str:
-        return number(figure.get("mean")) + (f" ± {figure['ci95']:.2g}" if figure.get("ci95") else "")
+        return number(figure.get("mean")) + (
+            f" ± {number(figure['ci95'], digits=2)}" if figure.get("ci95") else ""
+        )
 
     return [*summary["keys"], *(HEADLINES[name] for name in shown)], [
         [*map(setting, point["values"].values()), *(cell(point["metrics"].get(name, {})) for name in shown)]

@@ -7,10 +7,14 @@ from cluster.report.summary import Summary
 LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "inter-token", "e2e_ms": "end to end"}
 
 
-def number(value: float | None) -> str:
+def number(value: float | None, digits: int = 3) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if abs(value) >= 1000 or isinstance(value, int) else f"{value:.3g}"
+    return (
+        f"{value:,.0f}"
+        if abs(value) >= 10 ** (digits - 1) or isinstance(value, int)
+        else f"{value:.{digits}g}"
+    )
 
 
 def violation_place(violation: dict[str, Any]) -> str:

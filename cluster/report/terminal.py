@@ -1,5 +1,6 @@
 """Prints a summary: the verdict, each violation with its block's history, then the figures."""
 
+import os
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -14,6 +15,12 @@ from cluster.report.summary import Summary, exit_status, verdict
 _VIOLATIONS_SHOWN = 5
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """As under `| head`. Left alone, rich exits with 1, which here would mean a violation."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def plain(text: object, style: str = "") -> Text:
     """Text that neither rich nor the terminal will act on, whatever a user's file put in it."""
     escaped = (c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text))
@@ -22,7 +29,7 @@ def plain(text: object, style: str = "") -> Text:
 
 def say(text: object, style: str = "", stderr: bool = False) -> None:
     """One message, left unwrapped so that a path in it can be copied."""
-    Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
+    _Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -31,7 +38,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(plain(name), justify="right" if position else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
-    Console().print("", table, "", sep="")
+    _Console().print("", table, "", sep="")
 
 
 def print_summary(summary: Summary) -> None:
@@ -58,7 +65,7 @@ def print_summary(summary: Summary) -> None:
     for label, text in facts(summary).items():
         grid.add_row(plain(label, "bold"), plain(text))
     if grid.rows:
-        Console().print("", grid, sep="")
+        _Console().print("", grid, sep="")
     if summary.get("points"):
         print_table(*comparison_table(summary))
     if rows := latency_rows(summary):

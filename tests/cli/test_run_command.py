@@ -1,10 +1,11 @@
 import os
 import re
+import subprocess
 
 import pytest
 
 from cluster import api
-from tests.support.command import kvrig, read_lines, read_summary
+from tests.support.command import KVRIG, kvrig, read_lines, read_summary
 from tests.support.inputs import write
 
 SMALL = "runtime: sim\nworkload: {synthetic: {requests: 6, prompt_tokens: 40, output_tokens: 4}, passes: 2}"
@@ -43,6 +44,12 @@ def test_the_resolved_config_repeats_the_run(config, tmp_path):
     again = api.run(first.folder / "config.yaml", out=tmp_path / "again")
     other = api.run(config, out=tmp_path / "other")
     assert first.summary["digest"] == again.summary["digest"] != other.summary["digest"]
+
+
+def test_a_closed_pipe_is_not_taken_for_a_violation(config, tmp_path):
+    with subprocess.Popen([*KVRIG, "run", config], cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
 
 
 def test_a_violation_exits_with_1(config, tmp_path):

@@ -81,6 +81,7 @@ def test_anchors_and_merges_work(load):
         ("workload: {rate: 1, synthetic: {rate: 2}}", "only one of `rate`"),
         ("workload: {shots: {file: a}}", "needs a prompt file"),
         ("workload: {synthetic: {output_tokens: [9, 1]}}", "lowest, highest"),
+        ("workload: {turns: 1000, synthetic: {requests: 20000}}", "limit of 10,000,000 requests"),
         ("workload: {requests: []}", "at least one request"),
         ("workload: {rate: 1, requests: [{prompt_token_ids: [1], max_tokens: 1}]}", "run as written"),
         (

@@ -33,6 +33,7 @@ def mooncake(*requests):
         AZURE + "11/30/2023 11:59:59 PM,1200,4\n12/1/2023 12:00:00.5 AM,30,7",
         AZURE + "01/02/2023 10:00:00,1200,4\n01/02/2023 10:00:01.5,30,7",
         AZURE + "30 Nov 2023 23:59:59,1200,4\n1 Dec 2023 00:00:00.5,30,7",
+        AZURE + "30 Nov 2023 23:59:59 GMT,1200,4\n1 Dec 2023 02:00:00.5 +0200,30,7",
         AZURE + "1700000000000,1200,4\n1700000001500,30,7",
         VIDUR + '0.0,"1,200",4.0\n' + VIDUR + "1.5,30,7",
         "Tuesday's load\n\n Arrived At ;NUM_PREFILL_TOKENS;num_decode_tokens\n0;1.200;4\n;;\n1,5;30;7",
@@ -50,6 +51,7 @@ def test_every_format_and_spelling_gives_the_same_requests(load, text):
     [
         (AZURE + "01/02/2023 10:00,1,1\n02/02/2023 10:00,1,1", "line 3: .*is the day or the month first"),
         (AZURE + "2023-01-02 10:00Z,1,1\n2023-01-02 11:00,1,1", "line 3: .*time zone"),
+        (AZURE + "2023-01-02 10:00 CST,1,1", "must be a date and time"),
         (AZURE + "15:46.7,1,1", "line 2: TIMESTAMP must be a date and time"),
         (AZURE + "45246.76,1,1", "in no known unit"),
         (VIDUR + '"1,850",1,1', "decimals or thousands"),
