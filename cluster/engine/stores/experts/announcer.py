@@ -1,4 +1,4 @@
-"""The scheduler's half of the capture: tells the worker each run's hashes, no sooner than its blocks exist."""
+"""The scheduler's half of the capture: tells the worker a run's hashes as its blocks are scheduled."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Told:
 
 
 def client_position(seq: Sequence, total: int) -> int | None:
-    """The first row that the client lacks once `total` tokens are known: a token brings all rows before it."""
+    """The first row that the client lacks once `total` tokens are known: each brings the rows before it."""
     asked = seq.request.experts_from
     if asked is None or total == len(seq.request.prompt):
         return asked
@@ -25,7 +25,7 @@ def client_position(seq: Sequence, total: int) -> int | None:
 
 
 class Announcer:
-    """The worker pins an entry for each hash, so one told early would overflow a store sized like the pool."""
+    """The worker pins an entry for each hash, so early ones overflow a store sized like the pool."""
 
     def __init__(self, kv: KvCache, out: Outbox) -> None:
         self._kv = kv

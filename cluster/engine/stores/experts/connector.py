@@ -39,7 +39,7 @@ class ExpertsConnector(Connector):
         seq.hit_limit = len(list(stored)) * self.kv.block_size
 
     def admitted(self, seq: Sequence, load: Load | None) -> None:
-        """Nothing was stored since the look-up. Pinning only now keeps a waiting request from holding slots."""
+        """Pin what the look-up found, in the same turn. A request that must wait holds no slots."""
         loading = self.node.loads.active.get(seq.request.attempt)
         blocks = min(seq.hit_limit, loading.tokens if loading else seq.computed) // self.kv.block_size
         keys = self._found[seq.request.attempt] = [(seq.generation, h) for h in seq.hashes[:blocks]]
