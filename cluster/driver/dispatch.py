@@ -54,12 +54,12 @@ class Dispatcher:
         self.records.append(record)
         self._route(flight)
 
-    def cancel(self, request: int) -> None:
-        """The client hangs up."""
+    def cancel(self, request: int, stop_string: bool = False) -> None:
+        """The client hangs up, or has all that it asked for."""
         flight = self.flights.get(request)
         if flight is None or flight.fate:
             return
-        flight.fate = "aborted", "abort"
+        flight.fate = ("finished", "stop") if stop_string else ("aborted", "abort")
         if flight.worker:
             self.commands.append(Send(flight.worker, Abort(flight.attempt)))
         else:

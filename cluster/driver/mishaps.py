@@ -119,7 +119,9 @@ class Mishaps:
                 self._gates.later(0, again)
         last = self._last_completion.get(track)
         if last and not stores:
-            for numbered in track.take(lambda fault: (fault.kind, fault.point) == ("transfer_fail", "decode")):
+            for numbered in track.take(
+                lambda fault: (fault.kind, fault.point) == ("transfer_fail", "decode")
+            ):
                 self._gates.fire(track, numbered)
                 self._gates.later(0, lambda: self._gates.deliver(_as_failure(last)))
 

@@ -15,7 +15,7 @@ from cluster.protocol.cost import Cost
 from cluster.protocol.faults import KINDS, TARGETS, WORKER_KINDS, Fault, FaultKind, points
 from cluster.protocol.layout import Group, GroupKind, Layout
 from cluster.protocol.workload import InlineRequest, Workload
-from cluster.sim.oracle import ALPHABET
+from cluster.sim.oracle import ALPHABET, with_output
 
 _LEASE_S = 0.5  # short enough to run out under a fault, long enough to hold in a live replay
 _GROUP_SETS: tuple[tuple[GroupKind, ...], ...] = (
@@ -114,23 +114,24 @@ def _workload(config: Config, layout: Layout, rng: Random) -> Config:
     edges = [edge for edge in edges if edge <= 64 * size]
     stems = [rng.choices(range(ALPHABET), k=max(edges) + 1) for _ in range(rng.randint(1, 3))]
     spread_ms = rng.choice([0, 10, 60, 300, 1500])
-    requests = []
+    requests: list[InlineRequest] = []
     for _ in range(rng.randint(2, 7)):
         length = max(1, rng.choice(edges) + rng.choice([-1, 0, 0, 1]))
-        shared = rng.choice([0, length, length, rng.randint(0, length)])
+        start = rng.choice(stems)[: rng.choice([0, length, length, rng.randint(0, length)])]
+        at_ms: float = rng.randint(0, spread_ms)
+        if requests and rng.random() < 0.15:  # a next turn, which can hit blocks that decode filled
+            earlier = rng.choice(requests)
+            start = with_output(earlier.prompt_token_ids, earlier.max_tokens)
+            length, at_ms = len(start) + rng.randint(0, 2), earlier.at_ms + rng.choice([50, 400])
         to_edge = size - length % size
+        experts_from = rng.choice([0, 0, length, rng.randint(0, length)])
         requests.append(
             InlineRequest(
-                prompt_token_ids=(
-                    *rng.choice(stems)[:shared],
-                    *rng.choices(range(ALPHABET), k=length - shared),
-                ),
+                prompt_token_ids=(*start, *rng.choices(range(ALPHABET), k=length - len(start))),
                 max_tokens=rng.choice([1, 2, 3, to_edge, to_edge + 1, to_edge + min(size, 4), 9]),
-                at_ms=rng.randint(0, spread_ms),
+                at_ms=at_ms,
                 stop_token_ids=(rng.randrange(ALPHABET),) if rng.random() < 0.25 else (),
-                experts_from=rng.choice([0, 0, length, rng.randint(0, length)])
-                if config.capture_experts
-                else 0,
+                experts_from=experts_from if config.capture_experts else 0,
             )
         )
     requests.sort(key=lambda request: request.at_ms)

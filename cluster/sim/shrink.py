@@ -1,7 +1,8 @@
 """Makes a failing scenario as small as it can be while it still fails in the same way."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from itertools import product
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -9,12 +10,13 @@ from cluster.model.describe import describe
 from cluster.protocol.capacity import why_it_cannot_fit
 from cluster.protocol.config import Config, Offload, Search, Workers
 from cluster.protocol.cost import Cost
-from cluster.protocol.faults import Fault
+from cluster.protocol.faults import TARGETS, Fault, When
 from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.workload import InlineRequest
 from cluster.sim.trial import run_scenario
 
 _MOST_TRIALS = 3000
+_WIDE_MS = 900
 
 # A scenario that also fails at these speeds depends on its gates more than on timing, so it is likelier to
 # fail live. They bracket a built-in model on a laptop.
@@ -117,15 +119,20 @@ def _fewer_faults(config: Config) -> Iterator[Config]:
 
 
 def _sturdier(config: Config) -> Iterator[Config]:
-    """Wider gaps: a longer fault, a later arrival, or a stall in place of a slow link."""
-    for index, fault in enumerate(config.faults):
-        yield _with_fault(config, index, replace(fault, ms=min(max(400, 2 * fault.ms), 3_600_000)))
-    for index, request in enumerate(_requests(config)):
-        for at_ms in 0, 150, request.at_ms + 150, request.at_ms + 600:
-            yield _with_request(config, index, at_ms=at_ms)
-    for index in range(len(_requests(config)) if len(config.faults) < 3 else 0):
-        stall = Fault(kind="stall", when="handoff", request=index, target="transfer", ms=400)
-        yield replace(config, faults=(*config.faults, stall))
+    """Wider gaps: arrivals together or far apart, with a longer fault or a stall in place of slow hardware."""
+    requests, faults = _requests(config), config.faults
+    variants = [faults, tuple(replace(fault, ms=max(_WIDE_MS, fault.ms)) for fault in faults)]
+    if len(faults) < 3:
+        stalls = product(range(len(requests)), ("handoff", "loading", "decode"), TARGETS["stall"])
+        for request, when, lane in stalls:
+            stall = Fault(kind="stall", when=cast(When, when), request=request, target=lane, ms=_WIDE_MS)
+            variants.append((*variants[1], stall))
+    together = tuple(replace(request, at_ms=0) for request in requests)
+    apart = tuple(replace(request, at_ms=_WIDE_MS // 3 * place) for place, request in enumerate(requests))
+    second_wave = tuple(replace(r, at_ms=_WIDE_MS // 3 * (r.at_ms > requests[0].at_ms)) for r in requests)
+    for variant, arrivals in product(variants, (requests, together, apart, second_wave)):
+        workload = replace(config.workload, requests=arrivals)
+        yield replace(config, faults=variant, workload=workload, cost=_OTHER_TIMINGS[0])
 
 
 def _simpler_setup(config: Config) -> Iterator[Config]:

@@ -1,9 +1,10 @@
 """Catalogued bugs in the offload tier."""
 
-from cluster.engine.kv.cache import held_blocks
+from cluster.engine.node import Node
 from cluster.engine.sequence import Sequence, State
 from cluster.engine.stores.offload import OffloadConnector, Store
 from cluster.protocol.bugs import Bug
+from cluster.protocol.layout import NO_BLOCK
 
 
 class OffloadPartialOnError(OffloadConnector, Bug):
@@ -53,12 +54,22 @@ class FreeLiveOnSendCompletion(OffloadConnector, Bug):
 
     name, check, source = "free-live-on-send-completion", "content", "the completion rule"
 
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._freed: dict[Sequence, int] = {}
+
     def release_source(self, store: Store) -> None:
         super().release_source(store)
         seq = store.seq
-        if seq.state is State.RUNNING and not getattr(seq, "freed", False):
-            self.kv.pool.release(held_blocks(seq))
-            vars(seq)["freed"] = True
+        if seq.state is State.RUNNING and self.node.layout.groups[0].kind == "full":
+            freed = self._freed.get(seq, 0)
+            self.kv.pool.release(seq.tables[0][freed : seq.settled_blocks])
+            self._freed[seq] = seq.settled_blocks
+
+    def left(self, seq: Sequence) -> None:
+        super().left(seq)
+        if freed := self._freed.pop(seq, 0):  # so that they are not freed twice, which would show too easily
+            seq.tables = ((NO_BLOCK,) * freed + seq.tables[0][freed:], *seq.tables[1:])
 
 
 class LookupPinLeak(OffloadConnector, Bug):

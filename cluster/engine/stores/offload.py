@@ -129,7 +129,7 @@ class OffloadConnector(Connector):
         self.kv.pool.release(reversed(store.blocks))
 
     def left(self, seq: Sequence) -> None:
-        if seq.computed:
+        if seq.tables:
             self.computed(seq)
         self._unpin(seq)
         self._cursors.pop(seq.request.attempt, None)  # a request that restarts stores from token 0 again

@@ -1,0 +1,113 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cluster import api
+from cluster.protocol.faults import KINDS, points
+from cluster.protocol.results import Violation
+from cluster.sim.hunt import cause_of
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return api.hunt("everything", out=tmp_path_factory.mktemp("hunt"), scenarios=2000).summary
+
+
+def test_the_real_engine_survives_the_general_search(clean):
+    assert clean["violations"] == []
+    assert clean["scenarios"] == 2000
+
+
+def test_most_requests_finish(clean):
+    assert clean["requests"]["finished"] > 0.8 * clean["requests"]["submitted"]
+
+
+def test_every_fault_fires_at_every_point_where_it_applies(clean):
+    wanted = {f"fault.{kind}.{when}" for kind in KINDS if kind != "corrupt" for when in points(kind)}
+    assert wanted - set(clean["coverage"]) == set()
+
+
+def test_every_marked_branch_is_reached(clean):
+    sources = [
+        path for folder in ("cluster/engine", "prefill", "decode") for path in (ROOT / folder).rglob("*.py")
+    ]
+    marks = {name for path in sources for name in re.findall(r'\.mark\("(\w+)"\)', path.read_text())}
+    assert len(marks) > 15
+    assert {f"mark.{name}" for name in marks} - set(clean["coverage"]) == set()
+
+
+def digest(folder, hash_seed, *settings):
+    command = [
+        Path(sys.executable).with_name("kvrig"),
+        "run",
+        "demo",
+        "--set",
+        "runtime=sim",
+        "--out",
+        folder,
+    ]
+    for setting in settings:
+        command += ["--set", setting]
+    subprocess.run(command, env={**os.environ, "PYTHONHASHSEED": hash_seed}, check=True, capture_output=True)
+    return json.loads((folder / "summary.json").read_text())["digest"]
+
+
+def test_one_seed_gives_one_digest_in_any_process(tmp_path):
+    busy = "workers={prefill: 2, decode: 2}", "offload.blocks=64", "engine.draft_tokens=2"
+    first = digest(tmp_path / "a", "1", *busy)
+    assert digest(tmp_path / "b", "2", *busy) == first
+    assert digest(tmp_path / "c", "1", *busy, "seed=1") != first
+
+
+def test_more_processes_find_the_same_repro(tmp_path):
+    for jobs in 1, 2:
+        api.hunt("everything", ["bugs=[store-after-preempt]"], out=tmp_path / str(jobs), jobs=jobs)
+    assert (tmp_path / "1/repro.yaml").read_text() == (tmp_path / "2/repro.yaml").read_text()
+
+
+def test_a_hunt_writes_a_repro_that_run_replays_and_a_numbered_story(tmp_path):
+    found = api.hunt("everything", ["bugs=[free-on-abort-mid-load]"], out=tmp_path / "hunt")
+    assert found.exit_status == 1
+    replayed = api.run(found.folder / "repro.yaml", out=tmp_path / "replay")
+    assert replayed.summary["violations"][0] == found.summary["violations"][0]
+    assert api.run(found.folder / "repro.yaml", ["bugs=[]"], out=tmp_path / "fixed").ok
+    story = (found.folder / "story.txt").read_text().splitlines()
+    assert [int(line.split(".")[0]) for line in story] == list(range(1, len(story) + 1))
+    assert any("FAULT" in line for line in story)
+    assert story[-1].endswith(found.summary["violations"][0]["message"])
+
+
+def test_a_hunt_keeps_what_it_is_not_told_to_vary(tmp_path):
+    settings = ["bugs=[zero-by-token-range]", "search.vary=[timing]"]
+    found = api.hunt("demo", settings, out=tmp_path / "hunt")
+    assert found.summary["scenarios"] == 1
+    replayed = api.run(found.folder / "repro.yaml", out=tmp_path / "replay").summary
+    assert replayed["requests"]["submitted"] <= 2
+    assert replayed["violations"][0]["check"] == "race"
+
+
+def test_a_hunt_can_go_on_and_group_its_findings(tmp_path):
+    settings = ["bugs=[assert-on-stray-completion, store-last-sampled-token]"]
+    found = api.hunt("everything", settings, out=tmp_path, scenarios=60, keep_going=True)
+    assert found.summary["scenarios"] == 60
+    assert {violation["check"] for violation in found.summary["violations"]} == {"crash", "publish"}
+    assert all((tmp_path / finding["repro"]).exists() for finding in found.summary["findings"])
+    assert sum(finding["scenarios"] for finding in found.summary["findings"]) > len(found.summary["findings"])
+
+
+def test_causes_differ_by_place_in_the_code_but_not_by_worker_or_number():
+    def crash(worker, line, request):
+        return cause_of(Violation("crash", f"{worker} died: KeyError at a.py:{line} in f: {request}"))
+
+    assert crash("decode-0", 10, 3) == crash("prefill-1#2", 10, 41) != crash("decode-0", 11, 3)
+
+
+def test_a_time_limit_ends_a_hunt(tmp_path):
+    assert api.hunt("everything", out=tmp_path, seconds=0.001).summary["scenarios"] >= 1

@@ -1,0 +1,64 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from cluster import api
+from cluster.plugin import Router
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+CONFIG = EXAMPLES / "my_parts.yaml"
+
+
+class AlwaysLast(Router):
+    def choose(self, prompt, up):
+        return up[-1]
+
+
+@pytest.fixture(autouse=True)
+def on_path(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+
+def rows(outcome):
+    return [json.loads(line) for line in (outcome.folder / "requests.jsonl").read_text().splitlines()]
+
+
+def test_the_example_policy_and_connector_are_used(tmp_path):
+    outcome = api.run(CONFIG, out=tmp_path)
+    long, short = rows(outcome)
+    assert outcome.ok
+    assert short["end_ms"] < long["end_ms"]
+    assert outcome.summary["zeroing"]["full"]["exempt"] == 2
+
+
+def test_the_example_connector_survives_a_hunt(tmp_path):
+    outcome = api.hunt(CONFIG, out=tmp_path, scenarios=200)
+    assert outcome.ok
+    assert outcome.summary["transfers"]["count"] > 0
+
+
+def test_a_hunt_finds_the_example_bug(tmp_path):
+    outcome = api.hunt(CONFIG, ["parts=[]", "bugs=['my_parts:KeepsLastSampledToken']"], out=tmp_path)
+    assert outcome.summary["violations"][0]["check"] in ("race", "content")
+
+
+def test_a_router_of_ones_own_chooses_the_worker(tmp_path):
+    outcome = api.run(CONFIG, ["workers.colocated=3", f"parts=['{__name__}:AlwaysLast']"], out=tmp_path)
+    assert [row["workers"] for row in rows(outcome)] == [["colocated-2"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("bugs=[zero-by-token-rang]", "did you mean 'zero-by-token-range'"),
+        ("parts=[my_parts]", "not of the form module:Class"),
+        ("parts=['no_such_module:A']", "is its folder on PYTHONPATH"),
+        ("parts=['my_parts:Missing']", "has no attribute 'Missing'"),
+        ("parts=['pathlib:Path']", "not a subclass"),
+    ],
+)
+def test_a_part_that_cannot_be_used_is_refused_before_the_run(tmp_path, setting, message):
+    with pytest.raises(api.InputError, match=message):
+        api.run(CONFIG, [setting], out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
