@@ -6,9 +6,11 @@ outcome = api.run("demo", ["runtime=sim", "seed=3"])
 print(outcome.ok, outcome.summary["ttft_ms"]["p99"], outcome.folder)
 """
 
+import re
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,12 +24,12 @@ from cluster.report.findings import write_findings
 from cluster.report.folder import new_run_folder, write_report, write_run
 from cluster.report.summary import Summary, exit_status
 from cluster.rig.assembly import catalogue
-from cluster.rig.experiment import prepare
+from cluster.rig.experiment import Experiment, prepare
 from cluster.sim.hunt import hunt as search
 from cluster.sim.trial import with_inline_requests
 from cluster.sweep.runner import run_sweep
 
-__all__ = ["InputError", "Outcome", "RunError", "bugs", "hunt", "report", "run", "sweep"]
+__all__ = ["InputError", "Outcome", "RunError", "bugs", "hunt", "report", "run", "serve", "sweep"]
 
 _DEFAULT_SCENARIOS = 2000
 
@@ -59,10 +61,41 @@ def run(
     experiment = prepare(load_config(config, overrides))
     if address and experiment.config.runtime == "sim":
         raise InputError("--address names a Ray cluster, but the config has `runtime: sim`")
+    return _recorded(experiment, config, out, lambda: launch(experiment, address, on_progress))
+
+
+def serve(
+    config: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    max_requests: int = 1024,
+    out: str | Path | None = None,
+    address: str | None = None,
+    on_status: Callable[[str], None] = print,
+) -> Outcome:
+    """`kvrig serve`. Call it on the main thread: it returns after SIGINT, SIGTERM or a violation."""
+    from cluster.serve.server import Server  # imports Ray, which the simulator does without
+
+    experiment = prepare(load_config(config, overrides), serving=True)
+    if experiment.config.runtime == "sim":
+        raise InputError("the simulator has no real time or text to serve; add --set runtime=ray")
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+        raise InputError("--api-key must be printable ASCII with no spaces, and not empty")
+    with closing(Server(experiment, host, port, api_key, max_requests, on_status)) as server:
+        return _recorded(experiment, config, out, lambda: server.run(address))
+
+
+def _recorded(
+    experiment: Experiment, config: str | Path, out: str | Path | None, work: Callable[[], RunResult]
+) -> Outcome:
+    """Do the work, and write its run folder however it ends."""
     folder = new_run_folder(None if out is None else Path(out), str(config))
     started = time.monotonic()
     try:
-        result = launch(experiment, address, on_progress)
+        result = work()
     except (Exception, KeyboardInterrupt) as error:
         cause = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or repr(error)
         nothing = RunResult(records=[], violations=[], faults=[], counters=Counter(), stopped=cause)

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cluster.cli import bench, bugs, hunt, report, run, sweep
+from cluster.cli import bench, bugs, hunt, report, run, serve, sweep
 from cluster.protocol.errors import InputError, RunError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ app.command()(hunt.hunt)
 app.command()(bugs.bugs)
 app.command()(sweep.sweep)
 app.command()(report.report)
+app.command()(serve.serve)
 app.add_typer(bench.app, name="bench")
 
 

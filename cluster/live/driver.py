@@ -26,21 +26,22 @@ class Workers(Protocol):
 class Driver:
     """A server posts `ClientSubmit`, `ClientAbort` and `Drain` to `mailbox` from its own threads.
 
-    The callbacks run on the loop's thread, and must not wait.
+    It gets each turn's deliveries through `on_turn`. The callbacks run on the loop's thread, and must
+    not wait.
     """
 
     def __init__(
         self,
         session: Session,
         on_progress: Progress | None = None,
-        on_deliver: Callable[[Deliver], None] | None = None,
+        on_turn: Callable[[list[Deliver]], None] | None = None,
         on_ready: Callable[[], None] | None = None,
     ) -> None:
         self.session = session
         self.mailbox = Mailbox()
         self.started = False
         self._on_progress = on_progress
-        self._on_deliver = on_deliver
+        self._on_turn = on_turn
         self._on_ready = on_ready
 
     def run(self, workers: Workers, interrupts: Interrupts) -> None:
@@ -64,6 +65,7 @@ class Driver:
 
     def _dispatch(self, commands: list[Command], workers: Workers) -> None:
         batches: defaultdict[Address, list[Message]] = defaultdict(list)
+        deliveries: list[Deliver] = []
         for command in commands:
             match command:
                 case Send():
@@ -72,9 +74,11 @@ class Driver:
                     self.mailbox.set_timer(command)
                 case Restart():
                     workers.restart(command.worker)
-                case Deliver() if self._on_deliver:
-                    self._on_deliver(command)
+                case Deliver():
+                    deliveries.append(command)
                 case _:
                     raise AssertionError(f"not a command for this driver: {command}")
         for worker, messages in batches.items():
             workers.send(worker, messages)
+        if self._on_turn:
+            self._on_turn(deliveries)

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ class Interrupts:
     def __init__(self) -> None:
         self._noted = False
         self._allowed = False
+        self._diverted: Callable[[], None] | None = None
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -33,6 +34,10 @@ class Interrupts:
         for number in self._previous:
             signal.signal(number, self._note)
 
+    def divert_next(self, action: Callable[[], None] | None) -> None:
+        """The next signal calls this and interrupts nothing. The one after it acts as usual."""
+        self._diverted = action
+
     @contextmanager
     def allowed(self) -> Iterator[None]:
         self._allowed = True
@@ -44,6 +49,10 @@ class Interrupts:
             self._allowed = False
 
     def _note(self, *_: object) -> None:
+        if action := self._diverted:
+            self._diverted = None
+            action()
+            return
         self._noted = True
         if self._allowed:
             self._allowed = False

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing
 
+from cluster.live.actor import Crash
 from cluster.live.connection import job_address, joined_ray
 from cluster.live.driver import Driver, Progress
 from cluster.live.embedded import embedded_ray, this_machine
@@ -27,14 +28,19 @@ def run_live(
     session = Session(experiment.config, experiment.layout, experiment.items)
     with Interrupts() as interrupts:
         result = drive(experiment, Driver(session, on_progress), address, interrupts)
-        if experiment.config.checks and result.stopped not in ("interrupted", "violation"):
-            try:
-                with interrupts.allowed():
-                    for violation in check_against_reference(experiment, result.records):
-                        result.violations.append(violation)
-            except KeyboardInterrupt:
-                result.stopped = "interrupted"
+        check_outputs(experiment, result, interrupts)
     return result
+
+
+def check_outputs(experiment: Experiment, result: RunResult, interrupts: Interrupts) -> None:
+    """Add what the reference pass finds to the result."""
+    if experiment.config.checks and result.stopped not in ("interrupted", "violation"):
+        try:
+            with interrupts.allowed():
+                for violation in check_against_reference(experiment, result.records):
+                    result.violations.append(violation)
+        except KeyboardInterrupt:
+            result.stopped = "interrupted"
 
 
 def drive(experiment: Experiment, driver: Driver, address: str | None, interrupts: Interrupts) -> RunResult:
@@ -61,15 +67,16 @@ def drive(experiment: Experiment, driver: Driver, address: str | None, interrupt
             driver.run(fleet, interrupts)
         except KeyboardInterrupt:
             stopped = "interrupted"
-        except RunError as error:
+        except Exception as error:
             if not driver.started:
                 raise
-            stopped = str(error)
+            stopped = str(error) if isinstance(error, RunError) else Crash.of(error).cause
     result = driver.session.result(stopped)
     result.notices += notices
     if fleet:
         result.workers = [fleet.workers[name] for name in config.workers.roles() if name in fleet.workers]
         result.transports = fleet.transports
+        result.notices += fleet.notices
     if stopped and stopped != "interrupted":
         _fail_the_rest(result, stopped)
     return result

@@ -87,7 +87,9 @@ class CheckpointTokenizer:
         if self._tokenizer is None:
             raise InputError(f"model {self._source}: it has no tokenizer.json, so prompts must be token ids")
         _utf8(text)
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Unlike `encode`, this lets go of the GIL: a server must not stand still for one long prompt.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
     @cached_property
     def _template(self) -> "Template":

@@ -76,6 +76,7 @@ class ClientSubmit(Event, frozen=True):
 
 class ClientAbort(Event, frozen=True):
     request: int
+    stop_string: bool = False  # its text reached one, so it counts as finished
 
 
 class Drain(Event, frozen=True):

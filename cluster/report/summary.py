@@ -74,16 +74,15 @@ def request_rows(experiment: Experiment, result: RunResult) -> Iterator[dict[str
         )
     decode = experiment.tokenizer.decode
     for record in sorted(result.records, key=lambda record: record.request):
-        # A served request is in no workload.
-        item = experiment.items[record.index] if record.index < len(experiment.items) else None
-        real_prompt = item.prompt if item and isinstance(item.prompt, tuple) else ()
+        item = experiment.items[record.index]
+        real_prompt = item.prompt if isinstance(item.prompt, tuple) else ()
         yield {
             "index": record.index,
             "pass": record.pass_number,
             "request": record.request,
             "status": record.status or "unfinished",
             "reason": record.reason,
-            "origin": item.origin if item else "",
+            "origin": item.origin,
             "prompt_tokens": record.prompt_tokens,
             "prompt_tail": decode(real_prompt[-_EXCERPT_TOKENS:]),
             "output_token_ids": record.tokens,

@@ -12,8 +12,8 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
 from cluster.protocol.tags import MAX_POSITIONS
-from cluster.protocol.workload import WorkItem
-from cluster.rig.assembly import check_parts
+from cluster.protocol.workload import WorkItem, Workload
+from cluster.rig.assembly import check_parts, rules_for
 
 
 class Experiment(Struct, frozen=True):
@@ -25,13 +25,18 @@ class Experiment(Struct, frozen=True):
     notices: tuple[str, ...] = ()  # what the user should know about how their input was read
 
 
-def prepare(config: Config) -> Experiment:
-    """Raises `InputError` for anything that would stop or hang the run."""
+def prepare(config: Config, serving: bool = False) -> Experiment:
+    """Raises `InputError` for anything that would stop or hang the run. A server starts with no items."""
     check_parts(config)
     info = describe(config)
     layout, tokenizer = info.layout, load_tokenizer(info)
     if config.capture_experts and layout.expert_shape is None:
         raise InputError(f"capture_experts: {config.model} has no routed experts; try `model: tiny-moe`")
+    if serving:
+        unused = ("the config's workload was not used: the clients were the workload",)
+        return Experiment(
+            config, info, layout, [], tokenizer, () if config.workload == Workload() else unused
+        )
     items, made_up, notices = load_workload(config, layout, tokenizer)
     if made_up and config.runtime == "sim":
         layout = replace(layout, max_context=MAX_POSITIONS)
@@ -43,6 +48,7 @@ def prepare(config: Config) -> Experiment:
             )
     _check_tokens(items, layout)
     _check_capacity(items, layout, config)
+    rules_for(config).check(config, layout)
     return Experiment(config, info, layout, items, tokenizer, tuple(notices))
 
 
@@ -60,7 +66,8 @@ def _check_tokens(items: list[WorkItem], layout: Layout) -> None:
 def _check_capacity(items: list[WorkItem], layout: Layout, config: Config) -> None:
     """Names the largest request that cannot fit, so that one change to the config admits them all."""
     sizes = [(len(item.prompt), item.max_tokens) for item in items]
-    causes = {size: why_it_cannot_fit(layout, config.engine, *size) for size in set(sizes)}
+    engine = rules_for(config).sizing(config)
+    causes = {size: why_it_cannot_fit(layout, engine, *size) for size in set(sizes)}
     if unfit := [index for index, size in enumerate(sizes) if causes[size]]:
         worst = max(unfit, key=lambda index: sum(sizes[index]))
         others = f" It is the largest of {len(unfit)} that cannot fit." if len(unfit) > 1 else ""

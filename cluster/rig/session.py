@@ -1,6 +1,8 @@
-"""A whole run, as both runtimes drive it: arrivals, dispatch and the referee, until the cluster is at rest."""
+"""A whole run, as both runtimes drive it: arrivals, dispatch and the referee, until all is at rest."""
 
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from cluster.driver.arrivals import Arrivals
 from cluster.driver.dispatch import Dispatcher
@@ -20,9 +22,9 @@ from cluster.protocol.events import (
 from cluster.protocol.ids import Address
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Fired, Message, Outputs, Report, Strike, Submit
-from cluster.protocol.results import FiredFault, RequestRecord, RunResult, WorkerInfo
+from cluster.protocol.results import FiredFault, RequestRecord, RunResult, Violation, WorkerInfo
 from cluster.protocol.workload import WorkItem
-from cluster.rig.assembly import parts_for
+from cluster.rig.assembly import parts_for, rules_for
 from cluster.rig.referee import Referee
 from cluster.rig.rounds import Rounds
 
@@ -37,18 +39,32 @@ class Session:
     def __init__(self, config: Config, layout: Layout, items: Sequence[WorkItem] | None) -> None:
         self.done = False
         self.items = items or []
+        self.fired: list[FiredFault] = []
         self._config = config
         self._serving = items is None
         self._arrivals = Arrivals(config.workload, self.items)
         self._dispatcher = Dispatcher(config, layout, parts_for(config)[Router])
         self._referee = Referee(config)
         self._rounds = Rounds()
-        self._fired: list[FiredFault] = []
         self._restarting: set[Address] = set()
         self._timers: set[str] = set()
         self._rest_ns = _FIRST_REST_NS
         self._rounds_at_rest = 0
         self._stopping = False
+
+    @property
+    def records(self) -> Sequence[RequestRecord]:
+        """In the order they began."""
+        return self._dispatcher.records
+
+    @property
+    def violations(self) -> Sequence[Violation]:
+        return self._referee.violations
+
+    @property
+    def reports(self) -> dict[str, Report]:
+        """From the workers that have answered the latest probe."""
+        return self._rounds.reports
 
     def handle(self, now_ns: int, *events: Event) -> list[Command]:
         dispatcher = self._dispatcher
@@ -77,11 +93,12 @@ class Session:
 
     def result(self, stopped: str | None = None) -> RunResult:
         ended, total = self.progress()
+        explain, counters = rules_for(self._config).explain, self._rounds.counters
         result = RunResult(
             records=sorted(self._dispatcher.records, key=lambda record: record.request),
-            violations=list(self._referee.violations),
-            faults=self._fired,
-            counters=self._rounds.counters,
+            violations=[replace(found, note=explain(found, counters)) for found in self._referee.violations],
+            faults=self.fired,
+            counters=counters,
             workers=[WorkerInfo(name, role) for name, role in self._config.workers.roles().items()],
             spans=self._rounds.spans,
             stopped=stopped or ("violation" if self._referee.violations and ended < total else None),
@@ -112,8 +129,8 @@ class Session:
                 dispatcher.ready(worker)
             case ClientSubmit(request, item):
                 dispatcher.begin(item, _record(request, request, 0, item, now_ns), streamed=True)
-            case ClientAbort(request):
-                dispatcher.cancel(request)
+            case ClientAbort(request, stop_string):
+                dispatcher.cancel(request, stop_string)
             case Drain():
                 self._serving = False
 
@@ -128,7 +145,7 @@ class Session:
                 self._dispatcher.strike(message)
             case Fired(index, request):
                 fault = self._config.faults[index]
-                self._fired.append(FiredFault(index, fault.kind, fault.point, request, sender.name, now_ns))
+                self.fired.append(FiredFault(index, fault.kind, fault.point, request, sender.name, now_ns))
                 self._dispatcher.fired(index, request)
                 if fault.kind == "kill":
                     self._restart(sender)

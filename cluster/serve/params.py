@@ -1,0 +1,136 @@
+"""The request bodies that the server accepts. A parameter that it would have to ignore is refused."""
+
+import json
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from cluster.protocol.workload import Count, Section, Token
+from cluster.serve.errors import ApiError, invalid
+
+# Clients send these unasked. At these values they change nothing.
+_NEUTRAL: dict[str, list[object]] = {
+    "n": [1],
+    "best_of": [1],
+    "echo": [False],
+    "store": [False],
+    "logit_bias": [{}],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "repetition_penalty": [1],
+    "top_k": [0, -1],
+    "min_p": [0],
+    "min_tokens": [0],
+    "tools": [[]],
+    "tool_choice": ["none"],
+    "response_format": [{"type": "text"}],
+}
+
+StopString = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class StreamOptions(Section, frozen=True, kw_only=True):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Params(Section, frozen=True, kw_only=True):
+    """What both routes take."""
+
+    model: str | None = None
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1
+    seed: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+    stop: Annotated[tuple[StopString, ...], Meta(max_length=32)] = ()
+    stop_token_ids: Annotated[tuple[Token, ...], Meta(max_length=256)] = ()
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    return_routed_experts: bool = False
+    routed_experts_prompt_start: Annotated[int, Meta(ge=0)] = 0
+    user: str = ""  # only a label
+
+
+class CompletionParams(Params, frozen=True, kw_only=True):
+    prompt: str | tuple[Token, ...]
+    max_tokens: Count | None = 16
+
+
+class TextPart(Section, frozen=True, kw_only=True):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Section, frozen=True, kw_only=True):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+    name: str | None = None
+
+    def for_template(self) -> dict[str, str]:
+        parts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content]
+        role = "system" if self.role == "developer" else self.role  # its newer name, which few templates know
+        return {"role": role, "content": "\n".join(parts)} | ({"name": self.name} if self.name else {})
+
+
+class ChatParams(Params, frozen=True, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_completion_tokens: Count | None = None
+
+
+P = TypeVar("P", bound=Params)
+
+
+def parse(body: bytes, kind: type[P]) -> P:
+    try:
+        fields = _without_nulls(msgspec.json.decode(body))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise invalid(None, f"the body is not valid JSON: {error}", "invalid_json") from None
+    if not isinstance(fields, dict):
+        raise invalid(None, "the body must be a JSON object", "invalid_json")
+    _drop_neutral(fields, kind)
+    _unify_spellings(fields)
+    try:
+        params = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise _explained(error) from None
+    if params.stream_options and not params.stream:
+        raise invalid("stream_options", "needs `stream: true`")
+    if params.routed_experts_prompt_start and not params.return_routed_experts:
+        raise invalid("routed_experts_prompt_start", "needs `return_routed_experts: true`")
+    return params
+
+
+def _without_nulls(value: Any) -> Any:
+    """In this API, a null is a key left out."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
+    return [_without_nulls(entry) for entry in value] if isinstance(value, list) else value
+
+
+def _drop_neutral(fields: dict[str, Any], kind: type[Params]) -> None:
+    if fields.get("logprobs") is False:  # by identity: 0 asks for the chosen token's
+        del fields["logprobs"]
+    for name in [name for name in fields if name not in kind.__struct_fields__]:
+        neutral = _NEUTRAL.get(name, [])
+        if fields.pop(name) not in neutral:
+            but = f", except as {json.dumps(neutral[0])}" if neutral else ""
+            raise invalid(name[:100], f"is not supported on this route{but}", "unsupported_parameter")
+
+
+def _unify_spellings(fields: dict[str, Any]) -> None:
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    match fields.get("prompt"):
+        case [str() | list() as only]:
+            fields["prompt"] = only
+        case [str() | list(), *_]:
+            raise invalid("prompt", "a batch is not supported; send one a request", "unsupported_parameter")
+
+
+def _explained(error: msgspec.ValidationError) -> ApiError:
+    place = re.fullmatch(r"(.*) - at `\$\.([^`]*)`", str(error), re.DOTALL)
+    return invalid(place[2], place[1]) if place else invalid(None, str(error))
