@@ -15,9 +15,10 @@ Page = list[int]
 class Reads:
     """Follows one run of one request."""
 
-    def __init__(self, layout: Layout, stamps: list[int]) -> None:
+    def __init__(self, layout: Layout, stamps: list[int], zeroed: bool = True) -> None:
         self._layout = layout
         self._stamps = stamps
+        self._zeroed = zeroed  # whether the subject promises zeros under the mask
         self.drafts: set[int] = set()  # stamps of every draft that it ran
         # Full pages found right before, by group and entry: an equal page needs no second look.
         self._good: list[list[Page | None]] = [[] for _ in layout.groups]
@@ -85,4 +86,6 @@ class Reads:
     def _judge(self, slot: Slot, position: int, attended: bool) -> Violation | None:
         if attended:
             return check_content(self._layout, slot, position, self._stamps)
-        return check_zeroing(self._layout, slot, position, self._stamps, self.drafts)
+        return (
+            check_zeroing(self._layout, slot, position, self._stamps, self.drafts) if self._zeroed else None
+        )

@@ -79,11 +79,23 @@ class Search(Section, frozen=True, kw_only=True):
     faults: tuple[FaultKind, ...] | None = None  # unset: every kind but `corrupt`
 
 
+class Vllm(Section, frozen=True, kw_only=True):
+    """Options of `subject: vllm`."""
+
+    model_runner: Literal[1, 2] = 2
+    mixed_precision: bool = False
+    connector: str | None = None  # `module:Class` of a user's, in the offload tier's place
+    copies: str | None = None  # `module:function` that turns its metadata into copies
+    extra_config: dict[str, Any] = {}  # for that connector, or the offload tier's
+    allow_untested: bool = False
+
+
 class Config(Section, frozen=True, kw_only=True):
     version: Literal[1] = 1
     seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 0
     runtime: Literal["ray", "sim"] = "ray"
     subject: Literal["builtin", "vllm"] = "builtin"
+    vllm: Vllm = Vllm()
     model: str = "tiny-hybrid"
     groups: tuple[Group, ...] | None = None  # gives a built-in model other groups
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"

@@ -40,6 +40,7 @@ class Handoff(Struct, frozen=True, kw_only=True):
     tables: tuple[Table, ...]
     granted_ns: int  # on the prefill worker's clock, which means nothing elsewhere
     experts: bytes = b""  # rows of every handed-off token
+    ticket: bytes = b""  # whatever else another project's decode worker needs
 
 
 # From the driver to a worker.

@@ -24,6 +24,7 @@ class Violation(Struct, frozen=True):
     block: int | None = None
     position: int | None = None
     history: tuple[str, ...] = ()  # the operations that last touched the block, oldest first
+    note: str = ""  # what a subject other than the built-in one makes of it
 
 
 class RequestRecord(Struct, kw_only=True):

@@ -1,9 +1,15 @@
 """What the rig needs of the scheduler under test, whether kvrig's own or another project's."""
 
+from collections.abc import Iterator, Mapping
+from random import Random
 from typing import Protocol
 
 from cluster.protocol.commands import Command
+from cluster.protocol.config import Config, Engine
 from cluster.protocol.events import Event
+from cluster.protocol.ids import Address, Role
+from cluster.protocol.layout import Layout
+from cluster.protocol.results import Violation
 
 
 class Subject(Protocol):
@@ -23,3 +29,32 @@ class Subject(Protocol):
     @property
     def counters(self) -> dict[str, int]:
         """See `RunResult`. The rig empties this each time it reads it."""
+
+
+class Rules:
+    """What the rig must know of a kind of subject. These defaults are the built-in engine's."""
+
+    def build(self, config: Config, layout: Layout, me: Address, role: Role) -> Subject:
+        raise NotImplementedError
+
+    def check(self, config: Config, layout: Layout) -> None:
+        """Raises `InputError` for what it cannot run."""
+
+    def zeroes(self, config: Config, layout: Layout) -> bool:
+        """Whether it promises zeros under the mask. If not, the `zeroing` check does not apply."""
+        return True
+
+    def sizing(self, config: Config) -> Engine:
+        """The settings under which `capacity` tells how many blocks it needs."""
+        return config.engine
+
+    def narrow(self, config: Config, rng: Random) -> Config:
+        """The nearest set-up to a scenario's that it can run, with its own options drawn."""
+        return config
+
+    def simpler(self, config: Config) -> Iterator[Config]:
+        """For the shrinker: the config with one of its own options made plainer."""
+        yield from ()
+
+    def explain(self, violation: Violation, counters: Mapping[str, int]) -> str:
+        return ""

@@ -50,6 +50,8 @@ def print_summary(summary: Summary) -> None:
         say(violation["message"])
         for operation in violation.get("history", ()):
             say(f"    {operation}")
+        if violation.get("note"):
+            say(violation["note"])
     if len(violations) > _VIOLATIONS_SHOWN:
         say(f"\n{len(violations) - _VIOLATIONS_SHOWN} more are in summary.json")
     for finding in summary.get("findings", ()):

@@ -13,11 +13,11 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
-from cluster.protocol.subject import Subject
+from cluster.protocol.subject import Rules, Subject
 from cluster.rig.writer import BackgroundWriter
 
 _ROLES = {"prefill": "prefill.role:ROLE", "decode": "decode.role:ROLE", "colocated": "decode.role:ROLE"}
-_SUBJECTS = {"vllm": "cluster.subjects.vllm:build_subject"}
+_SUBJECTS = {"vllm": "cluster.subjects.vllm.rules:RULES"}
 _BUG_MODULES = (
     "cluster.engine.bugs",
     "cluster.engine.kv.bugs",
@@ -52,14 +52,17 @@ def check_parts(config: Config) -> None:
         raise InputError(f"bugs, parts: these change kvrig's own engine, but the subject is {config.subject}")
 
 
-def build_subject(config: Config, layout: Layout, me: Address, role: Role) -> Subject:
-    if config.subject in _SUBJECTS:
-        subject: Subject = resolve(_SUBJECTS[config.subject])(config, layout, me, role)
-        return subject
-    parts = parts_for(config)
-    role_parts: RoleParts = resolve(_ROLES[role])
-    writer = BackgroundWriter if config.runtime == "ray" else Writer
-    return parts[Node](config, layout, me, role_parts, parts, writer)
+class _Builtin(Rules):
+    def build(self, config: Config, layout: Layout, me: Address, role: Role) -> Subject:
+        parts = parts_for(config)
+        role_parts: RoleParts = resolve(_ROLES[role])
+        writer = BackgroundWriter if config.runtime == "ray" else Writer
+        return parts[Node](config, layout, me, role_parts, parts, writer)
+
+
+def rules_for(config: Config) -> Rules:
+    rules: Rules = resolve(_SUBJECTS[config.subject]) if config.subject in _SUBJECTS else _Builtin()
+    return rules
 
 
 @cache

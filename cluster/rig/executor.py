@@ -24,8 +24,9 @@ class Run:
 class Executor:
     """It knows a step's outcome before the scheduler does, which is what lets two steps be in flight."""
 
-    def __init__(self, layout: Layout, device: Device, checks: bool) -> None:
+    def __init__(self, layout: Layout, device: Device, checks: bool, zeroed: bool = True) -> None:
         self._layout, self._device, self._checks = layout, device, checks
+        self._zeroed = zeroed
         self._runs: dict[int, Run] = {}
         self._rings = [number for number, group in enumerate(layout.groups) if group.kind == "ring"]
         self._paged = [number for number, group in enumerate(layout.groups) if group.kind != "ring"]
@@ -56,7 +57,7 @@ class Executor:
     def _begin(self, chunk: Chunk) -> Run:
         assert chunk.context is not None, "a run's first chunk carries its context"
         stamps: list[int] | None = [] if self._checks else None
-        reads = None if stamps is None else Reads(self._layout, stamps)
+        reads = None if stamps is None else Reads(self._layout, stamps, self._zeroed)
         run = self._runs[chunk.run] = Run(list(chunk.context), stamps, reads)
         return run
 

@@ -8,7 +8,7 @@ from cluster.protocol.events import ComputeDone, CopyDone, Event, Received
 from cluster.protocol.ids import DRIVER, Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Outage, Probe, Report
-from cluster.rig.assembly import build_subject
+from cluster.rig.assembly import rules_for
 from cluster.rig.executor import Executor
 from cluster.rig.timeline import MAX_SPANS, Timeline
 from cluster.rig.watch import Watch
@@ -18,9 +18,10 @@ class Worker:
     """One thread calls `handle`, and one calls `compute`. They share nothing."""
 
     def __init__(self, config: Config, layout: Layout, me: Address, role: Role, device: Device) -> None:
-        self.node = build_subject(config, layout, me, role)
+        rules = rules_for(config)
+        self.node = rules.build(config, layout, me, role)
         self._device = device
-        self._executor = Executor(layout, device, config.checks)
+        self._executor = Executor(layout, device, config.checks, rules.zeroes(config, layout))
         self._watch = Watch(self.node, layout, me, config.checks)
         self._gates = Gates(config, role, self._watch.handle) if config.faults else None
         workers = config.workers

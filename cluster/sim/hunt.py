@@ -67,7 +67,7 @@ def cause_of(violation: Violation) -> str:
     text = re.sub(r"\b(prefill|decode|colocated)-\d+(#\d+)?(/\d+)?", "WORKER", violation.message)
     text = re.sub(r"\b(full|private_window|window|ring) ", "", text)
     text = re.sub(r" and \d+ more| \(WORKER holds .*", "", text)
-    return f"{violation.check}: {re.sub(r'(?<![:0-9])-?[0-9]+', 'N', text)}"
+    return f"{violation.check}: {re.sub(r'(?<![:0-9])-?[0-9]+', 'N', text)} {violation.note}".rstrip()
 
 
 def hunt(

@@ -15,6 +15,7 @@ from cluster.protocol.cost import Cost
 from cluster.protocol.faults import KINDS, TARGETS, WORKER_KINDS, Fault, FaultKind, points
 from cluster.protocol.layout import Group, GroupKind, Layout
 from cluster.protocol.workload import InlineRequest, Workload
+from cluster.rig.assembly import rules_for
 from cluster.sim.oracle import ALPHABET, with_output
 
 _LEASE_S = 0.5  # short enough to run out under a fault, long enough to hold in a live replay
@@ -43,6 +44,7 @@ def scenario(base: Config, number: int) -> Config:
         config = _groups(config, rng)
     if "policies" in vary:
         config = _policies(config, rng)
+    config = rules_for(config).narrow(config, rng)
     layout = describe(config).layout
     if "timing" in vary:
         config = _timing(config, layout, rng)
@@ -144,8 +146,9 @@ def _generic(faults: tuple[Fault, ...]) -> tuple[Fault, ...]:
 
 
 def _pool(config: Config, layout: Layout, rng: Random) -> Config:
+    engine = rules_for(config).sizing(config)
     least = max(
-        blocks_needed(layout, config.engine, len(request.prompt_token_ids), request.max_tokens)
+        blocks_needed(layout, engine, len(request.prompt_token_ids), request.max_tokens)
         for request in config.workload.requests or ()
     )
     blocks = least + rng.choice([0, 0, 1, 2, least // 2, least, 3 * least])
@@ -154,10 +157,10 @@ def _pool(config: Config, layout: Layout, rng: Random) -> Config:
 
 def _fit(config: Config, layout: Layout) -> Config:
     """Shorten requests to the pool that the config gives."""
-    requests = []
+    requests, engine = [], rules_for(config).sizing(config)
     for request in config.workload.requests or ():
         prompt, count = request.prompt_token_ids, request.max_tokens
-        while why_it_cannot_fit(layout, config.engine, len(prompt), count) and len(prompt) + count > 2:
+        while why_it_cannot_fit(layout, engine, len(prompt), count) and len(prompt) + count > 2:
             prompt, count = prompt[: (len(prompt) + 1) // 2], (count + 1) // 2
         from_position = min(request.experts_from, len(prompt))
         requests.append(

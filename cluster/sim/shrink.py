@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import product
-from typing import Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,13 +10,15 @@ from cluster.model.describe import describe
 from cluster.protocol.capacity import why_it_cannot_fit
 from cluster.protocol.config import Config, Offload, Search, Workers
 from cluster.protocol.cost import Cost
-from cluster.protocol.faults import TARGETS, Fault, When
+from cluster.protocol.faults import TARGETS, Fault, When, points
 from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.workload import InlineRequest
+from cluster.rig.assembly import rules_for
 from cluster.sim.trial import run_scenario
 
-_MOST_TRIALS = 3000
+_MOST_TRIALS = 5000
 _WIDE_MS = 900
+_LATE_POINTS: tuple[When, ...] = ("handoff", "loading", "decode")
 
 # A scenario that also fails at these speeds depends on its gates more than on timing, so it is likelier to
 # fail live. They bracket a built-in model on a laptop.
@@ -70,7 +72,7 @@ def shrink(config: Config, same: Callable[[Violation], bool]) -> Config:
 def _fits(config: Config) -> bool:
     layout = describe(config).layout
     sizes = [(len(request.prompt_token_ids), request.max_tokens) for request in _requests(config)]
-    return not any(why_it_cannot_fit(layout, config.engine, *size) for size in sizes)
+    return not any(why_it_cannot_fit(layout, rules_for(config).sizing(config), *size) for size in sizes)
 
 
 def _requests(config: Config) -> tuple[InlineRequest, ...]:
@@ -119,14 +121,17 @@ def _fewer_faults(config: Config) -> Iterator[Config]:
 
 
 def _sturdier(config: Config) -> Iterator[Config]:
-    """Wider gaps: arrivals together or far apart, with a longer fault or a stall in place of slow hardware."""
+    """Wider gaps: arrivals together or far apart, and a longer, moved or added fault for slow hardware."""
     requests, faults = _requests(config), config.faults
-    variants = [faults, tuple(replace(fault, ms=max(_WIDE_MS, fault.ms)) for fault in faults)]
-    if len(faults) < 3:
-        stalls = product(range(len(requests)), ("handoff", "loading", "decode"), TARGETS["stall"])
-        for request, when, lane in stalls:
-            stall = Fault(kind="stall", when=cast(When, when), request=request, target=lane, ms=_WIDE_MS)
-            variants.append((*variants[1], stall))
+    long = tuple(replace(fault, ms=max(_WIDE_MS, fault.ms)) for fault in faults)
+    variants = [faults, long]
+    for index, when in product(range(len(faults)), _LATE_POINTS):
+        if when in points(faults[index].kind):
+            variants.append((*long[:index], replace(long[index], when=when), *long[index + 1 :]))
+    for variant in variants[1:] if len(faults) < 3 else ():
+        for request, when, lane in product(range(len(requests)), _LATE_POINTS, TARGETS["stall"]):
+            stall = Fault(kind="stall", when=when, request=request, target=lane, ms=_WIDE_MS)
+            variants.append((*variant, stall))
     together = tuple(replace(request, at_ms=0) for request in requests)
     apart = tuple(replace(request, at_ms=_WIDE_MS // 3 * place) for place, request in enumerate(requests))
     second_wave = tuple(replace(r, at_ms=_WIDE_MS // 3 * (r.at_ms > requests[0].at_ms)) for r in requests)
@@ -155,6 +160,7 @@ def _simpler_setup(config: Config) -> Iterator[Config]:
     for change in {"draft_tokens": 0}, {"steps_in_flight": 1}, {"max_seqs": 64}, {"max_batched_tokens": 512}:
         yield replace(config, engine=replace(engine, **change))
     yield replace(config, cost=_OTHER_TIMINGS[0])
+    yield from rules_for(config).simpler(config)
 
 
 def _shorter_requests(config: Config) -> Iterator[Config]:

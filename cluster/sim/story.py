@@ -41,7 +41,7 @@ def tell(config: Config) -> list[str]:
     told = [
         f"{line.at_ns / 1e6:8.1f} ms  {line.who}: {line.text}" for n, line in enumerate(lines) if n not in cut
     ]
-    told = [*told[-_LINES:], f"{violation.check} violation: {violation.message}"]
+    told = [*told[-_LINES:], f"{violation.check} violation: {violation.message} {violation.note}".rstrip()]
     return [f"{number:2}. {line}" for number, line in enumerate(told, 1)]
 
 

@@ -1,4 +1,4 @@
-"""The scheduler's half of the routed-experts capture: which hashes it tells, and which rows go to the client."""
+"""The scheduler's half of the routed-experts capture: the hashes it tells and the rows it delivers."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from cluster.protocol.config import Config, Engine, Offload
 from cluster.protocol.events import ComputeDone, Received, Sampled
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.messages import Request, Submit
-from cluster.rig.assembly import build_subject
+from cluster.rig.assembly import rules_for
 from tests.support.experts import moe_layout, row_array, rows
 
 
@@ -22,7 +22,7 @@ def node_with(block_size=4, capture=True, offload=0, **engine):
         engine=Engine(block_size=block_size, **engine),
         offload=Offload(blocks=offload),
     )
-    return build_subject(config, moe_layout(block_size), Address("colocated-0"), "colocated")
+    return rules_for(config).build(config, moe_layout(block_size), Address("colocated-0"), "colocated")
 
 
 def submit(prompt, max_tokens=50, experts_from=0):
@@ -87,6 +87,15 @@ def test_a_step_in_flight_counts_towards_the_bound(one_short, finishes):
     if finishes:
         announcer.finish(seq)
     assert told(announcer.update([])) == 1
+
+
+def test_drafts_accepted_past_a_stop_token_do_not_count_towards_the_bound():
+    announcer, seq = node_with().experts.announcer, sequence(range(6))
+    announcer.update([schedule(announcer, seq, 6)])
+    seq.tokens += [1, 2]
+    seq.computed = seq.scheduled = 9
+    announcer.finish(seq)
+    assert announcer.update([]).hashes == {}
 
 
 def test_repeating_a_prompt_that_fills_the_store_leaves_room_for_another_request():

@@ -1,0 +1,146 @@
+"""Builds vLLM's scheduler for a kvrig config, as its engine core would after profiling a model."""
+
+import copy
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
+from vllm.model_executor.models import ModelRegistry
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    KVCacheConfig,
+    KVCacheGroupSpec,
+    KVCacheTensor,
+    SlidingWindowSpec,
+)
+from vllm.v1.structured_output import StructuredOutputManager
+
+from cluster.protocol.config import Config
+from cluster.protocol.errors import InputError
+from cluster.protocol.ids import Address, Role
+from cluster.protocol.layout import Layout
+from cluster.subjects.vllm.installed import own_object
+
+NULL_BLOCK = 0  # vLLM's filler for a table entry with no block
+_HEAD_SIZE = 1024  # makes every page a multiple of the offload tier's alignment
+
+
+class NoModel(torch.nn.Module):
+    """Has a model's methods. vLLM would inspect one of its own in a subprocess, which takes seconds."""
+
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: Any) -> None: ...
+    def forward(self, input_ids: Any, positions: Any) -> None: ...
+    def compute_logits(self, hidden_states: Any) -> None: ...
+
+
+def connector_names(config: Config, role: Role) -> list[str]:
+    """In the order in which they are asked for a request's KV."""
+    names = [] if role == "colocated" else ["NixlConnector"]
+    if store := config.vllm.connector or (config.offload.blocks and "OffloadingConnector"):
+        names.insert(0 if config.offload.first else len(names), store)
+    return names
+
+
+def build_scheduler(config: Config, layout: Layout, me: Address, role: Role) -> Any:
+    engine, template = config.engine, _template()
+    # Copies, changed in place: validating them anew would take longer than a scenario does.
+    vllm_config = _changed(template)
+    cache_config = _kv_cache_config(config, layout, template.cache_config.prefix_cache_retention_interval)
+    vllm_config.scheduler_config = _changed(
+        template.scheduler_config,
+        max_num_batched_tokens=engine.max_batched_tokens,
+        max_num_seqs=min(engine.max_seqs, engine.max_batched_tokens),
+        async_scheduling=engine.steps_in_flight > 1,
+    )
+    vllm_config.cache_config = _changed(
+        template.cache_config,
+        block_size=layout.block_size,
+        num_gpu_blocks=cache_config.num_blocks,
+        enable_prefix_caching=engine.prefix_cache,
+    )
+    page_bytes = cache_config.kv_cache_tensors[0].block_stride
+    vllm_config.kv_transfer_config = _transfer_config(config, me, role, page_bytes)
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(config.vllm.model_runner - 1)
+    kind = AsyncScheduler if engine.steps_in_flight > 1 else Scheduler
+    return kind(vllm_config, cache_config, _structured_outputs(), layout.block_size)
+
+
+def check_buildable(config: Config, layout: Layout) -> None:
+    """So that what vLLM or a user's connector refuses is bad input, and not a crash in mid-run."""
+    for role in dict.fromkeys(config.workers.roles().values()):
+        try:
+            build_scheduler(config, layout, Address(role), role)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"vllm: cannot build its scheduler: {type(error).__name__}: {error}") from error
+
+
+@cache
+def _template() -> Any:
+    ModelRegistry.register_model("NoModel", NoModel)
+    model = ModelConfig(str(Path(__file__).with_name("model")), skip_tokenizer_init=True, dtype="bfloat16")
+    return VllmConfig(model_config=model)
+
+
+@cache
+def _structured_outputs() -> Any:
+    return StructuredOutputManager(_template())
+
+
+def _changed(original: Any, **values: Any) -> Any:
+    changed = copy.copy(original)
+    vars(changed).update(values)
+    return changed
+
+
+def _kv_cache_config(config: Config, layout: Layout, retention: int | None) -> Any:
+    groups = []
+    for number, group in enumerate(layout.groups):
+        dtype = torch.float16 if number and config.vllm.mixed_precision else torch.bfloat16
+        shape = {"block_size": layout.block_size, "num_kv_heads": 1, "head_size": _HEAD_SIZE, "dtype": dtype}
+        if group.kind == "full":
+            spec = FullAttentionSpec(**shape)
+        else:
+            spec = SlidingWindowSpec(**shape, sliding_window=group.window)
+        groups.append(KVCacheGroupSpec([group.kind], spec))
+    blocks, page_bytes = config.engine.blocks + 1, spec.page_size_bytes  # one more, for the null block
+    tensor = KVCacheTensor(blocks * page_bytes, [group.kind for group in layout.groups], 0, page_bytes)
+    return KVCacheConfig(blocks, [tensor], groups, prefix_cache_retention_interval=retention)
+
+
+def _transfer_config(config: Config, me: Address, role: Role, page_bytes: int) -> Any:
+    connectors = [_connector(name, config, role, page_bytes) for name in connector_names(config, role)]
+    if not connectors:
+        return None
+    chain = {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"connectors": connectors},
+    }
+    return KVTransferConfig(
+        engine_id=str(me),
+        kv_load_failure_policy=config.transfer.on_failure,
+        **(chain if len(connectors) > 1 else connectors[0]),
+    )
+
+
+def _connector(name: str, config: Config, role: Role, page_bytes: int) -> dict[str, Any]:
+    if name == "NixlConnector":
+        return {"kv_connector": name, "kv_role": "kv_producer" if role == "prefill" else "kv_consumer"}
+    settings: dict[str, Any] = {"kv_connector": name, "kv_role": "kv_both"}
+    extra = dict(config.vllm.extra_config)
+    if name == "OffloadingConnector":
+        extra["cpu_bytes_to_use"] = config.offload.blocks * page_bytes
+        if config.offload.synchronous:
+            extra["sync_load_budget_bytes"] = 1 << 62
+    else:
+        own_object("connector", name)
+        settings["kv_connector_module_path"], settings["kv_connector"] = name.split(":")
+    return {**settings, "kv_connector_extra_config": extra}

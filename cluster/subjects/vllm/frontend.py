@@ -1,0 +1,139 @@
+"""Plays vLLM's API server and its prefill-decode proxy: requests go in, tokens and hand-offs come out."""
+
+from collections import ChainMap
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import FinishReason
+from vllm.v1.request import Request as VllmRequest
+from vllm.v1.request import RequestStatus
+
+from cluster.engine.outbox import Outbox
+from cluster.protocol.ids import TransferId
+from cluster.protocol.messages import Admission, Finish, Handoff, Output, Request, Submit
+from cluster.protocol.recent import Recent
+from cluster.subjects.vllm.repeatable import RequestId, block_hasher
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One request in vLLM's scheduler."""
+
+    submit: Submit
+    tokens: list[int]  # the prompt and every output so far
+    arrived_ns: int
+    admission: Admission | None  # as far as it is known, until it is reported
+    scheduled_ns: int | None = None
+    promised: int = 0  # the tokens that it has once its asynchronous load ends
+    places: dict[int, tuple[int, int]] = field(default_factory=dict)  # by block: its group and table entry
+
+    @property
+    def request(self) -> Request:
+        return self.submit.request
+
+
+class Ticket(msgspec.Struct):
+    """What a hand-off carries. It travels as JSON, as it does through a proxy."""
+
+    params: dict[str, Any]
+    admission: Admission
+
+
+class Frontend:
+    def __init__(self, scheduler: Any, out: Outbox) -> None:
+        self._scheduler, self._out = scheduler, out
+        self._hasher = block_hasher(scheduler.block_size)
+        self._live: dict[str, Attempt] = {}
+        self._ended: Recent[str, Attempt] = Recent()
+        self.attempts = ChainMap(self._live, self._ended)
+        self.leases: Recent[str, TransferId] = Recent()  # by the id of the request on its prefill worker
+        self.lessors: Recent[TransferId, str] = Recent()  # the reverse, for this worker's own leases
+
+    def submit(self, submit: Submit) -> None:
+        request, handoff = submit.request, submit.handoff
+        request_id, tokens = RequestId(request.attempt), [*request.prompt, *request.output]
+        params, admission = None, Admission()
+        if submit.hand_off:
+            params = {"do_remote_decode": True, "do_remote_prefill": False}
+        elif handoff and handoff.tokens == len(tokens):  # a retry with more output has outgrown its hand-off
+            ticket = msgspec.json.decode(handoff.ticket, type=Ticket)
+            params, admission = ticket.params, ticket.admission
+            self.leases.put(params["remote_request_id"], handoff.lease)
+        sampling = SamplingParams(
+            max_tokens=1 if submit.hand_off else request.max_tokens - len(request.output),
+            stop_token_ids=list(request.stop_tokens),
+            extra_args=params and {"kv_transfer_params": params},
+        )
+        self._live[request_id] = Attempt(submit, tokens, self._out.now_ns, admission)
+        self._scheduler.add_request(
+            VllmRequest(
+                request_id, tokens.copy(), sampling, None, arrival_time=0.0, block_hasher=self._hasher
+            )
+        )
+        if submit.refuse:  # as vLLM's server does, so that its connector lets the prefill worker know
+            self._finish(request_id, RequestStatus.FINISHED_ABORTED, "error", f"{self._out.me} refused it")
+
+    def abort(self, attempt: int) -> None:
+        self._finish(RequestId(attempt), RequestStatus.FINISHED_ABORTED, "abort")
+
+    def fail(self, attempt: int) -> None:
+        error = f"injected error on {self._out.me}"
+        self._finish(RequestId(attempt), RequestStatus.FINISHED_ERROR, "error", error)
+
+    def forward(self, output: Any) -> None:
+        """Pass on an `EngineCoreOutput`."""
+        request_id, reason = output.request_id, output.finish_reason
+        attempt = self.attempts[request_id]
+        if output.prefill_stats:
+            self._admitted(attempt, output.prefill_stats)
+        if reason == FinishReason.ERROR:
+            self._end(request_id, "error", "its load failed")
+        elif attempt.submit.hand_off:  # the decode worker samples the first token again
+            self._end(request_id, "handoff", handoff=self._hand_off(request_id, output.kv_transfer_params))
+        else:
+            tokens = tuple(output.new_token_ids)
+            self._send(attempt, tokens=tokens, logprobs=(0.0,) * len(tokens), admission=attempt.admission)
+            attempt.tokens += tokens
+            attempt.admission = None
+            if reason is not None:
+                self._end(request_id, "stop" if reason == FinishReason.STOP else "length")
+
+    def _admitted(self, attempt: Attempt, stats: Any) -> None:
+        assert attempt.admission and attempt.scheduled_ns is not None
+        local, waited_ns = stats.num_local_cached_tokens, attempt.scheduled_ns - attempt.arrived_ns
+        if attempt.submit.handoff:
+            attempt.admission = replace(attempt.admission, decode_prefix_hit=local, transfer_ns=waited_ns)
+        else:
+            stored = stats.num_external_cached_tokens
+            attempt.admission = Admission(prefix_hit=local, offload_hit=stored, queue_ns=waited_ns)
+
+    def _hand_off(self, request_id: str, params: dict[str, Any]) -> Handoff:
+        attempt, lease = self.attempts[request_id], self._out.next_transfer()
+        self.leases.put(request_id, lease)
+        self.lessors.put(lease, request_id)
+        ticket = Ticket({**params, "remote_request_id": str(request_id)}, attempt.admission or Admission())
+        return Handoff(
+            lease=lease,
+            request=attempt.request.id,
+            tokens=len(attempt.tokens),
+            tables=tuple(map(tuple, params["remote_block_ids"])),
+            granted_ns=self._out.now_ns,
+            ticket=msgspec.json.encode(ticket),
+        )
+
+    def _finish(self, request_id: str, status: Any, finish: Finish, error: str = "") -> None:
+        if request_id in self._live:
+            self._scheduler.finish_requests(request_id, status)
+            self._end(request_id, finish, error)
+
+    def _end(self, request_id: str, finish: Finish, error: str = "", handoff: Handoff | None = None) -> None:
+        self._send(self.attempts[request_id], finish=finish, error=error, handoff=handoff)
+        if attempt := self._live.pop(request_id, None):
+            self._ended.put(request_id, attempt)
+
+    def _send(self, attempt: Attempt, **fields: Any) -> None:
+        request = attempt.request
+        self._out.outputs.append(Output(request.attempt, len(attempt.tokens) - len(request.prompt), **fields))

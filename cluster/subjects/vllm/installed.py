@@ -1,0 +1,57 @@
+"""Imports the installed vLLM, offline and without a GPU, and a user's connector."""
+
+import importlib
+import importlib.util
+import logging
+import os
+import pkgutil
+from typing import Any
+
+from cluster.protocol.errors import InputError, RunError
+
+TESTED = ("0.32.0", "0.33.0")
+
+_OFFLINE = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+def import_vllm(allow_untested: bool) -> None:
+    if importlib.util.find_spec("vllm") is None:
+        raise InputError(
+            "subject: vLLM is not installed in this environment; install kvrig into your vLLM environment, "
+            "or make a CPU-only one with `.ci/vllm-env` in kvrig's checkout (see docs/vllm.md)"
+        )
+    os.environ.update(_OFFLINE)
+    # It would log every injected fault as an error, and a warning for each scheduler built.
+    logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL").upper())
+    version = _imported("vllm").__version__
+    if version.partition("+")[0] not in TESTED and not allow_untested:
+        raise InputError(
+            f"subject: kvrig's model of vLLM's workers is tested with vLLM {' and '.join(TESTED)}, but this "
+            f"is {version}; add `--set vllm.allow_untested=true` to try it anyway"
+        )
+    _imported("cluster.subjects.vllm.node")
+
+
+def own_object(key: str, path: str) -> Any:
+    """What the config's `module:name` names."""
+    if ":" not in path:
+        raise InputError(f"vllm.{key}: {path!r} is not of the form module:name")
+    try:
+        return pkgutil.resolve_name(path)
+    except Exception as error:  # importing runs the user's code
+        hint = "; is its folder on PYTHONPATH?" if isinstance(error, ModuleNotFoundError) else ""
+        raise InputError(
+            f"vllm.{key}: cannot load {path!r}: {type(error).__name__}: {error}{hint}"
+        ) from error
+
+
+def _imported(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        raise RunError(f"cannot import vLLM's scheduler: {type(error).__name__}: {error}") from error

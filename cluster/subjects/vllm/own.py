@@ -1,0 +1,65 @@
+"""The worker half of a user's connector: carries out the copies that their function finds in its metadata."""
+
+from functools import partial
+from typing import Any
+
+from cluster.protocol.errors import InputError
+from cluster.subjects.vllm.half import Half
+from cluster.subjects.vllm.installed import own_object
+from cluster.subjects.vllm.lanes import Job, Wait, wait_for
+from cluster.subjects.vllm.orders import Load, Store
+from cluster.subjects.vllm.repeatable import RequestId
+
+
+class OwnHalf(Half):
+    def set_up(self) -> None:
+        self._copies = own_object("copies", self.config.vllm.copies or "")
+        self._orders: list[Load | Store] = []  # of the current step
+
+    def handle_preemptions(self, metadata: Any) -> Wait:
+        self._orders = [self._checked(order) for order in self._copies(metadata) or ()]
+        yield from ()
+
+    def start_load_kv(self, metadata: Any) -> Wait:
+        blocking = []
+        for load in self._orders:
+            if isinstance(load, Load):
+                attempt = self.frontend.attempts[load.request_id]
+                job = Job(attempt, self.lanes.host, load.slots, self.lanes.pool, load.blocks)
+                if load.blocking:
+                    blocking.append(job)
+                    self.lanes.start_after_compute(job)
+                else:
+                    job.on_end = job.on_repeat = partial(self.reports.received, load.request_id)
+                    job.may_fail = True
+                    self.lanes.start(job)
+        yield from wait_for(blocking)
+
+    def wait_for_save(self, metadata: Any) -> Wait:
+        blocking = []
+        for store in self._orders:
+            if isinstance(store, Store):
+                attempt = self.frontend.attempts[store.request_id]
+                job = Job(attempt, self.lanes.pool, store.blocks, self.lanes.host, store.slots)
+                if store.blocking:
+                    blocking.append(job)
+                else:
+                    job.on_end = partial(self._stored, store.request_id)
+                self.lanes.start_after_compute(job)
+        yield from wait_for(blocking)
+
+    def _stored(self, request_id: str, ok: bool) -> None:
+        self.reports.sent(request_id)
+
+    def _checked(self, order: Any) -> Load | Store:
+        if not isinstance(order, Load | Store):
+            problem = "which is neither a Load nor a Store"
+        elif not str(order.request_id).isdigit() or RequestId(order.request_id) not in self.frontend.attempts:
+            problem = "which names no request of this worker"
+        elif not len(order.blocks) == len(order.slots) > 0:
+            problem = "which needs as many slots as blocks, and at least one"
+        elif min(*order.blocks, *order.slots) < 0 or max(order.blocks) > self.config.engine.blocks:
+            problem = "which has a negative slot, or a block outside the pool"
+        else:
+            return order._replace(request_id=RequestId(order.request_id))
+        raise InputError(f"vllm.copies: {self.config.vllm.copies} gave {order!r}, {problem}")

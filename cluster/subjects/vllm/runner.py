@@ -1,0 +1,124 @@
+"""Models vLLM's model runner: carries out each `SchedulerOutput` in the order that the real one does."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiKVConnectorWorkerMetadata
+
+from cluster.engine.outbox import Outbox
+from cluster.protocol.commands import Copy, Published, Zero
+from cluster.protocol.config import Config
+from cluster.protocol.events import ComputeDone, Sampled
+from cluster.protocol.ids import Role
+from cluster.protocol.layout import Layout
+from cluster.subjects.vllm.configure import connector_names
+from cluster.subjects.vllm.frontend import Frontend
+from cluster.subjects.vllm.half import Half, Reports
+from cluster.subjects.vllm.lanes import Lanes, Wait
+from cluster.subjects.vllm.nixl import NixlHalf
+from cluster.subjects.vllm.offloading import OffloadingHalf
+from cluster.subjects.vllm.own import OwnHalf
+from cluster.subjects.vllm.tables import Tables
+
+_HALVES: dict[str, type[Half]] = {"NixlConnector": NixlHalf, "OffloadingConnector": OffloadingHalf}
+
+
+@dataclass
+class Step:
+    plan: Any  # the `SchedulerOutput`
+    owners: dict[int, tuple[int, int]] = field(default_factory=dict)  # request and group, by block
+    cached: list[Published] = field(default_factory=list)  # since the step before
+    op: int = 0  # of its forward pass, if it has one
+    results: tuple[Sampled, ...] = ()
+    reports: Any = None  # the `KVConnectorOutput`, once it is launched
+
+
+class Runner:
+    def __init__(self, config: Config, layout: Layout, role: Role, frontend: Frontend, out: Outbox) -> None:
+        self.lanes = Lanes(layout, out)
+        self._config, self._layout, self._out = config, layout, out
+        self._tables = Tables(frontend, out)
+        self._reports = Reports()
+        self.halves = [
+            _HALVES.get(name, OwnHalf)(config, layout, out, frontend, self.lanes, self._reports)
+            for name in connector_names(config, role)
+        ]
+        self._launches: deque[Wait] = deque()
+        self._forwards: dict[int, Step] = {}
+
+    def execute(self, step: Step) -> None:
+        self._launches.append(self._launch(step))
+        self.resume()
+
+    def resume(self) -> None:
+        """Launch steps in order, until one has to wait for a copy."""
+        while self._launches:
+            for _ in self._launches[0]:
+                return
+            self._launches.popleft()
+
+    def is_done(self, step: Step) -> bool:
+        return step.reports is not None and step.op <= self.lanes.computed
+
+    def compute_done(self, done: ComputeDone) -> None:
+        if step := self._forwards.pop(done.op, None):
+            step.results = done.results
+        self.lanes.compute_done(done.op)
+
+    def _launch(self, step: Step) -> Wait:
+        plan, metadata = step.plan, step.plan.kv_connector_metadata
+        chained = len(self.halves) > 1
+        halves = list(zip(self.halves, metadata.metadata if chained else [metadata], strict=False))
+        blocks_first = self._config.vllm.model_runner == 2
+        if blocks_first:
+            zeroed = plan.new_block_ids_to_zero or ()
+            if zeroed and any(half.blocks_to_store(own).intersection(zeroed) for half, own in halves):
+                self._out.mark("zeroed_before_store")
+            self._prepare_blocks(step)
+        for half, own in halves:
+            yield from half.handle_preemptions(own)
+        if not blocks_first:
+            self._prepare_blocks(step)
+        self._tables.update(plan)
+        if not plan.has_sync_kv_loads:
+            self._forward(step)
+        for half, own in halves:
+            yield from half.start_load_kv(own)
+        if plan.has_sync_kv_loads:
+            self._forward(step)
+        for half, own in halves:
+            yield from half.wait_for_save(own)
+        replies = tuple([half.get_finished() for half in self.halves])
+        step.reports = self._reports.take()
+        if any(replies):
+            step.reports.kv_connector_worker_meta = (
+                MultiKVConnectorWorkerMetadata(replies) if chained else replies[0]
+            )
+
+    def _prepare_blocks(self, step: Step) -> None:
+        out, pool = self._out, self.lanes.pool
+        if blocks := step.plan.new_block_ids_to_zero:
+            owners = tuple([step.owners.get(block, (-1, 0)) for block in blocks])
+            out.counters.update(f"zeroing.{self._layout.groups[group].kind}.zeroed" for _, group in owners)
+            self.lanes.compute(Zero(out.next_op(), tuple(blocks), owners))
+        for source, target in step.plan.kv_cache_block_copies or ():
+            copy = Copy(
+                transfer=out.next_transfer(),
+                request=step.owners.get(target, (-1, 0))[0],
+                source=pool,
+                target=pool,
+                source_blocks=(source,),
+                target_blocks=(target,),
+                op=out.next_op(),
+            )
+            self.lanes.compute(copy)
+
+    def _forward(self, step: Step) -> None:
+        if step.plan.num_scheduled_tokens:
+            forward = self._tables.forward(step.plan)
+            step.op, self._forwards[forward.op] = forward.op, step
+            self._out.counters["steps"] += 1
+            self.lanes.compute(forward)
+        for note in step.cached:
+            self._out.emit(note)
