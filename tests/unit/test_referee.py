@@ -1,0 +1,202 @@
+"""The checks that judge a whole run (outcome, causes, crash, leak and progress), on spelled-out histories."""
+
+import pytest
+
+from cluster.protocol.events import ClientAbort, Received, WorkerLost, WorkerReady
+from cluster.protocol.ids import Address
+from cluster.protocol.messages import Anomaly, Fired, Outage, Output, Outputs, Report, Request
+from cluster.rig.referee import Referee
+from tests.support.stations import request, small_config, text
+
+WORKER, REBORN = Address("decode-0"), Address("decode-0", 1)
+MS, SECOND = 1_000_000, 1_000_000_000
+REQUEST = request(7, text(4), 3, stop_tokens=(0,))
+FIRED = Received(WORKER, Fired(0, 7))
+
+
+def output(offset, *tokens, finish=None):
+    return Received(WORKER, Outputs((Output(7, offset, tokens, finish=finish),)))
+
+
+SYMPTOMS = {
+    "stray": ("completion", Received(WORKER, Anomaly("stray", 7, "a stray"))),
+    "expiry": ("leak", Received(WORKER, Anomaly("expiry", 7, "an expiry"))),
+    "failure": ("outcome", output(0, finish="error")),
+    "abort": ("outcome", output(0, finish="abort")),
+}
+
+
+def verdict(*history, fault=None):
+    """The entries come 10 ms apart."""
+    referee = Referee(small_config(faults=[fault] if fault else []))
+    for place, entry in enumerate(history):
+        (referee.submitted if isinstance(entry, Request) else referee.event)(entry, place * 10 * MS)
+    referee.close()
+    return referee.violations
+
+
+def checks(*history, fault=None):
+    return [violation.check for violation in verdict(*history, fault=fault)]
+
+
+def reports(**fields):
+    quiet = {"busy": False, "timers": False, "operations": 0, "computed_tokens": 0, "holdings": {"blocks": 0}}
+    return {"decode-0": Report(number=1, counters={}, **quiet | fields)}
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [output(0, 5), output(1, 5, 5), output(3, finish="length")],
+        [output(0, 5, 0, finish="stop")],
+        [output(0, 5, 5, 0, finish="stop")],
+        [output(0, 5, finish="handoff")],
+    ],
+)
+def test_an_attempt_may_end_by_length_by_a_stop_token_or_by_a_hand_off(history):
+    assert verdict(REQUEST, *history) == []
+
+
+@pytest.mark.parametrize(
+    ("history", "words"),
+    [
+        ([output(0, 5), output(0, 5)], "continues at output token 0, but 1 have come"),
+        ([output(0, 5), output(2, 5)], "continues at output token 2, but 1 have come"),
+        ([output(0, 5, 5, 5, 5)], "goes on past its end"),
+        ([output(0, 0), output(1, 5)], "goes on past its end"),
+        ([output(0, 5, 5, finish="length")], "ended by length after 2 of 3 tokens"),
+        ([output(0, 5, finish="stop")], "stopped without a stop token"),
+        ([output(0, 0, finish="stop"), output(1, finish="stop")], "which has ended"),
+    ],
+)
+def test_a_token_or_an_end_out_of_place_is_a_violation(history, words):
+    (violation,) = verdict(REQUEST, *history)
+    assert (violation.check, violation.worker) == ("outcome", "decode-0")
+    assert violation.message.endswith(words)
+
+
+def test_a_retry_continues_from_the_output_so_far():
+    retry = request(7, text(4), 3, output=(5, 5))
+    assert checks(retry, output(2, 5, finish="length")) == []
+    assert checks(retry, output(0, 5)) == ["outcome"]
+
+
+@pytest.mark.parametrize("kind", ["abort", "error"])
+def test_an_attempt_that_was_aborted_or_failed_never_ends_as_a_success(kind):
+    assert checks(REQUEST, FIRED, output(0, 5, finish=kind), fault={"kind": kind}) == []
+    for success in (output(0, 0, finish="stop"), output(0, 5, finish="handoff")):
+        assert checks(REQUEST, FIRED, success, fault={"kind": kind}) == ["outcome"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "explained"),
+    [
+        ({"kind": "abort"}, {"abort"}),
+        ({"kind": "error"}, {"failure"}),
+        ({"kind": "reject"}, {"failure"}),
+        ({"kind": "transfer_fail"}, {"failure"}),
+        ({"kind": "duplicate"}, {"stray"}),
+        ({"kind": "delay"}, {"stray"}),
+        ({"kind": "drop"}, set()),
+        ({"kind": "drop", "target": "heartbeat"}, {"stray", "expiry", "failure"}),
+        ({"kind": "stall"}, set()),
+        ({"kind": "clock_skew"}, set()),
+        ({"kind": "reset"}, set()),
+    ],
+    ids=str,
+)
+def test_a_fault_explains_only_what_it_can_do_and_only_to_its_own_request(fault, explained):
+    for name, (check, symptom) in SYMPTOMS.items():
+        expected = [] if name in explained else [check]
+        assert checks(REQUEST, FIRED, symptom, fault=fault) == expected
+        assert checks(REQUEST, symptom, FIRED, fault=fault) == expected  # the news of the cause is late
+        assert checks(REQUEST, Received(WORKER, Fired(0, 8)), symptom, fault=fault) == [check]
+
+
+def test_a_clients_abort_explains_an_abort():
+    assert checks(REQUEST, ClientAbort(7), SYMPTOMS["abort"][1]) == []
+
+
+def test_a_pause_explains_harm_only_to_requests_that_began_before_its_end():
+    failure = SYMPTOMS["failure"][1]
+    assert checks(FIRED, REQUEST, failure, fault={"kind": "pause", "ms": 11}) == []
+    assert checks(FIRED, REQUEST, failure, fault={"kind": "pause", "ms": 9}) == ["outcome"]
+
+
+def test_a_kill_explains_harm_only_to_requests_that_began_before_the_worker_was_back():
+    kill, failure = {"kind": "kill"}, SYMPTOMS["failure"][1]
+    down = [FIRED, Received(WORKER, Outage(7)), WorkerLost(WORKER, "killed")]
+    assert checks(*down, REQUEST, WorkerReady(REBORN), failure, fault=kill) == []
+    assert checks(*down, WorkerReady(REBORN), REQUEST, failure, fault=kill) == ["outcome"]
+    assert checks(REQUEST, *down, SYMPTOMS["abort"][1], fault=kill) == ["outcome"]
+
+
+def test_a_link_that_fails_by_itself_explains_a_failure_but_no_abort():
+    outage = Received(WORKER, Outage(7))
+    assert checks(REQUEST, outage, SYMPTOMS["failure"][1]) == []
+    assert checks(REQUEST, outage, SYMPTOMS["abort"][1]) == ["outcome"]
+
+
+def test_a_death_is_a_crash_unless_that_life_was_killed_or_its_node_was_lost():
+    (violation,) = verdict(WorkerLost(WORKER, "KeyError"))
+    assert (violation.check, violation.message) == ("crash", "decode-0 died: KeyError")
+    assert checks(WorkerLost(WORKER, "its node is gone", external=True)) == []
+    killed = [FIRED, WorkerLost(WORKER, "killed"), WorkerReady(REBORN)]
+    assert checks(*killed, fault={"kind": "kill"}) == []
+    assert checks(*killed, WorkerLost(REBORN, "KeyError"), fault={"kind": "kill"}) == ["crash"]
+
+
+def seconds_until_a_violation(look):
+    """`look` shows the referee one round of reports. It is called every second for a minute."""
+    referee = Referee(small_config())
+    for second in range(60):
+        look(referee, second)
+        if referee.violations:
+            return second, referee.violations[0].check
+    return None
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        pytest.param(lambda _: {}, (2, "progress"), id="standing still"),
+        pytest.param(lambda _: {"timers": True}, (6, "progress"), id="two leases' time for a timeout"),
+        pytest.param(lambda _: {"busy": True}, None, id="one slow operation"),
+        pytest.param(lambda second: {"operations": second}, None, id="many slow operations"),
+        pytest.param(
+            lambda second: {"operations": second, "computed_tokens": 10 * second},
+            (17, "progress"),
+            id="computing its ten tokens again and again",
+        ),
+    ],
+)
+def test_slowness_is_no_violation_but_standing_still_and_spinning_are(fields, expected):
+    def look(referee, second):
+        referee.check_progress(second * SECOND, reports(**fields(second)), {7: 10})
+
+    assert seconds_until_a_violation(look) == expected
+
+
+def test_any_output_is_progress():
+    def look(referee, second):
+        referee.event(Received(WORKER, Outputs(())), second * SECOND)
+        referee.check_progress(second * SECOND, reports(computed_tokens=100 * second), {7: 10})
+
+    assert seconds_until_a_violation(look) is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, None),
+        ({"holdings": {"blocks": 2}}, (2, "leak")),
+        ({"holdings": {"leases": 1}, "timers": True}, (6, "leak")),
+        ({"holdings": {"blocks": 2}, "busy": True}, None),
+    ],
+    ids=str,
+)
+def test_what_is_held_at_rest_is_a_leak_once_nothing_can_bring_it_back(fields, expected):
+    def look(referee, second):
+        assert referee.at_rest(second * SECOND, reports(**fields)) == (not fields)
+
+    assert seconds_until_a_violation(look) == expected
