@@ -28,6 +28,8 @@ class RaceCheck:
         self._in_transfer: dict[int, dict[TransferId, Access]] = {}  # by block
         self._writers: dict[TransferId, Address] = {}  # of pushes
         self._issued = 0
+        self._places: dict[int, int] = {}  # of compute operations, in the order of issue
+        self._computed = 0  # the place of the last one seen to end
         self._writes: dict[int, list[Touch]] = {}  # the last few, by block
         self._leases: Recent[TransferId, tuple[int, Handoff]] = Recent()
         self._readers: dict[TransferId, TransferId] = {}  # load -> the lease that it asks to confirm
@@ -39,7 +41,7 @@ class RaceCheck:
     def event(self, event: Event) -> None:
         match event:
             case ComputeDone(op):
-                ended = self._compute.pop(op)
+                ended, self._computed = self._compute.pop(op), self._places.pop(op)
                 if isinstance(ended, Forward):
                     self._settle_starts(ended, event)
             case CopyDone(transfer) | Received(message=PushDone(load=transfer)):
@@ -53,14 +55,14 @@ class RaceCheck:
     def command(self, command: Command) -> Violation | None:
         match command:
             case Zero(op) | Forward(op) | Copy(op=int(op)):
-                self._compute[op] = command
+                self._compute[op], self._places[op] = command, self._issued + 1
                 return self._begin(command, None)
             case Copy(transfer=transfer):
                 return self._begin(command, transfer)
             case Send(message=Outputs(outputs)):
                 for output in outputs:
                     if output.handoff:
-                        self._leases.put(output.handoff.lease, (self._issued, output.handoff))
+                        self._leases.put(output.handoff.lease, (self._computed, output.handoff))
             case Send(writer, PushRequest() as push):
                 self._writers[push.load] = writer
                 return self._begin(push, push.load)
@@ -131,24 +133,26 @@ class RaceCheck:
         group = mine.group if mine.group is not None else theirs.group
         kind = None if group is None else self._layout.groups[group].kind
         message = (
-            f"{f'{kind} ' if kind else ''}{block_name(mine.block)} is {'written' if mine.writes else 'read'} by "
-            f"{describe(op, mine.request, self._me)} while {describe(earlier, theirs.request, self._me)} may "
-            f"still be {'writing' if theirs.writes else 'reading'} it; nothing orders the two"
+            f"{f'{kind} ' if kind else ''}{block_name(mine.block)} is {'written' if mine.writes else 'read'} "
+            f"by {describe(op, mine.request, self._me)} while {describe(earlier, theirs.request, self._me)} "
+            f"may still be {'writing' if theirs.writes else 'reading'} it; nothing orders the two"
         )
         block = mine.block if mine.block >= 0 else None
         return Violation(
             "race", message, mine.request, group=kind, block=block, history=self.history(mine.block)
         )
 
-    def _confirmed(self, load: TransferId, granted: int, handoff: Handoff) -> Violation | None:
-        """The peer may have read at any moment since the grant, and will now use what it read."""
+    def _confirmed(self, load: TransferId, ended: int, handoff: Handoff) -> Violation | None:
+        """The peer may have read at any moment since the grant, and will now use what it read. Only writes
+        up to the place that had `ended` by the grant are ordered before that read."""
         for group, table in zip(self._layout.groups, handoff.tables, strict=True):
             for block in table:
-                if block != NO_BLOCK and block in self._writes and self._writes[block][-1][0] > granted:
+                if block != NO_BLOCK and block in self._writes and self._writes[block][-1][0] > ended:
                     _, op, access = self._writes[block][-1]
                     message = (
-                        f"lease {handoff.lease} is confirmed to load {load} of request {handoff.request}, though "
-                        f"its {group.kind} block {block} was written by {describe(op, access.request, self._me)}"
+                        f"lease {handoff.lease} is confirmed to load {load} of request {handoff.request}, "
+                        f"though its {group.kind} block {block} was written by "
+                        f"{describe(op, access.request, self._me)}"
                     )
                     history = self.history(block)
                     return Violation("race", message, handoff.request, None, group.kind, block, None, history)

@@ -200,7 +200,7 @@ class Anomaly(Message, frozen=True):
 class Outage(Message, frozen=True):
     """A copy failed in the transport itself, not by an injected fault."""
 
-    request: int
+    ends: tuple[Address, Address]
 
 
 class Report(Message, frozen=True, kw_only=True):

@@ -21,6 +21,7 @@ class Referee:
         self.violations: list[Violation] = []
         self.causes = Causes()
         self.down: set[Address] = set()  # killed or lost, and not yet replaced
+        self._dead: set[Address] = set()
         self._config = config
         self._outcome = OutcomeCheck(self.causes) if config.checks else None
         self._stillness = Stillness(config)
@@ -46,12 +47,13 @@ class Referee:
                 self._add(violation)
             case Received(sender, Anomaly(kind, request, message)):
                 self.causes.saw(kind, request, sender.name, message)
-            case Received(message=Outage()):
-                self.causes.outage |= not self.down  # a copy from a killed worker fails in the transport too
+            case Received(message=Outage(ends)):  # a copy with a dead end fails in the transport too
+                self.causes.outage |= self._dead.isdisjoint(ends) and not self.down
             case WorkerLost(worker, external=external):
                 self._add(check_crash(event, self.down))
                 self.causes.outage |= external
                 self.down.add(worker)
+                self._dead.add(worker)
             case WorkerReady(worker):
                 self.down = {old for old in self.down if old.name != worker.name}
                 self._moved(now_ns)

@@ -60,7 +60,9 @@ class Worker:
     def _ended(self, done: ComputeDone | CopyDone) -> list[Command]:
         op = self._timeline.ended(done, self.node.blocks_in_use)
         if isinstance(done, CopyDone):
-            return [Send(DRIVER, Outage(op.request))] if isinstance(op, Copy) and not done.ok else []
+            if done.ok or not isinstance(op, Copy):
+                return []
+            return [Send(DRIVER, Outage((op.source.owner, op.target.owner)))]
         if not done.violations or self._halted:
             return []
         self._halted = True

@@ -1,9 +1,9 @@
 """The commands and events of one worker's history, spelled out for a checker."""
 
 from cluster.protocol.commands import Chunk, Command, Forward, Send
-from cluster.protocol.events import ComputeDone, Sampled
+from cluster.protocol.events import ComputeDone, Received, Sampled
 from cluster.protocol.ids import DRIVER, Address, TransferId
-from cluster.protocol.messages import Handoff, Output, Outputs
+from cluster.protocol.messages import Handoff, Output, Outputs, Release, Released
 from tests.support.stations import request, text
 
 ME, PEER = Address("me"), Address("peer")
@@ -27,3 +27,9 @@ def stepped(op, *tokens):
 def granted(*tables):
     handoff = Handoff(lease=LEASE, request=7, tokens=8, tables=tables, granted_ns=0)
     return Send(DRIVER, Outputs((Output(6, 0), Output(7, 1, finish="handoff", handoff=handoff))))
+
+
+def confirmation(number, held):
+    """A peer's load asks if the lease held, and is answered."""
+    load = TransferId(PEER, number)
+    return Received(PEER, Release(LEASE, load)), Send(PEER, Released(load, held))

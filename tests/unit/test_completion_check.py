@@ -6,8 +6,8 @@ from cluster.check.completion import CompletionCheck
 from cluster.protocol.commands import Copy, Expired, LoadEnded, Send, Stray
 from cluster.protocol.events import Received
 from cluster.protocol.ids import Memory, TransferId
-from cluster.protocol.messages import PushRequest, Release, Released
-from tests.support.histories import LEASE, ME, PEER, REQUEST, findings, granted
+from cluster.protocol.messages import PushRequest, Release
+from tests.support.histories import LEASE, ME, PEER, REQUEST, confirmation, findings, granted
 
 LOAD = TransferId(ME, 1)
 COPY = Copy(
@@ -18,12 +18,6 @@ PUSH = Send(PEER, PushRequest(load=LOAD, request=REQUEST, targets=()))
 
 def found(*history):
     return findings(CompletionCheck(), history)
-
-
-def confirmation(number, held):
-    """A peer's load asks if the lease held, and is answered."""
-    load = TransferId(PEER, number)
-    return Received(PEER, Release(LEASE, load)), Send(PEER, Released(load, held))
 
 
 @pytest.mark.parametrize("begun", [COPY, PUSH], ids=["pull", "push"])

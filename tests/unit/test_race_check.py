@@ -6,8 +6,8 @@ from cluster.check.race import RaceCheck
 from cluster.protocol.commands import Copy, Send, Zero
 from cluster.protocol.events import ComputeDone, CopyDone, Received
 from cluster.protocol.ids import Address, Memory, TransferId
-from cluster.protocol.messages import PeerDied, PushDone, PushRequest, Release, Released
-from tests.support.histories import LEASE, ME, PEER, REQUEST, findings, forward, granted, stepped
+from cluster.protocol.messages import PeerDied, PushDone, PushRequest
+from tests.support.histories import ME, PEER, REQUEST, confirmation, findings, forward, granted, stepped
 from tests.support.stations import FULL, PRIVATE, RING, WINDOW, layout_of
 
 POOL, HOST, THEIRS = Memory(ME), Memory(ME, "host"), Memory(PEER)
@@ -123,7 +123,9 @@ def test_a_step_planned_past_drafts_writes_where_their_fate_puts_it(sampled, rac
     ids=["written before the grant", "written under it", "written under it, but refused"],
 )
 def test_a_peers_read_counts_once_its_lease_is_confirmed(before, after, held, racy):
-    reading = TransferId(PEER, 1)
-    asked, answered = Received(PEER, Release(LEASE, reading)), Send(PEER, Released(reading, held))
-    found = races(zero(1, before), granted((0, 1)), zero(2, after), asked, answered)
+    found = races(zero(1, before), ComputeDone(1), granted((0, 1)), zero(2, after), *confirmation(1, held))
     assert [(violation.request, violation.block) for violation in found] == [(7, 1)] * racy
+
+
+def test_a_write_that_has_not_ended_at_the_grant_races_with_the_peers_read():
+    assert races(zero(1, 1), granted((0, 1)), ComputeDone(1), *confirmation(1, True))

@@ -12,6 +12,7 @@ WORKER, REBORN = Address("decode-0"), Address("decode-0", 1)
 MS, SECOND = 1_000_000, 1_000_000_000
 REQUEST = request(7, text(4), 3, stop_tokens=(0,))
 FIRED = Received(WORKER, Fired(0, 7))
+OUTAGE = Received(Address("prefill-0"), Outage((Address("prefill-0"), WORKER)))
 
 
 def output(offset, *tokens, finish=None):
@@ -125,16 +126,20 @@ def test_a_pause_explains_harm_only_to_requests_that_began_before_its_end():
 
 def test_a_kill_explains_harm_only_to_requests_that_began_before_the_worker_was_back():
     kill, failure = {"kind": "kill"}, SYMPTOMS["failure"][1]
-    down = [FIRED, Received(WORKER, Outage(7)), WorkerLost(WORKER, "killed")]
+    down = [FIRED, OUTAGE, WorkerLost(WORKER, "killed")]
     assert checks(*down, REQUEST, WorkerReady(REBORN), failure, fault=kill) == []
     assert checks(*down, WorkerReady(REBORN), REQUEST, failure, fault=kill) == ["outcome"]
     assert checks(REQUEST, *down, SYMPTOMS["abort"][1], fault=kill) == ["outcome"]
 
 
 def test_a_link_that_fails_by_itself_explains_a_failure_but_no_abort():
-    outage = Received(WORKER, Outage(7))
-    assert checks(REQUEST, outage, SYMPTOMS["failure"][1]) == []
-    assert checks(REQUEST, outage, SYMPTOMS["abort"][1]) == ["outcome"]
+    assert checks(REQUEST, OUTAGE, SYMPTOMS["failure"][1]) == []
+    assert checks(REQUEST, OUTAGE, SYMPTOMS["abort"][1]) == ["outcome"]
+
+
+def test_a_copy_to_a_killed_worker_that_fails_after_its_restart_is_no_failed_link():
+    history = [FIRED, WorkerLost(WORKER, "killed"), WorkerReady(REBORN), OUTAGE, REQUEST]
+    assert checks(*history, SYMPTOMS["failure"][1], fault={"kind": "kill"}) == ["outcome"]
 
 
 def test_a_death_is_a_crash_unless_that_life_was_killed_or_its_node_was_lost():
