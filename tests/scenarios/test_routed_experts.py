@@ -111,3 +111,11 @@ def test_a_reset_during_an_offload_load_does_not_lose_the_hit_rows():
     settings = COLOCATED | {"engine.blocks": 6, "offload.blocks": 16, "faults": [fault]}
     result = run([item(range(18)), item(range(50, 70), 4), item(range(18))], settings)
     assert result.faults and result.records[2].offload_hit
+
+
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_a_reset_during_a_load_does_not_make_its_hit_take_two_sets_of_slots(mode):
+    fault = {"kind": "reset", "when": "loading", "request": 1, "worker": "decode"}
+    settings = {"transfer.mode": mode, "engine.blocks": 6, "faults": [fault]}
+    result = run([item(range(18), 3)] * 2, settings)
+    assert result.faults and result.records[1].decode_prefix_hit == 16

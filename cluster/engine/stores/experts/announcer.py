@@ -60,7 +60,10 @@ class Announcer:
         self._tell(seq, self.bound_on_step(seq))
         # A hand-off carries every row, whatever the client asked for.
         emit_from = 0 if seq.submit.hand_off else client_position(seq, len(seq.tokens))
-        return Share(chunk.run, chunk.start, len(chunk.tokens), emit_from, chunk.sample, chunk.drafts, behind)
+        resets = self._kv.generation - seq.generation
+        return Share(
+            chunk.run, chunk.start, len(chunk.tokens), emit_from, chunk.sample, chunk.drafts, behind, resets
+        )
 
     def finish(self, seq: Sequence) -> None:
         """Its run is over. If it runs again, everything is told again."""

@@ -108,9 +108,8 @@ class Capture:
             size, first = self._layout.block_size, 0 if share.behind else share.start
             buffer = RowBuffer(first, size, self._layout.row_bytes)
             buffer.append(first, share.behind)
-            run = self.runs[share.run] = Run(
-                self._generation, share.start, buffer, share.emit_from, first // size
-            )
+            generation = self._generation - share.resets
+            run = self.runs[share.run] = Run(generation, share.start, buffer, share.emit_from, first // size)
         elif (share.emit_from or 0) > (run.emit_from or 0):
             raise CaptureError(
                 f"the scheduler has rows up to {share.emit_from}, ahead of the {run.emit_from} emitted"

@@ -12,6 +12,7 @@ from cluster.engine.stores.experts.announcer import Announcer, client_position
 from cluster.engine.stores.experts.capture import Capture
 from cluster.engine.stores.experts.store import CaptureError, RowKey, RowStore, Writer
 from cluster.engine.stores.experts.updates import Routed, Rows
+from cluster.protocol.commands import Chunk
 from cluster.protocol.events import ComputeDone
 
 if TYPE_CHECKING:
@@ -47,12 +48,7 @@ class ExpertsConnector(Connector):
 
     def step(self, op: int, batch: Batch) -> None:
         """Call once the step's `Forward` is out."""
-        shares = [
-            self.announcer.schedule(
-                seq, chunk, self._behind(seq, len(chunk.context)) if chunk.context else b""
-            )
-            for seq, chunk in batch
-        ]
+        shares = [self.announcer.schedule(seq, chunk, self._behind(seq, chunk)) for seq, chunk in batch]
         self.capture.begin(self.announcer.update(shares), op)
         for seq, _ in batch:
             self._unpin(seq)  # the capture has its own pins now
@@ -88,16 +84,13 @@ class ExpertsConnector(Connector):
             "experts captures": len(self.capture.runs),
         }
 
-    def _behind(self, seq: Sequence, start: int) -> bytes:
-        """The rows before a run's start, unless the capture will find them under the run's hashes."""
-        handed, seq.handed_rows = seq.handed_rows, b""
-        if len(handed) >= start * self.row_bytes:
-            return handed[: start * self.row_bytes]
-        if seq.generation == self.kv.generation:
+    def _behind(self, seq: Sequence, chunk: Chunk) -> bytes:
+        """The rows before a run's first chunk, if a hand-off brought them. A hit's are in the store."""
+        if chunk.context is None:
             return b""
-        # A reset came in mid-load, so its hit's rows are under the last generation's keys.
-        found = self._found[seq.request.attempt][: start // self.kv.block_size]
-        return b"".join(map(self.store.get, found))
+        handed, seq.handed_rows = seq.handed_rows, b""
+        size = chunk.start * self.row_bytes
+        return handed[:size] if len(handed) >= size else b""
 
     def _shaped(self, rows: bytes) -> memoryview:
         if not rows or len(rows) % self.row_bytes:

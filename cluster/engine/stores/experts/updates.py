@@ -13,6 +13,7 @@ class Share(NamedTuple):
     sample: bool = True
     drafts: int = 0
     behind: bytes = b""  # in a run's first step: the rows before `start`, where the store may lack them
+    resets: int = 0  # since its look-up: a load that a reset overtakes keeps the keys that it pinned
 
 
 class Update(NamedTuple):
