@@ -7,9 +7,9 @@ import sys
 KVRIG = [sys.executable, "-c", "from cluster.cli.main import main; main()"]
 
 
-def kvrig(*arguments, **options):
+def kvrig(*arguments, timeout=300, **options):
     return subprocess.run(
-        [*KVRIG, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+        [*KVRIG, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
     )
 
 
