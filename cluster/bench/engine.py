@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from cluster.bench.in_process import run_in_process
+from cluster.bench.rounds import interleave
 from cluster.live.passing_thread import on_passing_thread
 from cluster.model.describe import fetch_weights
 from cluster.model.files import weight_files
@@ -53,11 +54,8 @@ def measure(config: Config, requests: int, repeats: int, on_progress: Callable[[
         GENERATE: lambda: on_passing_thread(generate.run),
         PRODUCTS: lambda: on_passing_thread(products.run),
     }
-    rates: dict[str, list[float]] = {name: [] for name in contestants}
-    turns = [*contestants] * repeats
-    for done, name in enumerate(turns):
-        on_progress(done, len(turns))
-        rates[name].append(requests * OUTPUT_TOKENS / contestants[name]())
+    seconds = interleave(contestants, repeats, on_progress)
+    rates = {name: [requests * OUTPUT_TOKENS / took for took in times] for name, times in seconds.items()}
     same = sum(ours == theirs for ours, theirs in zip(kvrig.outputs, generate.outputs, strict=True))
     device = torch.cuda.get_device_name() if like.is_cuda else f"CPU, {torch.get_num_threads()} threads"
     return Measured(device, rates, same)

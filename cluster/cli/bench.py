@@ -40,3 +40,56 @@ def transfer(
     with progress_bar("rounds") as on_progress:
         measured = measure(Shape(blocks, page_kib << 10, device), repeats, on_progress)
     print_measured(measured)
+
+
+Repeats = Annotated[int, typer.Option(min=1)]
+Model = Annotated[str, typer.Option(help="A built-in name, a hub id or a folder.")]
+
+
+@app.command()
+def split(model: Model = SMALL_MODEL, repeats: Repeats = 3) -> None:
+    """Inter-token latency while long prompts arrive: a prefill and a decode worker beside colocated ones."""
+    from cluster.bench.split import inter_token
+
+    with progress_bar("runs") as on_progress:
+        inter_token(model, repeats, on_progress)
+
+
+@app.command()
+def handoff(model: Model = SMALL_MODEL, repeats: Repeats = 7) -> None:
+    """The hand-off of a 1,024-token prompt beside its prefill."""
+    from cluster.bench.split import hand_off
+
+    with progress_bar("runs") as on_progress:
+        hand_off(model, repeats, on_progress)
+
+
+@app.command()
+def sim(repeats: Repeats = 5) -> None:
+    """Simulated steps a second, beside vLLM's scheduler alone where it is installed."""
+    from cluster.bench.simulator import steps
+
+    with progress_bar("runs") as on_progress:
+        steps(repeats, on_progress)
+
+
+@app.command()
+def hunt(
+    scenarios: Annotated[int, typer.Option(min=1)] = 2000,
+    jobs: Annotated[int, typer.Option(min=2, max=256, help="Processes, to compare with one.")] = 2,
+    repeats: Repeats = 3,
+) -> None:
+    """Scenarios a second in the general search."""
+    from cluster.bench import simulator
+
+    with progress_bar("runs") as on_progress:
+        simulator.scenarios(scenarios, jobs, repeats, on_progress)
+
+
+@app.command()
+def scale(requests: Annotated[int, typer.Option(min=1)] = 6400, repeats: Repeats = 3) -> None:
+    """The simulator's time per request with 64 prefill and 64 decode workers, beside one of each."""
+    from cluster.bench import simulator
+
+    with progress_bar("runs") as on_progress:
+        simulator.scale(requests, repeats, on_progress)

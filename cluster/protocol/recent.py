@@ -6,7 +6,7 @@ from typing import TypeVar
 K = TypeVar("K")
 V = TypeVar("V")
 
-_LIMIT = 4096
+LIMIT = 4096
 
 
 class Recent(OrderedDict[K, V]):
@@ -15,5 +15,5 @@ class Recent(OrderedDict[K, V]):
     def put(self, key: K, value: V) -> None:
         self[key] = value
         self.move_to_end(key)
-        if len(self) > _LIMIT:
+        if len(self) > LIMIT:
             self.popitem(last=False)

@@ -31,6 +31,8 @@ def facts(summary: Summary) -> dict[str, str]:
         found["Trials"] = f"{trials['done']:,} of {trials['planned']:,}, in {number(summary['wall_s'])} s"
     if summary.get("requests", {}).get("submitted"):
         found |= _run_facts(summary)
+    if "scenarios" in summary:  # a hunt adds up counts, but no times
+        found |= dict.fromkeys(("Model", "Tokens", "Throughput"), "")
     return {label: text for label, text in found.items() if text}
 
 

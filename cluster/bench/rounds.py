@@ -1,0 +1,43 @@
+"""Runs contestants in turn, round after round, and compares them within each round."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import TypeVar
+
+from cluster.report.facts import number
+from cluster.report.terminal import print_table
+
+T = TypeVar("T")
+Progress = Callable[[int, int], None]
+
+
+def interleave(
+    contestants: dict[str, Callable[[], T]], repeats: int, on_progress: Progress
+) -> dict[str, list[T]]:
+    results: dict[str, list[T]] = {name: [] for name in contestants}
+    turns = [*contestants] * repeats
+    for done, name in enumerate(turns):
+        on_progress(done, len(turns))
+        results[name].append(contestants[name]())
+    return results
+
+
+def per_second(work: Callable[[], int]) -> Callable[[], float]:
+    """Times work that returns how much it did."""
+
+    def timed() -> float:
+        started = time.perf_counter()
+        return work() / (time.perf_counter() - started)
+
+    return timed
+
+
+def print_ratios(title: str, unit: str, results: dict[str, list[float]], peer: str | None) -> None:
+    """Each ratio is taken within a round, since a machine's speed drifts between them."""
+    rows = []
+    for name, values in results.items():
+        ratios = [own / other for own, other in zip(values, results[peer], strict=True)] if peer else []
+        spread = f"{number(min(values))} to {number(max(values))}"
+        rows.append((name, number(median(values)), spread, f"{median(ratios):.3g}" if ratios else "-"))
+    print_table((title, unit, "range", f"over {peer or 'its peer'}"), rows)

@@ -1,0 +1,31 @@
+"""vLLM's scheduler with nothing around it: the peer of `kvrig bench sim`."""
+
+from collections.abc import Sequence
+
+from vllm.sampling_params import SamplingParams
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from cluster.protocol.config import Config
+from cluster.protocol.ids import Address
+from cluster.protocol.layout import Layout
+from cluster.protocol.workload import WorkItem
+from cluster.subjects.vllm.configure import build_scheduler
+from cluster.subjects.vllm.repeatable import block_hasher
+
+
+def run_alone(config: Config, layout: Layout, items: Sequence[WorkItem]) -> int:
+    """Schedule and update until every request ends, and return the steps. Each prompt must fit one step."""
+    scheduler = build_scheduler(config, layout, Address("colocated"), "colocated")
+    hasher = block_hasher(layout.block_size)
+    for number, item in enumerate(items):
+        sampling = SamplingParams(max_tokens=item.max_tokens)
+        scheduler.add_request(Request(str(number), list(item.prompt), sampling, None, block_hasher=hasher))
+    steps = 0
+    while scheduler.has_unfinished_requests():
+        plan = scheduler.schedule()
+        ids = list(plan.num_scheduled_tokens)
+        places = {request_id: place for place, request_id in enumerate(ids)}
+        scheduler.update_from_output(plan, ModelRunnerOutput(ids, places, [[1] for _ in ids]))
+        steps += 1
+    return steps
