@@ -47,6 +47,8 @@ class Causes:
 
     def excuse(self, request: int, symptoms: set[Symptom]) -> None:
         self._excused[request] |= symptoms
+        # A message can be so late that its worker no longer remembers whose it was.
+        self._excused[None] |= symptoms
 
     def disturbed(self, until_ns: int) -> None:
         """A worker is frozen or down. That can hurt any request that begins before it is back."""

@@ -114,6 +114,12 @@ def test_a_fault_explains_only_what_it_can_do_and_only_to_its_own_request(fault,
         assert checks(REQUEST, Received(WORKER, Fired(0, 8)), symptom, fault=fault) == [check]
 
 
+def test_a_stray_too_late_to_be_traced_needs_a_fault_that_causes_strays_on_any_request():
+    stray = Received(WORKER, Anomaly("stray", None, "a stray"))
+    assert checks(REQUEST, FIRED, stray, fault={"kind": "delay"}) == []
+    assert checks(REQUEST, FIRED, stray, fault={"kind": "abort"}) == ["completion"]
+
+
 def test_a_clients_abort_explains_an_abort():
     assert checks(REQUEST, ClientAbort(7), SYMPTOMS["abort"][1]) == []
 
