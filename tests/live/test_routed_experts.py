@@ -28,7 +28,7 @@ def run_twice(folder, model, rows, block_size):
         "workload": {"file": prompts, "max_tokens": 8, "ignore_eos": True, "passes": 2},
     }
     config, out = write(folder, "config.yaml", json.dumps(settings)), folder / "run"
-    done = kvrig("run", config, "--out", out)
+    done = kvrig("run", config, "--out", out, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     items, saved = prepare(load_config(config)).items, np.load(out / "experts.npz")
     results = read_lines(out / "requests.jsonl")
