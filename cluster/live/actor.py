@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cluster.live.host import WorkerHost
 from cluster.live.mailbox import Clock
@@ -37,6 +38,11 @@ class Crash(Struct, frozen=True):
     """The last thing that a worker's outbox holds, if an exception ended it."""
 
     cause: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Crash":
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return cls(f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno}, in {frame.name})")
 
 
 class Line:
@@ -71,13 +77,13 @@ class WorkerActor:
             equip,
         )  # the driver imports this module, and should not wait for torch
 
-        with self._depot.lend(spec) as local_spec:
-            worker, self._endpoint, on_gpu = on_passing_thread(lambda: equip(local_spec))
+        with self._depot.lend(spec.info) as info:
+            worker, self._endpoint, on_gpu = on_passing_thread(lambda: equip(replace(spec, info=info)))
         self._address = spec.address
         self._host = WorkerHost(worker, self._endpoint, self._send, self._crashed)
         self._inbox = Inbox(self._host.post)
-        info = WorkerInfo(spec.address.name, spec.role, os.getpid(), spec.seat.node.ip, _device_name(on_gpu))
-        return self._endpoint.card, info
+        about = WorkerInfo(spec.address.name, spec.role, os.getpid(), spec.seat.node.ip, _device_name(on_gpu))
+        return self._endpoint.card, about
 
     def meet(self, card: Card, actor: Any) -> str:
         """Returns the name of the transport that leads to this peer."""
@@ -109,9 +115,7 @@ class WorkerActor:
             line.send(messages)
 
     def _crashed(self, error: Exception) -> None:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{frame.filename}:{frame.lineno}, in {frame.name}"
-        self._outbox.extend([Crash(f"{type(error).__name__}: {error} ({place})")])
+        self._outbox.extend([Crash.of(error)])
 
 
 def _device_name(on_gpu: bool) -> str:

@@ -37,7 +37,7 @@ def connected(**options: Any) -> Iterator[str]:
     if ray.is_initialized():
         raise RunError("this process is already connected to Ray; call ray.shutdown() first")
     # Whatever the log settings, Ray prints a line for each call to an actor that was killed on purpose.
-    with _replaced(ray._private.worker, "print_to_stdstream", lambda *_, **__: None):
+    with _replaced(ray._private.worker, "print_to_stdstream", _ignore):
         try:
             _connect(options)
             yield ray.get_runtime_context().gcs_address
@@ -69,8 +69,13 @@ def environment(**values: str) -> Iterator[None]:
 
 
 def _connect(options: dict[str, Any]) -> None:
+    """Ray is kept from taking over SIGTERM, which it would do twice: in Python, and in C++."""
     try:
-        with environment(RAY_USAGE_STATS_ENABLED="0"):
+        with (
+            environment(RAY_USAGE_STATS_ENABLED="0"),
+            _replaced(ray._private.utils, "set_sigterm_handler", _ignore),
+            _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        ):
             ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
     except Exception as error:  # Ray raises bare `Exception` too
         what = "start Ray" if options["address"] == "local" else f"join Ray at {options['address']}"
@@ -85,6 +90,10 @@ def _replaced(module: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, before)
+
+
+def _ignore(*_: object, **__: object) -> None:
+    pass
 
 
 def _dial(address: str) -> str:

@@ -3,13 +3,11 @@
 import ctypes
 import os
 import secrets
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,13 +16,10 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from cluster.live.connection import connected, environment, loopback_only
 from cluster.live.placement import Node
+from cluster.transport.janitor import Janitor
 
 _STORE_BYTES = 256 << 20  # KV never passes through Ray's object store
 _LONGEST_TEMP_ROOT = 20  # Ray's socket paths add about 85 characters, and the limit is 103
-
-# The janitor's input closes when this process ends, even by SIGKILL. Ray's processes die with it, and
-# may write their logs for a moment more.
-_JANITOR = 'read _; sleep 2; rm -rf -- "$0"'
 
 
 def this_machine() -> Node:
@@ -61,14 +56,8 @@ def embedded_ray(gpus: int = 0, store_bytes: int = _STORE_BYTES) -> Iterator[str
 def _private_folder() -> Iterator[Path]:
     root = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="kvrig-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
-    with subprocess.Popen(
-        ["sh", "-c", _JANITOR, folder], stdin=subprocess.PIPE, start_new_session=True
-    ) as janitor:
-        try:
-            yield Path(folder)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            janitor.kill()
+    with closing(Janitor(Path(folder))) as janitor:
+        yield janitor.path
 
 
 @contextmanager

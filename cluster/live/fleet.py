@@ -13,6 +13,7 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from cluster.live.actor import ACTOR_OPTIONS, Crash, Line, WorkerActor
+from cluster.live.placement import Seat
 from cluster.live.seating import Seating, is_alive
 from cluster.live.shipping import Manifest
 from cluster.live.spec import WorkerSpec
@@ -26,6 +27,7 @@ from cluster.protocol.results import WorkerInfo
 from cluster.transport.base import Card, TransportError
 
 _DYING_S = 10  # how long a worker gets to kill itself, before Ray is asked to
+_NODE_LAG_S = 1  # a node that is shut down may end its workers just before its daemon
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Fleet:
     ) -> None:
         self.workers: dict[str, WorkerInfo] = {}
         self.transports: dict[str, str] = {}
+        self.notices: list[str] = []
         self._config = config
         self._info = info
         self._manifest = manifest
@@ -97,13 +100,23 @@ class Fleet:
             ray.kill(actor)
         self._threads.shutdown()
 
+    def _create(self, name: str) -> tuple[Seat, Any]:
+        """Ray would wait for ever to start an actor on a node that has died meanwhile."""
+        while True:
+            seat, options = self._seating.claim(name, self._closed)
+            with self._creating:
+                if self._closed.is_set():
+                    raise RunError("the run has ended")
+                actor = self._actor_class.options(**ACTOR_OPTIONS, **options).remote()
+                self._actors.append(actor)
+            started = actor.__ray_ready__.remote()
+            while is_alive(seat.node):
+                if ray.wait([started], timeout=1)[0]:
+                    return seat, actor
+            ray.kill(actor)
+
     def _launch(self, address: Address) -> _Life:
-        seat, options = self._seating.claim(address.name, self._closed)
-        with self._creating:
-            if self._closed.is_set():
-                raise RunError("the run has ended")
-            actor = self._actor_class.options(**ACTOR_OPTIONS, **options).remote()
-            self._actors.append(actor)
+        seat, actor = self._create(address.name)
         if self._manifest and ray.get(actor.lacks_model.remote(self._manifest)):
             for piece in self._manifest.pieces():
                 ray.get(actor.store_model_piece.remote(*piece))
@@ -138,24 +151,31 @@ class Fleet:
 
     def _watch(self, life: _Life) -> None:
         """Hand on what a worker says until it is dead, and then report that."""
-        address, node = life.spec.address, life.spec.seat.node
         received = 0
-        with suppress(RayActorError):
+        try:
             while not self._closed.is_set():
                 for item in ray.get(life.actor.collect.remote(received)):
                     received += 1
                     if isinstance(item, Crash):
                         self._in_background(self._kill, life, item.cause)
                     else:
-                        self._post(Received(address, item))
-        if not self._closed.is_set():
-            self._shut_out(address)
-            if is_alive(node):
-                cause = life.cause or f"its process {self.workers[address.name].pid} on {node.ip} ended"
-                self._post(WorkerLost(address, cause))
-            else:
-                self._post(WorkerLost(address, f"its node {node.ip} was lost", external=True))
-        life.reported.set()
+                        self._post(Received(life.spec.address, item))
+        except RayActorError:
+            if not self._closed.is_set():
+                self._shut_out(life.spec.address)
+                self._post(self._loss(life))
+        finally:
+            life.reported.set()
+
+    def _loss(self, life: _Life) -> WorkerLost:
+        address, node = life.spec.address, life.spec.seat.node
+        if life.cause:
+            return WorkerLost(address, life.cause)
+        self._closed.wait(_NODE_LAG_S)
+        if is_alive(node):
+            return WorkerLost(address, f"its process {self.workers[address.name].pid} on {node.ip} ended")
+        self.notices.append(f"{address} was lost with its node {node.ip}")
+        return WorkerLost(address, f"its node {node.ip} was lost", external=True)
 
     def _shut_out(self, dead: Address) -> None:
         """A worker on a node that is only cut off may live on. No peer may be told that it writes no more

@@ -21,22 +21,14 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-        self.reclaim()
+            self._previous = {
+                number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
+            }
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
-
-    def reclaim(self) -> None:
-        """Install the handlers again: Ray replaces them when it connects."""
-        for number in self._previous:
-            signal.signal(number, self._note)
-
-    def divert_next(self, action: Callable[[], None] | None) -> None:
-        """The next signal calls this and interrupts nothing. The one after it acts as usual."""
-        self._diverted = action
 
     @contextmanager
     def allowed(self) -> Iterator[None]:

@@ -60,7 +60,6 @@ def drive(experiment: Experiment, driver: Driver, address: str | None, interrupt
                 stack.enter_context(embedded_ray(machine.gpus))
             elif address:
                 stack.enter_context(joined_ray(address, code_paths(config)))
-            interrupts.reclaim()
             seating = stack.enter_context(closing(Seating(planner)))
             notices = seating.notices
             fleet = stack.enter_context(closing(Fleet(config, info, manifest, seating, driver.mailbox.post)))

@@ -1,7 +1,9 @@
 """Holds each worker's seat in a Ray placement group, which keeps it across restarts."""
 
+import socket
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -26,7 +28,13 @@ def free_nodes() -> list[Node]:
 
 
 def is_alive(node: Node) -> bool:
-    return any(other["NodeID"] == node.id and other["Alive"] for other in ray.nodes())
+    """Ray takes many seconds to declare a node dead, so its daemon is asked as well."""
+    for known in ray.nodes():
+        if known["NodeID"] == node.id and known["Alive"]:
+            with suppress(OSError):
+                socket.create_connection((node.ip, known["NodeManagerPort"]), _PATIENCE_S).close()
+                return True
+    return False
 
 
 def _amounts(free: dict[str, float]) -> tuple[float, int, int]:
@@ -64,7 +72,7 @@ class Seating:
     def _try_claim(self, name: str) -> bool:
         with self._moving:
             if not is_alive(self._seats[name].node):
-                seat = self._planner.move(name, self._seats, free_nodes())
+                seat = self._planner.move(name, self._seats, list(filter(is_alive, free_nodes())))
                 if seat is None:
                     return False
                 remove_placement_group(self._groups[name])

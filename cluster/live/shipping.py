@@ -1,19 +1,18 @@
 """Gets the code and the weights to workers that share no disk with the driver."""
 
 import importlib
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cluster.live.spec import WorkerSpec
 from cluster.model.describe import ModelInfo
 from cluster.model.files import weight_files
 from cluster.protocol.config import Config
+from cluster.transport.janitor import Janitor
 
 _PACKAGES = ("cluster", "prefill", "decode")
 _PIECE_BYTES = 32 << 20
@@ -49,29 +48,31 @@ class ModelDepot:
     """A worker's end. It reads the driver's own files if it sees them, and else keeps a copy until loaded."""
 
     def __init__(self) -> None:
-        self._folder: str | None = None
-        self._copied = False
+        self._folder: Path | None = None
+        self._cleanup = ExitStack()
 
     def lacks(self, manifest: Manifest) -> bool:
-        files = {Path(manifest.folder, name): stamp for name, stamp in manifest.stamps.items()}
-        self._copied = not all(file.is_file() and _stamp(file) == stamp for file, stamp in files.items())
-        self._folder = tempfile.mkdtemp(prefix="kvrig-model-") if self._copied else manifest.folder
-        return self._copied
+        self._folder = folder = Path(manifest.folder)
+        if all(
+            (folder / name).is_file() and _stamp(folder / name) == stamp
+            for name, stamp in manifest.stamps.items()
+        ):
+            return False
+        self._folder = Path(tempfile.mkdtemp(prefix="kvrig-model-"))
+        self._cleanup.enter_context(closing(Janitor(self._folder)))
+        return True
 
     def store(self, name: str, offset: int, piece: bytes) -> None:
         assert self._folder
-        with Path(self._folder, name).open("r+b" if offset else "wb") as file:
+        with (self._folder / name).open("r+b" if offset else "wb") as file:
             file.seek(offset)
             file.write(piece)
 
     @contextmanager
-    def lend(self, spec: WorkerSpec) -> Iterator[WorkerSpec]:
-        """The spec, pointed at this worker's copy of the weights."""
-        try:
-            yield replace(spec, info=replace(spec.info, source=self._folder or spec.info.source))
-        finally:
-            if self._copied and self._folder:
-                shutil.rmtree(self._folder)
+    def lend(self, info: ModelInfo) -> Iterator[ModelInfo]:
+        """The model, with this worker's copy as its source."""
+        with self._cleanup:
+            yield replace(info, source=str(self._folder or info.source))
 
 
 def _stamp(file: Path) -> tuple[int, int]:

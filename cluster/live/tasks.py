@@ -22,7 +22,6 @@ def map_on_cluster(
     """Yields results as they come. The code that `configs` name goes to the nodes; their files do not."""
     paths = sorted({path for config in configs for path in code_paths(config)})
     with Interrupts() as interrupts, joined_ray(address, paths):
-        interrupts.reclaim()
         if not ray.cluster_resources().get("CPU"):
             raise RunError(f"each trial needs one CPU, but the Ray cluster at {address} has none")
         remote = ray.remote(function).options(num_cpus=1)

@@ -1,6 +1,7 @@
 """GPU to GPU on one host: each worker opens its peer's pool through CUDA IPC."""
 
 import os
+from pathlib import Path
 
 import msgspec
 import torch
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from cluster.protocol.ids import Address
 from cluster.transport.base import Identity, Link, TransportError, host_key
+from cluster.transport.janitor import Janitor
 from cluster.transport.mapped import MappedLink
 from cluster.transport.pool import Pool
 
@@ -27,7 +29,10 @@ class CudaTransport:
             _, *storage = pool.pages.untyped_storage()._share_cuda_()
         except RuntimeError as error:
             raise TransportError(f"CUDA IPC is not available: {error}") from error
-        self.offer = msgspec.msgpack.encode(_Offer(host_key(), os.getpid(), tuple(storage)))
+        offer = _Offer(host_key(), os.getpid(), tuple(storage))
+        # torch counts the handle's users in a named file, and removes it only on a clean exit.
+        self._janitor = Janitor(Path("/dev/shm", offer.storage[3].decode().lstrip("/")))
+        self.offer = msgspec.msgpack.encode(offer)
 
     def connect(self, peer: Address, offer: bytes) -> Link:
         theirs = msgspec.msgpack.decode(offer, type=_Offer)
@@ -47,4 +52,4 @@ class CudaTransport:
         """On one host, a peer that was declared dead is dead."""
 
     def close(self) -> None:
-        """A mapping ends with its link."""
+        self._janitor.close()

@@ -22,6 +22,7 @@ class Listener:
     def __init__(self, pool: Pool, me: Identity) -> None:
         self._pool = pool
         self._me = me
+        self._closed = threading.Event()
         self._lock = threading.Lock()
         self._served: dict[bytes, tuple[Wire, threading.Thread]] = {}
         self._shut_out: set[bytes] = set()
@@ -37,6 +38,7 @@ class Listener:
             self._drop(name)
 
     def close(self) -> None:
+        self._closed.set()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # on Linux, closing alone does not wake `accept`
         self._socket.close()
@@ -51,11 +53,13 @@ class Listener:
             thread.join()
 
     def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
-                with suppress(ConnectionAbortedError):  # the caller left while it was queued
-                    connection, _ = self._socket.accept()
-                    threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+        while not self._closed.is_set():
+            try:
+                connection, _ = self._socket.accept()
+            except OSError:  # closed, or out of file descriptors for now
+                self._closed.wait(0.1)
+            else:
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
         with closing(connection), suppress(OSError):
