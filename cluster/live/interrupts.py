@@ -30,6 +30,10 @@ class Interrupts:
         for number, handler in self._previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
+    def divert_next(self, action: Callable[[], None] | None) -> None:
+        """The next signal calls this and interrupts nothing. The one after it acts as usual."""
+        self._diverted = action
+
     @contextmanager
     def allowed(self) -> Iterator[None]:
         self._allowed = True
