@@ -171,6 +171,10 @@ class Station:
     def finishes(self, attempt):
         return [output.finish for output in self.outputs(attempt) if output.finish]
 
+    def marks(self):
+        """The rare branches that it has taken."""
+        return {name.removeprefix("mark.") for name in self.node.counters if name.startswith("mark.")}
+
     def holdings(self):
         return {name: count for name, count in self.node.holdings().items() if count}
 

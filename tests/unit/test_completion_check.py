@@ -25,6 +25,7 @@ def test_a_load_takes_effect_at_most_once(begun):
     assert found(begun, LoadEnded(LOAD), LoadEnded(TransferId(ME, 2))) == []
     (violation,) = found(begun, LoadEnded(LOAD), LoadEnded(LOAD))
     assert (violation.check, violation.request) == ("completion", 7)
+    assert violation.message == "load me/1 took effect twice"
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,7 @@ def test_a_lease_that_was_consumed_is_confirmed_to_no_other_load(consumed):
     assert found(granted(), *consumed, *confirmation(2, False)) == []
     (violation,) = found(granted(), *consumed, *confirmation(2, True))
     assert (violation.check, violation.request) == ("completion", 7)
+    assert violation.message == "lease me/50 is confirmed to load peer/2 after it was already consumed"
 
 
 def test_a_lease_may_be_confirmed_again_to_the_load_that_consumed_it():
@@ -52,4 +54,6 @@ def test_a_lease_may_be_confirmed_again_to_the_load_that_consumed_it():
     ],
 )
 def test_strays_and_expiries_are_traced_to_their_request_for_the_driver_to_judge(history, kind, request_id):
-    assert [(anomaly.kind, anomaly.request) for anomaly in found(*history)] == [(kind, request_id)]
+    (anomaly,) = found(*history)
+    assert (anomaly.kind, anomaly.request) == (kind, request_id)
+    assert "me/" in anomaly.message

@@ -142,7 +142,7 @@ def test_a_request_aborted_in_mid_load_keeps_its_blocks_until_the_load_stops(ord
     held = len(blocks_of(pair.decode.submit(attempt, handoff=handoff)))
     pair.decode.step()  # any zeroing is over, so only the load holds the blocks
     pair.decode.tell(Abort(1))
-    assert pair.decode.finishes(1) == ["abort"]
+    assert (pair.decode.finishes(1), pair.decode.marks()) == (["abort"], {"ended_while_loading"})
     for completion in order:
         if completion == "receive":
             assert pair.decode.holdings() == {"blocks": held, "hand-offs": 1}
@@ -201,10 +201,24 @@ def test_a_completion_is_asked_for_on_every_tick_until_it_comes(source):
     assert pair.tokens(1) == reference(PROMPT, 4)
 
 
-def test_a_transfer_and_the_bytes_it_moved_are_counted_once():
+def test_each_transfer_and_the_bytes_it_moved_are_counted_once():
     pair = Pair()
-    pair.pull(1, text(16))
-    done = pair.decode.copy(3)
-    pair.decode.give(done, done)
-    counters = pair.decode.node.counters
-    assert (counters["transfers.count"], counters["transfers.bytes"]) == (1, 3 * PAGE_BYTES)
+    for number, pages in ((1, 3), (2, 1)):
+        pair.pull(number, text(16, first=number))
+        done = pair.decode.copy(pages)
+        pair.decode.give(done, done, done)
+    pair.talk()
+    counted = [pair.decode.node.counters[f"transfers.{name}"] for name in ("count", "bytes", "failed")]
+    assert counted == [2, 4 * PAGE_BYTES, 2]
+
+
+def test_the_checker_hears_of_every_load_that_takes_effect():
+    pair = Pair()
+    pair.pull(1, PROMPT)
+    loads, load = pair.decode.node.loads, pair.decode.node.loads.active[1]
+    pair.decode.tell(Abort(1))
+    pair.decode.run()
+    loads.active[1] = load  # as an engine would that had not forgotten it
+    loads.end(load)
+    with pytest.raises(AssertionError, match="took effect twice"):
+        pair.decode.give()

@@ -49,7 +49,24 @@ def test_one_group_keeps_the_whole_blocks_that_arrived_and_zeroes_the_rest(lengt
     assert pair.decode.zeroed() == sorted(table[kept // 4 : 6])
     first = pair.decode.chunks(1)[0]
     assert (first.start, first.tables) == (kept, (table,))
+    assert pair.decode.marks() == {"failed_load_keeps_prefix"}
     check_recovered(pair, text(length))
+
+
+def test_a_retry_keeps_no_more_than_was_handed_off_though_it_knows_more_tokens():
+    pair = Pair()
+    _, handoff = pair.lease(1, PROMPT)
+    pair.decode.submit(request(1, PROMPT, output=tuple(reference(PROMPT, 3))), handoff=handoff)
+    fail_after(pair, 6)
+    assert pair.decode.chunks(1)[0].start == 20
+
+
+def test_a_failed_load_of_every_known_token_leaves_one_to_run():
+    pair = Pair(transfer__mode="push")
+    pair.push(1, text(24))
+    loads = pair.decode.node.loads
+    loads.end(loads.active[1], "no first token came", arrived=6)
+    assert loads.node.scheduler.live[1].computed == 20
 
 
 def test_blocks_read_under_a_lease_that_did_not_hold_are_not_kept():
@@ -63,7 +80,7 @@ def test_blocks_read_under_a_lease_that_did_not_hold_are_not_kept():
     check_recovered(pair)
 
 
-@pytest.mark.parametrize(("length", "start"), [(9, 4), (22, 0)], ids=["from its start", "past its start"])
+@pytest.mark.parametrize(("length", "start"), [(9, 4), (12, 4), (13, 0), (22, 0)])
 def test_a_lone_window_keeps_what_arrived_only_if_that_is_a_prefix(length, start):
     pair = Pair((WINDOW,))
     pair.pull(1, text(length))
@@ -80,6 +97,7 @@ def test_several_groups_or_a_private_one_free_everything_and_start_again(groups)
     assert pair.decode.chunks(1)[0].start == 0
     assert pair.decode.zeroed() == sorted(block for table in seq.tables for block in table)
     assert pair.decode.node.blocks_in_use == len(pair.decode.zeroed())
+    assert "failed_load_starts_again" in pair.decode.marks()
     check_recovered(pair)
 
 
@@ -92,6 +110,7 @@ def test_policy_fail_ends_the_request_with_an_error_and_caches_nothing(groups):
     assert (output.finish, output.error) == ("error", "its load failed: the copy stopped part-way")
     assert not pair.decode.node.kv.pool.cached
     assert not pair.decode.copies
+    assert pair.decode.marks() == {"failed_load_ends_request"}
     pair.run()
     check_cache_is_sound(pair)
     assert pair.decode.chunks(9)[0].start == 0

@@ -2,7 +2,8 @@
 
 import pytest
 
-from cluster.protocol.commands import Copy
+from cluster.engine.sequence import State
+from cluster.protocol.commands import Copy, Send
 from cluster.protocol.ids import Address, TransferId
 from cluster.protocol.messages import Abort, Anomaly, Fail, Heartbeat, PeerDied, Release, Released
 from tests.support.stations import HYBRID, LEASE_TICKS, Pair, Station, reference, request, text
@@ -33,16 +34,19 @@ def error_of(pair):
 
 def test_a_hand_off_holds_the_prompts_blocks_until_the_read_is_confirmed():
     pair = Pair()
+    pair.prefill.now_ns = 900
     attempt, handoff = pair.lease(1, PROMPT)
-    assert (pair.prefill.finishes(1), handoff.request, handoff.tokens) == (["handoff"], 1, 10)
-    pair.decode.submit(attempt, handoff=handoff)
-    assert pair.decode.copies[0].source_blocks == handoff.tables[0]
+    assert pair.prefill.finishes(1) == ["handoff"]
+    assert (handoff.request, handoff.tokens, handoff.granted_ns, handoff.experts) == (1, 10, 900, b"")
+    seq = pair.decode.submit(attempt, handoff=handoff)
+    assert (pair.decode.copies[0].request, pair.decode.copies[0].source_blocks) == (1, handoff.tables[0])
     pair.decode.run()
     assert pair.prefill.holdings() == LEASED
     assert pair.decode.holdings() == {"blocks": 3, "requests": 1, "hand-offs": 1}
     assert not pair.decode.chunks(1)
     pair.talk()
     assert not pair.prefill.holdings()
+    assert seq.state is State.RUNNING
     pair.run()
     assert (pair.decode.chunks(1)[0].start, pair.tokens(1)) == (10, reference(PROMPT, 4))
     assert not pair.prefill.sent(Anomaly) + pair.decode.sent(Anomaly)
@@ -90,7 +94,7 @@ def test_a_lease_runs_out_after_its_whole_time_without_a_heartbeat():
     pair.prefill.tick(LEASE_TICKS)
     assert pair.prefill.holdings() == LEASED
     pair.prefill.tick()
-    assert not pair.prefill.holdings()
+    assert (pair.prefill.holdings(), pair.prefill.marks()) == ({}, {"lease_expired"})
     assert pair.prefill.sent(Anomaly) == [
         Anomaly("expiry", 1, f"lease {handoff.lease} came back only by timing out")
     ]
@@ -126,6 +130,25 @@ def test_heartbeats_keep_a_lease_for_as_long_as_it_is_needed(stage):
     assert not pair.prefill.node.has_timers
 
 
+def test_heartbeats_are_evenly_spaced_and_at_least_six_a_lease():
+    pair = queued_pair(transfer__lease_s=4)  # 20 ticks
+    beats = []
+    for _ in range(7):
+        pair.decode.commands.clear()
+        pair.decode.tick()
+        beats.append(len(pair.decode.sent(Heartbeat)))
+    assert beats == [0, 0, 1, 0, 0, 1, 0]
+
+
+def test_a_refused_confirmation_is_a_failed_load():
+    pair = Pair(transfer__on_failure="fail")
+    pair.pull(1, PROMPT)
+    pair.prefill.tell(Abort(1))
+    pair.run()
+    assert error_of(pair) == "its load failed: its lease no longer held"
+    assert pair.prefill.marks() == {"lease_revoked"}
+
+
 def test_a_read_after_expiry_gets_another_requests_kv_and_is_thrown_away():
     pair = Pair(engine__blocks=4)
     pair.pull(1, PROMPT)
@@ -156,6 +179,7 @@ def test_silence_is_a_failed_load():
     assert not pair.decode.finishes(1)
     pair.decode.tick()
     assert error_of(pair) == "its load failed: its lease was never confirmed"
+    assert "confirmation_timed_out" in pair.decode.marks()
     assert not pair.decode.holdings()
 
 
@@ -167,6 +191,7 @@ def test_an_unanswered_confirmation_is_asked_again_as_a_resend():
     assert len(pair.decode.sent(Release)) == 1
     pair.decode.tick(2)
     _, *again = pair.decode.sent(Release)
+    assert {send.to for send in pair.decode.issued(Send)} == {pair.prefill.me}
     assert [release.resend for release in again] == [True, True]
     for release in again:  # the first was lost
         pair.prefill.tell(release, pair.decode.me)
@@ -182,7 +207,7 @@ def test_a_whole_local_hit_releases_the_lease_and_loads_nothing():
     pair.talk()
     assert not pair.decode.issued(Copy)
     assert not pair.prefill.holdings()
-    assert pair.decode.chunks(1)[0].start == 8
+    assert (pair.decode.chunks(1)[0].start, pair.decode.marks()) == (8, {"lease_released_unread"})
 
 
 def test_a_retry_whose_local_hit_is_past_the_hand_off_loads_nothing():
@@ -227,8 +252,8 @@ def test_a_load_fails_once_its_holder_is_dead_and_its_copy_has_stopped(stage):
     pair.pull(1, PROMPT)
     if stage == "confirming":
         pair.decode.run()
-    for _ in range(2):
-        pair.decode.tell(PeerDied(Address("prefill-0")))
+    for peer in ("prefill-0", "prefill-1"):
+        pair.decode.tell(PeerDied(Address(peer)))
     assert bool(pair.decode.finishes(1)) == (stage == "confirming")
     pair.decode.run()
     assert (error_of(pair), pair.decode.holdings()) == ("its load failed: prefill-0 died", {})

@@ -178,14 +178,15 @@ def test_a_hand_off_of_any_length_exempts_just_the_blocks_that_hold_its_position
 def test_zeroed_and_exempt_blocks_are_counted_by_group():
     pair = Pair(HYBRID)
     pair.pull(2, PROMPT)
+    pair.pull(3, text(24, first=100))
     assert {name: count for name, count in pair.decode.node.counters.items() if "zeroing" in name} == {
-        "zeroing.full.exempt": 6,
-        "zeroing.window.exempt": 3,
-        "zeroing.private_window.exempt": 4,
-        "zeroing.ring.exempt": 2,
-        "zeroing.full.zeroed": 1,
-        "zeroing.window.zeroed": 1,
-        "zeroing.private_window.zeroed": 1,
+        "zeroing.full.exempt": 12,
+        "zeroing.window.exempt": 6,
+        "zeroing.private_window.exempt": 8,
+        "zeroing.ring.exempt": 4,
+        "zeroing.full.zeroed": 2,
+        "zeroing.window.zeroed": 2,
+        "zeroing.private_window.zeroed": 2,
     }
     assert pair.decode.issued(Zero)[0].owners == ((2, 0), (2, 1), (2, 2))
 
