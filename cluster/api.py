@@ -29,7 +29,18 @@ from cluster.sim.hunt import hunt as search
 from cluster.sim.trial import with_inline_requests
 from cluster.sweep.runner import run_sweep
 
-__all__ = ["InputError", "Outcome", "RunError", "bugs", "hunt", "report", "run", "serve", "sweep"]
+__all__ = [
+    "InputError",
+    "Outcome",
+    "RunError",
+    "bugs",
+    "calibrate",
+    "hunt",
+    "report",
+    "run",
+    "serve",
+    "sweep",
+]
 
 _DEFAULT_SCENARIOS = 2000
 
@@ -61,7 +72,7 @@ def run(
     experiment = prepare(load_config(config, overrides))
     if address and experiment.config.runtime == "sim":
         raise InputError("--address names a Ray cluster, but the config has `runtime: sim`")
-    return _recorded(experiment, config, out, lambda: launch(experiment, address, on_progress))
+    return _recorded(experiment, config, out, lambda _: launch(experiment, address, on_progress))
 
 
 def serve(
@@ -85,17 +96,35 @@ def serve(
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise InputError("--api-key must be printable ASCII with no spaces, and not empty")
     with closing(Server(experiment, host, port, api_key, max_requests, on_status)) as server:
-        return _recorded(experiment, config, out, lambda: server.run(address))
+        return _recorded(experiment, config, out, lambda _: server.run(address))
+
+
+def calibrate(
+    config: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path | None = None,
+    address: str | None = None,
+    on_progress: Progress | None = None,
+) -> Outcome:
+    """`kvrig calibrate`. If the outcome is `ok`, its folder holds `profile.yaml`."""
+    from cluster.calibrate.machine import Calibration  # imports Ray, which the simulator does without
+
+    loaded = load_config(config, [*overrides, "cost=null"])  # it may name the profile that is yet to be made
+    healthy = replace(loaded, runtime="ray", subject="builtin", faults=(), bugs=())
+    experiment = replace(prepare(healthy, serving=True), notices=())
+    calibration = Calibration(experiment)
+    return _recorded(experiment, config, out, lambda folder: calibration.run(folder, address, on_progress))
 
 
 def _recorded(
-    experiment: Experiment, config: str | Path, out: str | Path | None, work: Callable[[], RunResult]
+    experiment: Experiment, config: str | Path, out: str | Path | None, work: Callable[[Path], RunResult]
 ) -> Outcome:
     """Do the work, and write its run folder however it ends."""
     folder = new_run_folder(None if out is None else Path(out), str(config))
     started = time.monotonic()
     try:
-        result = work()
+        result = work(folder)
     except (Exception, KeyboardInterrupt) as error:
         cause = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or repr(error)
         nothing = RunResult(records=[], violations=[], faults=[], counters=Counter(), stopped=cause)

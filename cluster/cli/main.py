@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cluster.cli import bench, bugs, hunt, report, run, serve, sweep
+from cluster.cli import bench, bugs, calibrate, hunt, report, run, serve, sweep
 from cluster.protocol.errors import InputError, RunError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command()(run.run)
 app.command()(hunt.hunt)
 app.command()(bugs.bugs)
 app.command()(sweep.sweep)
+app.command()(calibrate.calibrate)
 app.command()(report.report)
 app.command()(serve.serve)
 app.add_typer(bench.app, name="bench")

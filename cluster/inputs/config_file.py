@@ -9,8 +9,10 @@ from typing import Any
 import msgspec
 
 from cluster.inputs.overrides import set_key
+from cluster.inputs.profiles import with_profile_values
 from cluster.inputs.rules import check_rules
 from cluster.inputs.schema import BadKey, dotted, split_key, to_config
+from cluster.inputs.shipped import configs_folder
 from cluster.inputs.text import read_text, shown
 from cluster.inputs.yaml_text import MAX_DEPTH, Document, KeyPath, dump_yaml
 from cluster.protocol.config import Config
@@ -20,12 +22,6 @@ MAX_CONFIG_BYTES = 4 << 20
 
 _FILES = ("workload.file", "workload.shots.file")
 _NAMES_OR_PATHS = ("model", "cost.profile")
-
-
-def configs_folder() -> Path:
-    """A wheel carries it inside the package; a checkout has it at the top."""
-    package = Path(__file__).parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -60,7 +56,8 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     """A validated copy in which each dotted key has a new value."""
     data = _plain(config)
     try:
-        for key, value in values.items():
+        # A profile goes first, or it would undo a value for the link.
+        for key, value in sorted(values.items(), key=lambda pair: pair[0] != "cost.profile"):
             set_key(data, _key_path(key), _plain(value))
         return _validated(data)
     except BadKey as error:
@@ -126,6 +123,8 @@ def _validated(data: dict[str, Any]) -> Config:
     workload = data.setdefault("workload", {})
     if isinstance(workload, dict) and not workload.keys() & {"file", "synthetic", "requests"}:
         workload["synthetic"] = {}
+    if isinstance(cost := data.get("cost"), dict) and "profile" in cost:
+        data["cost"] = with_profile_values(cost)
     config = to_config(data)
     check_rules(config)
     return config

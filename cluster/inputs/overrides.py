@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cluster.inputs.profiles import read_profile
 from cluster.inputs.schema import BadKey, dotted
 from cluster.inputs.yaml_text import KeyPath
 
@@ -24,6 +25,9 @@ def set_key(data: dict[str, Any], path: KeyPath, value: Any) -> None:
         path = ("workload", "synthetic", "rate")
     if path == ("workload", "synthetic", "rate") and isinstance(data.get("workload"), dict):
         data["workload"].pop("rate", None)  # the same setting, by its other name
+    if path == ("cost", "profile") and value is not None and isinstance(data.get("cost"), dict):
+        for key in read_profile(value):
+            data["cost"].pop(key, None)
     if path[0] == "sweep" and len(path) > 1:
         path = ("sweep", dotted(path[1:]))
     sets_something = value is not None and not (path[0] == "workers" and value == 0)

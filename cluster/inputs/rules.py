@@ -1,7 +1,10 @@
 """The rules that tie one config key to another."""
 
+from itertools import pairwise
+
 from cluster.inputs.schema import BadKey
 from cluster.protocol.config import Config, Workers
+from cluster.protocol.cost import Cost
 from cluster.protocol.faults import TARGETS, WORKER_KINDS, Fault, points
 from cluster.protocol.layout import Group
 from cluster.protocol.tags import MAX_POSITIONS
@@ -11,6 +14,7 @@ from cluster.protocol.workload import MAX_REQUESTS, Workload
 def check_rules(config: Config) -> None:
     _check_workers(config.workers)
     _check_workload(config.workload)
+    check_cost(config.cost)
     if config.groups is not None:
         _check_groups(config.groups)
     for index, fault in enumerate(config.faults):
@@ -22,6 +26,12 @@ def check_rules(config: Config) -> None:
     for key, values in (config.sweep or {}).items():
         if not values:
             raise BadKey(("sweep", key), "needs at least one value")
+
+
+def check_cost(cost: Cost) -> None:
+    for index, (before, point) in enumerate(pairwise(cost.curve), 1):
+        if point.tokens <= before.tokens:
+            raise BadKey(("cost", "curve", index, "tokens"), f"must be above the {before.tokens} before it")
 
 
 def _check_workers(workers: Workers) -> None:

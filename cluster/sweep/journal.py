@@ -69,7 +69,8 @@ def _fingerprint(config: Config, points: Sequence[Point]) -> str:
     digest = hashlib.sha256(dump_config(config).encode())
     paths = set()
     for _, point in points:
-        paths |= {point.workload.file, point.workload.shots and point.workload.shots.file, point.cost.profile}
+        paths |= {point.workload.file, point.workload.shots and point.workload.shots.file}
+        digest.update(msgspec.json.encode(point.cost))  # a swept profile may have been edited
     for path in sorted(path for path in paths if path and os.path.isfile(path)):
         with open(path, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -4,9 +4,9 @@ model: tiny-dense
 checks: false
 engine: {blocks: 8192, max_batched_tokens: 2048, max_seqs: 128}
 workload:
-  synthetic: {requests: 400, prompt_tokens: [512, 1536], output_tokens: [32, 96], rate: 8}
+  synthetic: {requests: 600, prompt_tokens: [512, 1536], output_tokens: [16, 48], rate: 8}
 slo: {ttft_ms: 600, tpot_ms: 40, attainment: 0.9}
 repeats: 3
 sweep:
-  workers: [{colocated: 4}, {prefill: 3, decode: 1}]
-  slo.tpot_ms: [30, 50, 100]
+  workers: [{colocated: 4}, {prefill: 2, decode: 2}]
+  slo.tpot_ms: [30, 100]
