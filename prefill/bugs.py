@@ -10,7 +10,7 @@ from prefill.push import Push, PushWriter
 class ReplayedHandoff(Leases, Bug):
     """Confirms any lease that it once granted, even one that was already consumed."""
 
-    name, check, source = "replayed-handoff", "completion", "vllm#52234"
+    name, check, source = "replayed-handoff", "completion", "a comment on vllm#52234"
 
     def confirms(self, lease_id: TransferId) -> bool:
         return lease_id.issuer == self.out.me

@@ -63,7 +63,7 @@ class Hunt:
 
 
 def cause_of(violation: Violation) -> str:
-    """The violation without what differs from one scenario to the next. A crash keeps its place in the code."""
+    """The violation less what differs between scenarios. A crash keeps its place in the code."""
     text = re.sub(r"\b(prefill|decode|colocated)-\d+(#\d+)?(/\d+)?", "WORKER", violation.message)
     text = re.sub(r"\b(full|private_window|window|ring) ", "", text)
     text = re.sub(r" and \d+ more| \(WORKER holds .*", "", text)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,8 +29,22 @@ class Machine:
         self.tiers = {"pool": device.pages, "host": poisoned(simulation.layout)}
         self.worker = Worker(simulation.config, simulation.layout, me, role, device)
         self._free_ns: dict[Lane, int] = {"compute": 0, "transfer": 0}
+        self._turn_ns = round(simulation.config.cost.turn_ms * 1e6)
+        self._mailbox: list[Event] = []
 
     def receive(self, *events: Event) -> None:
+        if not self._turn_ns:
+            self._turn(events)
+            return
+        if not self._mailbox:
+            self._clock.at(self._clock.now_ns + self._turn_ns, self._empty_mailbox)
+        self._mailbox += events
+
+    def _empty_mailbox(self) -> None:
+        events, self._mailbox = self._mailbox, []
+        self._turn(events)
+
+    def _turn(self, events: Sequence[Event]) -> None:
         if not self.alive:
             return
         commands = self._guard(self.worker.handle, self._clock.now_ns, *events) or []

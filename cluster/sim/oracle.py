@@ -52,7 +52,7 @@ def check_record(record: RequestRecord, item: WorkItem, layout: Layout) -> Viola
         (n for n, row in enumerate(rows) if record.experts[n * size : (n + 1) * size] != row), len(rows)
     )
     message = (
-        f"request {record.request} has wrong or missing routed experts at position {item.experts_from + wrong} "
+        f"request {record.request} has wrong or missing experts at position {item.experts_from + wrong} "
         f"({len(record.experts) // size} rows came, {len(rows)} are due)"
     )
     return Violation("experts", message, record.request, position=item.experts_from + wrong)

@@ -104,6 +104,7 @@ def _timing(config: Config, layout: Layout, rng: Random) -> Config:
         decode_ms=(rng.choice([1, 4, 20]), 0, 0),
         link_gbps=float(f"{layout.page_bytes * 8 / page_ms / 1e6:.1g}"),
         latency_ms=rng.choice([0.1, 0.1, 1, 5]),
+        turn_ms=rng.choice([0, 0, 2, 10]),
     )
     return replace(config, cost=cost, transfer=replace(config.transfer, lease_s=_LEASE_S))
 
