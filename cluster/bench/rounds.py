@@ -1,7 +1,7 @@
 """Runs contestants in turn, round after round, and compares them within each round."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import median
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ Progress = Callable[[int, int], None]
 
 
 def interleave(
-    contestants: dict[str, Callable[[], T]], repeats: int, on_progress: Progress
+    contestants: Mapping[str, Callable[[], T]], repeats: int, on_progress: Progress
 ) -> dict[str, list[T]]:
     results: dict[str, list[T]] = {name: [] for name in contestants}
     turns = [*contestants] * repeats

@@ -39,7 +39,7 @@ def steps(repeats: int, on_progress: Progress) -> None:
             f"kvrig, checks {name}": per_second(partial(_steps, prepare(replace(config, checks=checks))))
             for name, checks in (("off", False), ("on", True))
         }
-        if peer := importlib.util.find_spec("vllm") and _VLLM:
+        if peer := _VLLM if importlib.util.find_spec("vllm") else None:
             contestants[_VLLM] = per_second(_vllm_steps(config))
         print_ratios(f"{running} running", "steps/s", interleave(contestants, repeats, on_progress), peer)
     if not peer:
@@ -72,12 +72,16 @@ def scale(requests: int, repeats: int, on_progress: Progress) -> None:
 
 def checked_run(experiment: Experiment) -> RunResult:
     result = launch(experiment)
+    raise_unless_clean(result)
+    return result
+
+
+def raise_unless_clean(result: RunResult) -> None:
     if result.stopped == "interrupted":
         raise KeyboardInterrupt
     if result.violations or result.stopped:
         problem = result.violations[0].message if result.violations else result.stopped
         raise RunError(f"the measured run went wrong: {problem}")
-    return result
 
 
 def _steps(experiment: Experiment) -> int:

@@ -93,3 +93,12 @@ def scale(requests: Annotated[int, typer.Option(min=1)] = 6400, repeats: Repeats
 
     with progress_bar("runs") as on_progress:
         simulator.scale(requests, repeats, on_progress)
+
+
+@app.command()
+def prediction(model: Model = SMALL_MODEL, repeats: Repeats = 3) -> None:
+    """Live median TTFT and TPOT on three workloads, beside the simulator's after a calibration."""
+    from cluster.bench.prediction import prediction
+
+    with progress_bar("runs") as on_progress:
+        prediction(model, repeats, on_progress)

@@ -1,9 +1,11 @@
 """What a pure node asks its runtime to do. Operations on one lane run in the order they were issued."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from cluster.protocol.cost import Work
 from cluster.protocol.ids import Address, Memory, TransferId
 from cluster.protocol.layout import Table
 from cluster.protocol.messages import Message, Request
@@ -46,6 +48,19 @@ class Chunk(Struct, frozen=True, gc=False):
     def rejected(self, sampled: int) -> int:
         """How many of its drafts failed, given how many tokens it gave."""
         return self.drafts + 1 - sampled if self.drafts else 0
+
+
+def work_of(chunks: Sequence[Chunk]) -> Work:
+    prompt_tokens = squares = context = batch = 0
+    for chunk in chunks:
+        start, count = chunk.start, len(chunk.tokens)
+        if count - chunk.drafts == 1 and start >= len(chunk.request.prompt):
+            context += start
+            batch += count
+        else:
+            prompt_tokens += count
+            squares += (start + count) ** 2 - start**2
+    return Work(prompt_tokens, squares, context, batch)
 
 
 class Forward(Command, frozen=True):

@@ -1,17 +1,38 @@
-"""The `cost` section of a config: how long things take in the simulator."""
+"""The `cost` section of a config, and what a step's cost depends on."""
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
-from cluster.protocol.workload import Section
+from cluster.protocol.workload import Count, Section
 
 Coefficient = Annotated[float, Meta(ge=0)]
 
 
+class Point(Section, frozen=True, kw_only=True):
+    tokens: Count
+    ms: Coefficient
+
+
 class Cost(Section, frozen=True, kw_only=True):
-    profile: str | None = None
+    profile: str | None = None  # loading a config replaces it by the values that it holds
     prefill_ms: tuple[Coefficient, Coefficient, Coefficient] = (18, 0.1, 0)
     decode_ms: tuple[Coefficient, Coefficient, Coefficient] = (20, 0.0006, 0.04)
+    curve: tuple[Point, ...] = ()  # added to a step, by its tokens of either kind
+    kv_bytes_per_token: Annotated[int, Meta(ge=1, le=1 << 40)] | None = None  # unset: the model's own
     link_gbps: Annotated[float, Meta(gt=0)] = 200
     latency_ms: Coefficient = 0.1
+    turn_ms: Annotated[float, Meta(ge=0, le=10)] = 0  # a worker's events wait this long, and come together
+
+
+class Work(Struct, frozen=True, array_like=True, gc=False):
+    """One step, as the sums that the coefficients multiply."""
+
+    prompt_tokens: int = 0
+    squares: int = 0  # each chunk's share of its prompt's square, so that chunks add up
+    context: int = 0  # of the decoding requests
+    batch: int = 0  # their tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.batch

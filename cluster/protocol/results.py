@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from cluster.protocol.config import Config
+from cluster.protocol.cost import Work
 from cluster.protocol.ids import Role
 
 Check = Literal[
@@ -79,6 +80,7 @@ class Span(Struct, frozen=True, array_like=True):
     size: int  # tokens of a forward pass, blocks otherwise
     blocks_in_use: int  # of the worker's pool, when it ended
     peer: str | None = None  # the other end of a copy between workers
+    work: Work | None = None  # of a forward pass
 
 
 class RunResult(Struct, kw_only=True):

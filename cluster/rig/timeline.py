@@ -1,6 +1,6 @@
 """Counts a worker's memory operations, and keeps the first of them for the timeline."""
 
-from cluster.protocol.commands import Copy, Forward, Zero
+from cluster.protocol.commands import Copy, Forward, Zero, work_of
 from cluster.protocol.events import ComputeDone, CopyDone
 from cluster.protocol.ids import Address, Memory
 from cluster.protocol.results import Span
@@ -27,9 +27,10 @@ class Timeline:
         if self._room <= 0:
             return op
         self._room -= 1
-        peer = None
+        peer = work = None
         if isinstance(op, Forward):
             name, requests = "forward", tuple([chunk.request.id for chunk in op.chunks])
+            work = work_of(op.chunks)
         elif isinstance(op, Zero):
             name, requests, size = "zero", tuple({request: None for request, _ in op.owners}), len(op.blocks)
         else:
@@ -49,6 +50,7 @@ class Timeline:
                 size,
                 blocks_in_use,
                 peer,
+                work,
             )
         )
         return op

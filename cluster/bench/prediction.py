@@ -1,0 +1,57 @@
+"""How well a calibrated simulator predicts live latency, on workloads that the fit never saw."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from msgspec.structs import replace
+
+from cluster.bench.rounds import Progress, interleave
+from cluster.bench.simulator import checked_run, raise_unless_clean
+from cluster.calibrate.machine import Calibration
+from cluster.inputs.config_file import with_values
+from cluster.protocol.config import Config
+from cluster.protocol.workload import Synthetic, Workload
+from cluster.report.facts import number
+from cluster.report.metrics import run_metrics
+from cluster.report.terminal import print_table, say
+from cluster.rig.experiment import prepare
+
+_METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
+_WORKLOADS = {
+    "chat, Poisson arrivals": Workload(
+        synthetic=Synthetic(requests=20, prompt_tokens=(40, 200), output_tokens=(16, 48), rate=1)
+    ),
+    "documents, one at a time": Workload(
+        synthetic=Synthetic(requests=7, prompt_tokens=(600, 1200), output_tokens=(8, 24)), concurrency=1
+    ),
+    "shared prefix, six at a time": Workload(
+        synthetic=Synthetic(requests=24, prefix_tokens=320, prompt_tokens=(24, 96), output_tokens=(40, 80)),
+        concurrency=6,
+    ),
+}
+
+
+def prediction(model: str, repeats: int, on_progress: Progress) -> None:
+    """One prefill and one decode worker, with the default settings."""
+    base = Config(model=model)
+    with tempfile.TemporaryDirectory() as folder:
+        raise_unless_clean(Calibration(prepare(base, serving=True)).run(Path(folder), None, on_progress))
+        simulated = with_values(base, {"runtime": "sim", "cost.profile": folder})
+    runs = {name: partial(_medians, replace(base, workload=load)) for name, load in _WORKLOADS.items()}
+    rows = []
+    for name, live in interleave(runs, repeats, on_progress).items():
+        predicted = _medians(replace(simulated, workload=_WORKLOADS[name]))
+        for key, label in _METRICS.items():
+            values = [medians[key] for medians in live]
+            spread = f"{number(min(values))} to {number(max(values))}"
+            error = f"{predicted[key] / median(values) - 1:+.1%}"
+            rows.append((name, label, number(median(values)), spread, number(predicted[key]), error))
+    print_table(("workload", "median", "live ms", "range", "simulated ms", "error"), rows)
+    say("The simulator's costs come from one calibration, made before the live runs.")
+
+
+def _medians(config: Config) -> dict[str, float]:
+    metrics = run_metrics(checked_run(prepare(config)).records, slo=None, workers=len(config.workers.roles()))
+    return {key: metrics[key]["p50"] for key in _METRICS}

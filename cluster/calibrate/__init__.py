@@ -1,0 +1,1 @@
+"""Fits cost profiles: to this machine, and to published measurements."""
