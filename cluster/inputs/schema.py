@@ -125,8 +125,10 @@ def _allowed(kind: inspect.Type) -> str:
             return f"a list of {length}, each {_allowed(item)}"
         case inspect.CollectionType(item_type=item, min_length=least):
             return f"a {'non-empty ' if least else ''}list, each item {_allowed(item)}"
-        case inspect.DictType():
+        case inspect.DictType(value_type=inspect.ListType()):
             return "a mapping from dotted keys to lists of values"
+        case inspect.DictType():
+            return "a mapping"
     return "text"
 
 

@@ -128,7 +128,8 @@ def _pool_use(events: Sequence[TraceEvent]) -> Chart:
             {"mode": "lines", "line": {"shape": "hv", "width": 1.5}, "name": label(worker), "x": x, "y": y}
         )
     layout = {"xaxis": axis("seconds"), "yaxis": axis(POOL_COUNTER, rangemode="tozero"), "showlegend": True}
-    return Chart("Pool use", data, layout)
+    long = any(len(points) > _POINTS for points in samples.values())
+    return Chart("Pool use" + " (a long run keeps each worker's first operations)" * long, data, layout)
 
 
 def _zeroing(summary: Summary) -> Chart:

@@ -140,7 +140,7 @@ def comparison_charts(summary: Summary) -> list[Chart]:
             "error_y": {"array": [figure.get("ci95") or 0 for figure in figures], "thickness": 1},
         }
 
-    slo = summary["slo"] or {}
+    slo = summary["slo"]
     limits = {"ttft_p90_ms": "ttft_ms", "tpot_p90_ms": "tpot_ms", "slo_attainment": "attainment"}
     return [
         Chart(

@@ -6,10 +6,10 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from cluster.launch import Progress
-from cluster.protocol.config import Config
+from cluster.protocol.config import Config, Slo
 from cluster.protocol.errors import InputError
 from cluster.report.comparison import comparison_csv, estimate, setting
 from cluster.report.folder import write_file, write_report, write_summary
@@ -73,6 +73,12 @@ def _repro_name(trial: Trial) -> str:
     return f"repro-{trial.point}-{trial.repeat}.yaml"
 
 
+def _shared_targets(points: Sequence[Point]) -> dict[str, float | None]:
+    """A target that the sweep varies has no one line in a chart."""
+    first, *others = (asdict(point.config.slo or Slo()) for point in points)
+    return {key: value for key, value in first.items() if all(other[key] == value for other in others)}
+
+
 def _summarize(config: Config, points: Sequence[Point], journal: Journal, stopped: str | None) -> Summary:
     trials = sorted(journal.trials, key=lambda trial: (trial.point, trial.repeat))
     measured = defaultdict(list)
@@ -99,7 +105,7 @@ def _summarize(config: Config, points: Sequence[Point], journal: Journal, stoppe
             dict.fromkeys(f"{at(trial)}: {text}" for trial in trials for text in trial.warnings)
         ),
         "notices": [f"the same command with --out {journal.folder} resumes this sweep"] if stopped else [],
-        "slo": config.slo and {key: getattr(config.slo, key) for key in config.slo.__struct_fields__},
+        "slo": _shared_targets(points),
         "trials": {"done": len(trials), "planned": len(points) * config.repeats},
         "keys": list(config.sweep or ()),
         "points": [

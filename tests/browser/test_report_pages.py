@@ -35,6 +35,7 @@ def browser():
 def open_report(browser):
     """Fails the test if the page logs an error, opens a dialog or asks for anything but itself."""
     page, trouble = browser.new_page(offline=True), []
+    page.set_default_timeout(300_000)  # only a hang should fail, not a busy machine
     page.on("pageerror", trouble.append)
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))

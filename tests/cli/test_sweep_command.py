@@ -52,6 +52,11 @@ def test_a_grid_gives_the_same_table_in_parallel_as_in_turn(config, tmp_path):
     assert all(float(row["ttft_mean_ms_ci95"]) > 0 for row in rows)
 
 
+def test_a_swept_target_is_not_reported_as_the_sweeps_slo(config, tmp_path):
+    outcome = api.sweep(config, ["repeats=1", "sweep={slo.tpot_ms: [10, 50]}"], out=tmp_path / "out")
+    assert (outcome.summary["slo"]["ttft_ms"], "tpot_ms" in outcome.summary["slo"]) == (100, False)
+
+
 def test_an_interrupted_sweep_resumes_where_it_stopped(config, tmp_path):
     out, counts = tmp_path / "out", []
     assert api.sweep(config, out=out, on_progress=interrupt_after(3)).exit_status == 130
