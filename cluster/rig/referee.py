@@ -39,8 +39,9 @@ class Referee:
         match event:
             case Received(sender, Outputs(outputs)):
                 self._moved(now_ns)
-                for output in outputs if self._outcome else ():
-                    self._add(self._outcome and self._outcome.output(output, sender.name))
+                if self._outcome:
+                    for output in outputs:
+                        self._add(self._outcome.output(output, sender.name))
             case Received(sender, Fired(index, request)):
                 self._fired(sender, index, request, now_ns)
             case Received(message=Found(violation)):
