@@ -66,6 +66,8 @@ class PublishCheck:
         where, request = published.where, published.request
         progress = self._progress.get(request.attempt) or Progress(self._resets, 0)
         self._born[where, published.block] = progress.resets
+        if self._progress.may_have_dropped(request.attempt):
+            return None
         # A store reads off the compute lane, so for it scheduled is not enough.
         allowed = progress.computed + (0 if where == "host" else progress.in_flight)
         if published.end <= allowed:

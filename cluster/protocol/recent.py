@@ -17,3 +17,6 @@ class Recent(OrderedDict[K, V]):
         self.move_to_end(key)
         if len(self) > LIMIT:
             self.popitem(last=False)
+
+    def may_have_dropped(self, key: K) -> bool:
+        return len(self) == LIMIT and key not in self

@@ -7,6 +7,7 @@ from cluster.protocol.commands import Admitted, Published, Served
 from cluster.protocol.events import Received
 from cluster.protocol.ids import DRIVER
 from cluster.protocol.messages import Reset
+from cluster.protocol.recent import LIMIT
 from tests.support.histories import REQUEST, findings, forward, stepped
 from tests.support.stations import FULL, layout_of
 
@@ -56,3 +57,8 @@ def test_nothing_from_before_a_reset_is_served_after_it(where):
     for history in ([LOADED, published, RESET], [LOADED, RESET, published]):
         (violation,) = violations(*history, served)
         assert violation.message == f"request 7 is served {where} block 3, from before a reset"
+
+
+def test_a_request_that_a_huge_batch_pushed_out_of_memory_raises_no_alarm():
+    crowd = [Admitted(attempt, 0) for attempt in range(8, 8 + LIMIT)]
+    assert violations(LOADED, *crowd, Published("pool", REQUEST, 16)) == []
