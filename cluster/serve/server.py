@@ -49,6 +49,8 @@ class Server:
                 cause = f"the server has stopped: {result.stopped or 'it was shut down'}"
                 self._listener.call(self._gateway.halt, "shutting_down", cause)
             check_outputs(self._experiment, result, interrupts)
+        if not result.records:
+            result.notices.append("no request was served, so there was nothing to check")
         return result
 
     def close(self) -> None:
