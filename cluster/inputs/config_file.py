@@ -25,7 +25,7 @@ _NAMES_OR_PATHS = ("model", "cost.profile")
 
 
 def shipped_configs() -> dict[str, Path]:
-    folders = (configs_folder() / "experiments", configs_folder() / "bugs")
+    folders = [configs_folder() / name for name in ("experiments", "bugs", "vllm")]
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
 

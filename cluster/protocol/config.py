@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from cluster.protocol.cost import Cost
 from cluster.protocol.faults import Fault, FaultKind
@@ -86,7 +86,7 @@ class Vllm(Section, frozen=True, kw_only=True):
     mixed_precision: bool = False
     connector: str | None = None  # `module:Class` of a user's, in the offload tier's place
     copies: str | None = None  # `module:function` that turns its metadata into copies
-    extra_config: dict[str, Any] = {}  # for that connector, or the offload tier's
+    extra_config: dict[str, Any] = field(default_factory=dict)  # for that connector, or the offload tier's
     allow_untested: bool = False
 
 

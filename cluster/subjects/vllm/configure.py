@@ -23,7 +23,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address, Role
-from cluster.protocol.layout import Layout
+from cluster.protocol.layout import Group, Layout
 from cluster.subjects.vllm.installed import own_object
 
 NULL_BLOCK = 0  # vLLM's filler for a table entry with no block
@@ -57,6 +57,8 @@ def build_scheduler(config: Config, layout: Layout, me: Address, role: Role) -> 
         max_num_batched_tokens=engine.max_batched_tokens,
         max_num_seqs=min(engine.max_seqs, engine.max_batched_tokens),
         async_scheduling=engine.steps_in_flight > 1,
+        # With one full group it changes nothing, and lets in a connector that knows of no other.
+        disable_hybrid_kv_cache_manager=layout.groups == (Group("full"),),
     )
     vllm_config.cache_config = _changed(
         template.cache_config,

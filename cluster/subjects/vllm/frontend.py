@@ -24,6 +24,7 @@ class Attempt:
 
     submit: Submit
     tokens: list[int]  # the prompt and every output so far
+    offset: int  # in the request's output
     arrived_ns: int
     admission: Admission | None  # as far as it is known, until it is reported
     scheduled_ns: int | None = None
@@ -55,7 +56,8 @@ class Frontend:
     def submit(self, submit: Submit) -> None:
         request, handoff = submit.request, submit.handoff
         request_id, tokens = RequestId(request.attempt), [*request.prompt, *request.output]
-        params, admission = None, Admission()
+        params: dict[str, Any] | None = None
+        admission = Admission()
         if submit.hand_off:
             params = {"do_remote_decode": True, "do_remote_prefill": False}
         elif handoff and handoff.tokens == len(tokens):  # a retry with more output has outgrown its hand-off
@@ -67,12 +69,10 @@ class Frontend:
             stop_token_ids=list(request.stop_tokens),
             extra_args=params and {"kv_transfer_params": params},
         )
-        self._live[request_id] = Attempt(submit, tokens, self._out.now_ns, admission)
-        self._scheduler.add_request(
-            VllmRequest(
-                request_id, tokens.copy(), sampling, None, arrival_time=0.0, block_hasher=self._hasher
-            )
-        )
+        self._live[request_id] = Attempt(submit, tokens, len(request.output), self._out.now_ns, admission)
+        added = VllmRequest(request_id, tokens.copy(), sampling, None, block_hasher=self._hasher)
+        self._scheduler.add_request(added)
+        del tokens[added.num_tokens :]  # a connector may leave the prompt's end to the decode worker
         if submit.refuse:  # as vLLM's server does, so that its connector lets the prefill worker know
             self._finish(request_id, RequestStatus.FINISHED_ABORTED, "error", f"{self._out.me} refused it")
 
@@ -97,6 +97,7 @@ class Frontend:
             tokens = tuple(output.new_token_ids)
             self._send(attempt, tokens=tokens, logprobs=(0.0,) * len(tokens), admission=attempt.admission)
             attempt.tokens += tokens
+            attempt.offset += len(tokens)
             attempt.admission = None
             if reason is not None:
                 self._end(request_id, "stop" if reason == FinishReason.STOP else "length")
@@ -118,7 +119,7 @@ class Frontend:
         return Handoff(
             lease=lease,
             request=attempt.request.id,
-            tokens=len(attempt.tokens),
+            tokens=len(attempt.request.prompt) + attempt.offset,
             tables=tuple(map(tuple, params["remote_block_ids"])),
             granted_ns=self._out.now_ns,
             ticket=msgspec.json.encode(ticket),
@@ -135,5 +136,4 @@ class Frontend:
             self._ended.put(request_id, attempt)
 
     def _send(self, attempt: Attempt, **fields: Any) -> None:
-        request = attempt.request
-        self._out.outputs.append(Output(request.attempt, len(attempt.tokens) - len(request.prompt), **fields))
+        self._out.outputs.append(Output(attempt.request.attempt, attempt.offset, **fields))

@@ -1,5 +1,6 @@
 """The worker half of a connector: the hooks that vLLM's model runner calls around a step."""
 
+from collections import Counter
 from typing import Any
 
 from vllm.v1.outputs import KVConnectorOutput
@@ -17,6 +18,7 @@ class Reports:
 
     def __init__(self) -> None:
         self.output = _nothing()
+        self.other_senders: Counter[str] = Counter()  # by request: halves that also hold its blocks
 
     def received(self, request_id: str, ok: bool = True) -> None:
         self.output.finished_recving.add(request_id)
@@ -24,7 +26,10 @@ class Reports:
             self.output.failed_recving.add(request_id)
 
     def sent(self, request_id: str) -> None:
-        self.output.finished_sending.add(request_id)
+        if self.other_senders[request_id]:
+            self.other_senders -= Counter([request_id])
+        else:
+            self.output.finished_sending.add(request_id)
 
     def take(self) -> Any:
         output, self.output = self.output, _nothing()

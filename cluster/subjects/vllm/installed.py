@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import pkgutil
+from functools import cache
 from typing import Any
 
 from cluster.protocol.errors import InputError, RunError
@@ -19,6 +20,7 @@ _OFFLINE = {
 }
 
 
+@cache
 def import_vllm(allow_untested: bool) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise InputError(

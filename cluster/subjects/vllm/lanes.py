@@ -24,14 +24,14 @@ class Job:
     target: Memory
     target_blocks: Sequence[int]
     on_end: Callable[[bool], None] | None = None  # told whether it succeeded
-    on_repeat: Callable[[bool], None] | None = None  # likewise, when a fault repeats its completion
+    on_repeat: Callable[[], None] | None = None  # told when a fault repeats its success
     may_fail: bool = False  # otherwise a failed copy is tried again
-    ended: bool = False
+    ok: bool | None = None  # once it has ended
     echo_due: bool = False  # its completion was asked for again, so the first one may still come
 
 
 def wait_for(jobs: Sequence[Job]) -> Wait:
-    while not all(job.ended for job in jobs):
+    while any(job.ok is None for job in jobs):
         yield
 
 
@@ -89,7 +89,7 @@ class Lanes:
         if not done.ok and not job.may_fail:
             self.start(job)
             return
-        job.ended, job.echo_due = True, done.resend
+        job.ok, job.echo_due = done.ok, done.resend
         self._ended.put(done.transfer, job)
         if job.target == self.pool:
             self._out.emit(LoadEnded(done.transfer))
@@ -109,7 +109,7 @@ class Lanes:
     def _repeated(self, done: CopyDone) -> None:
         """vLLM's own workers report a load once. This is what a careless connector would do."""
         job = self._ended.get(done.transfer)
-        if job is None or job.on_repeat is None or done.resend:
+        if job is None or job.on_repeat is None or done.resend or not (done.ok and job.ok):
             return
         if job.echo_due:
             job.echo_due = False
@@ -117,7 +117,7 @@ class Lanes:
         self._out.mark("completion_repeated")
         self._out.counters["transfers.stray_completions"] += 1
         self._out.emit(Stray("receive", done.transfer))
-        job.on_repeat(done.ok)
+        job.on_repeat()
 
     def _tell_stored(self, job: Job) -> None:
         attempt = job.attempt

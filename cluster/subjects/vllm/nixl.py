@@ -5,6 +5,7 @@ from typing import Any
 
 from cluster.protocol.commands import Expired, Stray
 from cluster.protocol.ids import Memory, TransferId
+from cluster.protocol.layout import Group
 from cluster.protocol.messages import Abort, Heartbeat, Message, Release
 from cluster.subjects.vllm.half import Half
 from cluster.subjects.vllm.lanes import Job, Wait
@@ -13,7 +14,7 @@ from cluster.subjects.vllm.repeatable import CLOCK, LEASE_S, RequestId
 _EXTENSION_S = LEASE_S * 2 // 3
 
 # vLLM leaves a lease to time out after a failed read, and sends no heartbeat while a step is stuck. Only
-# under these faults must every lease come back by exactly one notification.
+# under these faults, unless they hold up a load, must every lease come back by exactly one notification.
 _LEASE_KEEPING_FAULTS = frozenset(["abort", "error", "reject", "evict", "reset", "corrupt"])
 
 
@@ -23,7 +24,9 @@ class NixlHalf(Half):
         self._expiries: dict[str, float] = {}
         self._inbox: list[Heartbeat | Release] = []
         self._abandoned: set[str] = set()
-        self._strict = all(fault.kind in _LEASE_KEEPING_FAULTS for fault in self.config.faults)
+        self._strict = all(
+            fault.kind in _LEASE_KEEPING_FAULTS and fault.point != "loading" for fault in self.config.faults
+        )
 
     def start_load_kv(self, metadata: Any) -> Wait:
         for request_id, read in metadata.reqs_to_recv.items():
@@ -40,6 +43,10 @@ class NixlHalf(Half):
         yield from ()
 
     def receive(self, message: Message) -> None:
+        if isinstance(message, Release) and (
+            self.frontend.lessors.get(message.lease) not in self._served or message in self._inbox
+        ):
+            self.out.mark("released_too_late")
         if isinstance(message, Heartbeat | Release):
             self._inbox.append(message)
         elif isinstance(message, Abort):  # vLLM has no way to revoke a lease, so it must time out
@@ -84,14 +91,13 @@ class NixlHalf(Half):
         self.reports.received(request_id, ok)
         if ok:  # the notification rides on the read, and nothing answers it
             self.out.send(lease.issuer, Release(lease))
-        elif [group.kind for group in self.layout.groups] == ["full"]:
+        elif self.layout.groups == (Group("full"),):
             self.reports.output.invalid_block_ids.update(blocks)
 
     def _released(self, request_id: str, lease: TransferId) -> None:
         if request_id in self._served:
             self._give_back(request_id)
             return
-        self.out.mark("released_too_late")
         self.out.counters["transfers.stray_completions"] += 1
         if self._strict:
             self.out.emit(Stray("send", lease))

@@ -23,10 +23,6 @@ from cluster.subjects.vllm.frontend import Frontend
 from cluster.subjects.vllm.repeatable import CLOCK
 from cluster.subjects.vllm.runner import Runner, Step
 
-# The real loop spins while it waits. This one rests after so many steps in a row that changed nothing: one
-# to take a report back, and one to plan on it.
-_IDLE_STEPS = 2
-
 
 class VllmNode:
     def __init__(self, config: Config, layout: Layout, me: Address, role: Role) -> None:
@@ -36,7 +32,7 @@ class VllmNode:
         self._frontend = Frontend(self._scheduler, self._out)
         self._runner = Runner(config, layout, role, self._frontend, self._out)
         self._steps: deque[Step] = deque()
-        self._idle_steps = 0
+        self._resting = False  # where the real loop would spin: its last step changed nothing
         self._resets = 0  # that wait for a gap between steps
         self._crashed = False
         self._cached: list[Published] = []
@@ -49,7 +45,7 @@ class VllmNode:
         self._out.now_ns = now_ns
         CLOCK.set(now_ns, self._config.transfer.lease_ns)
         try:
-            self._idle_steps = 0
+            self._resting = False
             for event in events:
                 self._event(event)
             self._runner.resume()
@@ -115,21 +111,20 @@ class VllmNode:
         while True:
             while self._resets and len(steps) < depth:
                 self._reset()
-            if len(steps) < depth and self._idle_steps < _IDLE_STEPS and self._scheduler.has_requests():
+            if len(steps) < depth and not self._resting and self._scheduler.has_requests():
                 self._schedule()
             elif steps and self._runner.is_done(steps[0]):
                 self._update(steps.popleft())
             else:
                 break
-        if self._runner.halves and (self._scheduler.has_requests() or self._runner.lanes.copies):
+        if self._scheduler.has_requests() or self._runner.lanes.copies:
             self._out.want_tick()
 
     def _schedule(self) -> None:
         plan = self._scheduler.schedule()
         step = Step(plan, cached=self._cached)
         self._cached = []
-        changed = plan.num_scheduled_tokens or plan.preempted_req_ids or plan.finished_req_ids
-        self._idle_steps = 0 if changed else self._idle_steps + 1
+        self._resting = not (plan.num_scheduled_tokens or plan.preempted_req_ids or plan.finished_req_ids)
         if plan.preempted_req_ids:
             self._out.mark("preempted")
         for request_id, request in self._scheduler.requests.items():
@@ -148,7 +143,7 @@ class VllmNode:
     def _update(self, step: Step) -> None:
         ids = list(step.plan.num_scheduled_tokens)
         if ids or not step.reports.is_empty():
-            self._idle_steps = 0
+            self._resting = False
         result = ModelRunnerOutput(
             req_ids=ids,
             req_id_to_index={request_id: index for index, request_id in enumerate(ids)},

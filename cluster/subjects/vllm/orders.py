@@ -1,4 +1,4 @@
-"""What a user's function makes of their connector's metadata: copies to and from a store of numbered slots."""
+"""What a user's function makes of their connector's metadata: copies to and from numbered slots."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -61,17 +61,22 @@ class VllmRules(Rules):
         return replace(engine, max_batched_tokens=engine.max_batched_tokens * engine.steps_in_flight + 1)
 
     def narrow(self, config: Config, rng: Random) -> Config:
-        vary, options = config.search.vary, config.vllm
+        vary, options, engine, offload = config.search.vary, config.vllm, config.engine, config.offload
+        if options.connector:
+            offload = Offload(first=offload.first)
+        elif "layout" in vary and not offload.blocks and rng.random() < 0.4:  # its largest connector by far
+            offload = replace(offload, blocks=32)
         if "groups" in vary:
             groups = tuple(group for group in config.groups or () if group.cacheable)
             config = replace(config, model="tiny-dense", groups=groups)
             options = replace(options, mixed_precision=len(groups) > 1 and rng.random() < 0.7)
         if "policies" in vary:
             options = replace(options, model_runner=rng.choice([1, 2]))
-            if config.offload.blocks and not options.connector and rng.random() < 0.5:
-                options = replace(
-                    options, extra_config={"offload_prompt_only": False, **options.extra_config}
-                )
+            if rng.random() < 0.4:  # so that most steps end in mid-block
+                engine = replace(engine, max_batched_tokens=engine.block_size + 1)
+            if offload.blocks and rng.random() < 0.5:
+                extra = {"offload_prompt_only": False, **options.extra_config}
+                options = replace(options, extra_config=extra)
         kinds = config.search.faults
         if kinds is None:
             kinds = tuple(kind for kind in KINDS if kind != "corrupt")
@@ -79,9 +84,9 @@ class VllmRules(Rules):
             config,
             vllm=options,
             capture_experts=False,
-            engine=replace(config.engine, draft_tokens=0),
+            engine=replace(engine, draft_tokens=0),
             transfer=replace(config.transfer, mode="pull"),
-            offload=Offload(first=config.offload.first) if options.connector else config.offload,
+            offload=offload,
             search=replace(config.search, faults=tuple(kind for kind in kinds if kind != "clock_skew")),
         )
 
@@ -98,9 +103,10 @@ class VllmRules(Rules):
         def saw(*marks: str) -> bool:
             return any(counters.get(f"mark.{mark}") for mark in marks)
 
-        if violation.check in ("content", "zeroing") and saw("lease_expired", "released_too_late"):
+        overwritten = violation.check in ("content", "zeroing") and violation.block is not None
+        if overwritten and saw("lease_expired", "released_too_late"):
             place = "It lies in the modelled worker side: NIXL's worker reads blocks whose lease has ended."
-        elif violation.check in ("content", "race") and saw("zeroed_before_store"):
+        elif (overwritten or violation.check == "race") and saw("zeroed_before_store"):
             place = "It lies in the modelled worker side: model runner 2 zeroes before it flushes stores."
         elif saw("model_raised"):
             place = "It lies in the modelled worker side, which could not carry out the step."

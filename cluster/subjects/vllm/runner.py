@@ -70,6 +70,8 @@ class Runner:
         plan, metadata = step.plan, step.plan.kv_connector_metadata
         chained = len(self.halves) > 1
         halves = list(zip(self.halves, metadata.metadata if chained else [metadata], strict=False))
+        if chained and metadata.extra_async_saves:
+            self._reports.other_senders.update(metadata.extra_async_saves)
         blocks_first = self._config.vllm.model_runner == 2
         if blocks_first:
             zeroed = plan.new_block_ids_to_zero or ()

@@ -1,0 +1,43 @@
+"""Helpers for the tests of vLLM's scheduler. They import vLLM only when called."""
+
+import importlib
+from importlib.util import find_spec
+
+import pytest
+
+from cluster.inputs.config_file import load_config
+from cluster.rig.experiment import prepare
+from cluster.sim.runtime import simulate
+from cluster.sim.scenarios import scenario
+from cluster.sim.trial import run_scenario
+from cluster.subjects.vllm.installed import import_vllm
+
+needs_vllm = pytest.mark.skipif(
+    find_spec("vllm") is None, reason="vLLM is not installed; `.ci/vllm-env` makes an environment with it"
+)
+
+SCHEDULER = "v1.core.sched.scheduler:Scheduler"
+CACHE = "v1.core.kv_cache_manager:KVCacheManager"
+
+
+def run(name, *overrides):
+    experiment = prepare(load_config(name, overrides))
+    return simulate(experiment.config, experiment.layout, experiment.items)
+
+
+def scenarios(count, name="vllm", *overrides):
+    base = prepare(load_config(name, overrides)).config
+    return (scenario(base, number) for number in range(count))
+
+
+def first_violation(config):
+    return next(iter(run_scenario(config).violations), None)
+
+
+def wrap(patch, owner, method, wrapper):
+    """Makes vLLM call `wrapper(original, self, ...)` in place of one of its methods."""
+    import_vllm(False)
+    module, name = owner.split(":")
+    kind = getattr(importlib.import_module(f"vllm.{module}"), name)
+    original = getattr(kind, method)
+    patch.setattr(kind, method, lambda *arguments, **options: wrapper(original, *arguments, **options))

@@ -1,0 +1,95 @@
+"""A user's connector, by way of the shipped example."""
+
+from collections import Counter
+
+import pytest
+
+from cluster.protocol.errors import InputError
+from cluster.sim.trial import run_scenario
+from cluster.subjects.vllm import Load, Store
+from tests.support.vllm import first_violation, needs_vllm, run, scenarios
+
+pytestmark = needs_vllm
+
+EXAMPLE = "vllm-own-connector"
+WORKLOAD = (
+    "workload={synthetic: {requests: 3, prompt_tokens: 14, output_tokens: 3}, concurrency: 1, passes: 2}",
+    "engine.prefix_cache=false",
+)
+
+
+@pytest.fixture
+def example():
+    run(EXAMPLE, *WORKLOAD)  # imports vLLM as kvrig does
+    from cluster.subjects.vllm import example
+
+    return example
+
+
+def test_the_example_survives_a_search_in_which_it_loads_and_loads_fail():
+    results = [run_scenario(config) for config in scenarios(150, EXAMPLE)]
+    assert [violation for result in results for violation in result.violations] == []
+    assert any(record.offload_hit for result in results for record in result.records)
+    assert sum((result.counters for result in results), Counter())["transfers.failed"]
+
+
+def test_the_example_works_beside_nixl_with_blocks_that_both_hold():
+    result = run(EXAMPLE, *WORKLOAD, "workers={prefill: 1, decode: 1}")
+    assert result.violations == []
+    assert [record.offload_hit for record in result.records] == [0, 0, 0, 12, 12, 12]
+
+
+def test_saving_a_prompt_that_was_cut_short_is_found(example, monkeypatch):
+    def careless(self, request):
+        return min(request.num_prompt_tokens, request.num_computed_tokens + -request.num_computed_tokens % 4)
+
+    monkeypatch.setattr(example.PromptStore, "savable_tokens", careless)
+    assert any(v and v.check == "publish" for v in map(first_violation, scenarios(1000, EXAMPLE)))
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_connector_that_waits_for_nothing_needs_blocking_copies(example, monkeypatch, blocking):
+    store, copies = example.PromptStore, example.copies
+    match, finish = store.get_num_new_matched_tokens, store.request_finished
+
+    def finish_at_once(self, request, block_ids):
+        finish(self, request, block_ids)
+        self.saved.update(self.saving.pop(request.request_id, {}))
+        return False, None
+
+    monkeypatch.setattr(store, "get_num_new_matched_tokens", lambda *call: (match(*call)[0], False))
+    monkeypatch.setattr(store, "request_finished", finish_at_once)
+    monkeypatch.setattr(example, "copies", lambda plan: [o._replace(blocking=blocking) for o in copies(plan)])
+    result = run(EXAMPLE, *WORKLOAD)
+    assert bool(result.violations) != blocking
+    assert not blocking or result.records[-1].offload_hit == 12
+
+
+@pytest.mark.parametrize(
+    ("order", "message"),
+    [
+        ("copy", "neither a Load nor a Store"),
+        (Load("nobody", [0], [1]), "names no request"),
+        (Store("1", [1, 2], [0]), "as many slots as blocks"),
+        (Store("1", [99999], [0]), "outside the pool"),
+    ],
+)
+def test_a_copy_that_makes_no_sense_is_bad_input(example, monkeypatch, order, message):
+    monkeypatch.setattr(example, "copies", lambda plan: [order])
+    with pytest.raises(InputError, match=message):
+        run(EXAMPLE, *WORKLOAD)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("vllm.connector=nowhere:Mine", "vllm.connector: cannot load .* PYTHONPATH"),
+        ("vllm.copies=json", "vllm.copies: 'json' is not of the form"),
+        ("vllm.copies=math:pi", "is not a function"),
+        ("vllm.connector=json:JSONDecoder", "cannot build its scheduler"),
+        ("groups=[{kind: full}, {kind: window, window: 8}]", "does not support HMA"),
+    ],
+)
+def test_a_connector_that_cannot_be_used_is_bad_input(override, message):
+    with pytest.raises(InputError, match=message):
+        run(EXAMPLE, override)

@@ -1,0 +1,96 @@
+"""Ordinary workloads on vLLM's scheduler, under each connector and layout."""
+
+import pytest
+
+from cluster.protocol.commands import Copy
+from cluster.sim.trial import run_scenario
+from tests.support.vllm import CACHE, SCHEDULER, needs_vllm, run, scenarios, wrap
+
+pytestmark = needs_vllm
+
+WORKLOAD = (
+    "workload={synthetic: {requests: 8, prompt_tokens: 18, output_tokens: 9, prefix_tokens: 16, prefixes: 4},"
+    " concurrency: 3, passes: 2}",
+    "engine={block_size: 4, blocks: 40, max_batched_tokens: 14}",
+)
+HYBRID = "groups=[{kind: full}, {kind: window, window: 8}]"
+LAYOUTS = {"full": [], "hybrid": [HYBRID], "mixed": [HYBRID, "vllm.mixed_precision=true"]}
+CONNECTORS = {
+    "none": ["workers={colocated: 1}"],
+    "nixl": [],
+    "offloading": ["workers={colocated: 1}", "offload.blocks=256"],
+    "multi": ["offload.blocks=256"],
+}
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("connector", CONNECTORS)
+def test_every_request_gets_its_output_by_the_path_that_the_config_names(connector, layout, steps):
+    if connector == "multi":
+        pytest.importorskip("vllm", minversion="0.33", reason="0.32 has a race here; see docs/vllm.md")
+    settings = [f"engine.steps_in_flight={steps}", "vllm.model_runner=1"]
+    result = run("vllm", *WORKLOAD, *CONNECTORS[connector], *LAYOUTS[layout], *settings)
+    assert result.violations == []
+    assert [len(record.tokens) for record in result.records] == [9] * 16
+    assert any(record.transfer_ns for record in result.records) == (connector in ("nixl", "multi"))
+    assert any(record.offload_hit for record in result.records) == (connector in ("offloading", "multi"))
+    assert bool(result.counters["zeroing.window.zeroed"]) == (layout == "mixed")
+
+
+@pytest.mark.parametrize(("layout", "checks"), [("hybrid", []), ("mixed", ["zeroing"])])
+def test_zeroing_is_demanded_only_where_vllm_promises_it(monkeypatch, layout, checks):
+    wrap(monkeypatch, CACHE, "take_new_block_ids", lambda take, cache: take(cache)[:0])
+    result = run("vllm", *WORKLOAD, *LAYOUTS[layout])
+    assert [violation.check for violation in result.violations[:1]] == checks
+
+
+def test_damaged_kv_is_seen():
+    result = run("vllm", *WORKLOAD, "faults=[{kind: corrupt, request: 2}]")
+    assert "found damaged KV" in result.violations[0].message
+
+
+@pytest.mark.parametrize(("policy", "status"), [("recompute", "finished"), ("fail", "failed")])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_failed_read_follows_the_policy_and_its_lease_times_out(layout, policy, status):
+    fault = "faults=[{kind: transfer_fail, request: 0}]"
+    result = run("vllm", *WORKLOAD, *LAYOUTS[layout], fault, f"transfer.on_failure={policy}")
+    assert result.violations == []
+    assert result.records[0].status == status
+    assert result.counters["mark.lease_expired"] == result.counters["transfers.failed"] > 0
+
+
+def test_heartbeats_keep_a_lease_while_its_request_waits():
+    slow = ["engine.max_seqs=1", "transfer.lease_s=0.1", "cost.decode_ms=[10, 0, 0]"]
+    result = run("vllm", *WORKLOAD, *slow)
+    assert max(record.transfer_ns for record in result.records) > 0.15e9
+    assert result.violations == [] and not result.counters["mark.lease_expired"]
+
+
+def test_a_steps_block_copies_run_on_the_compute_lane(monkeypatch):
+    """vLLM asks for them only with Mamba layers, so this test adds one to each step."""
+
+    def with_a_copy(schedule, scheduler):
+        plan = schedule(scheduler)
+        plan.kv_cache_block_copies = [(1, 0)] if plan.num_scheduled_tokens else None
+        return plan
+
+    wrap(monkeypatch, SCHEDULER, "schedule", with_a_copy)
+    (config,) = scenarios(1, "vllm", "search.vary=[workload]", "workers={colocated: 1}")
+    issued = []
+    result = run_scenario(config, lambda now_ns, who, events, commands: issued.extend(commands))
+    copies = [(c.source_blocks, c.target_blocks) for c in issued if isinstance(c, Copy) and c.op]
+    assert result.violations == []
+    assert copies == [((1,), (0,))] * result.counters["steps"]
+
+
+def test_a_step_that_no_worker_could_run_is_laid_to_the_modelled_side(monkeypatch):
+    def too_long(schedule, scheduler):
+        plan = schedule(scheduler)
+        plan.num_scheduled_tokens = dict.fromkeys(plan.num_scheduled_tokens, 1000)
+        return plan
+
+    wrap(monkeypatch, SCHEDULER, "schedule", too_long)
+    violation = run("vllm", *WORKLOAD).violations[0]
+    assert "scheduled past its last token" in violation.message
+    assert "lies in the modelled worker side" in violation.note

@@ -1,0 +1,76 @@
+"""The search on vLLM: what it finds unaided, and that it finds bugs put into vLLM."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from cluster import api
+from cluster.sim.trial import run_scenario
+from tests.support.vllm import CACHE, SCHEDULER, first_violation, needs_vllm, scenarios, wrap
+
+pytestmark = needs_vllm
+
+
+def test_a_hunt_fails_with_a_repro_that_replays(tmp_path):
+    found = api.hunt("vllm", out=tmp_path / "hunt")
+    replayed = api.run(found.folder / "repro.yaml", out=tmp_path / "run")
+    assert found.exit_status == replayed.exit_status == 1
+    assert found.summary["violations"][0] == replayed.summary["violations"][0]
+    assert "contract" in found.summary["violations"][0]["note"]
+
+
+def test_the_search_finds_the_repeated_completion_and_the_half_written_store():
+    wanted = {"in _update_from_kv_xfer_finished", "is stored, but only"}
+    for violation in filter(None, map(first_violation, scenarios(2000))):
+        wanted -= {text for text in wanted if text in violation.message}
+        if not wanted:
+            break
+    assert not wanted
+
+
+def test_one_full_group_under_nixl_survives_every_fault_that_spares_leases_and_the_contract():
+    vary = "search.vary=[pool, policies, workload, faults, timing]"
+    kinds = ["transfer_fail", "reject", "evict", "reset"]
+    faults = f"search.faults={kinds}"
+    results = [run_scenario(config) for config in scenarios(150, "vllm", vary, faults, "engine.block_size=3")]
+    assert [violation for result in results for violation in result.violations] == []
+    assert {fired.kind for result in results for fired in result.faults} == set(kinds)
+
+
+def forcing(**forced):
+    return lambda original, *arguments, **options: original(*arguments, **{**options, **forced})
+
+
+BUGS = {
+    "zeroes what a load writes": (CACHE, "allocate_slots", forcing(skip_zeroing_group_ids=())),
+    "frees in mid-load": (SCHEDULER, "_free_request", forcing(delay_free_blocks=False)),
+    "caches before a load ends": (CACHE, "allocate_slots", forcing(delay_cache_blocks=False)),
+    "frees under a step in flight": (SCHEDULER, "_request_blocks_can_be_freed", lambda *_: True),
+    "trusts a failed load": (SCHEDULER, "_handle_failed_recving", lambda *_: set()),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_bug_put_into_vllm_is_found(bug):
+    for config in scenarios(2000):
+        with pytest.MonkeyPatch.context() as patch:
+            wrap(patch, *BUGS[bug])
+            violation = first_violation(config)
+        if violation and not first_violation(config):
+            assert "TypeError" not in violation.message, "the bug no longer fits vLLM's signature"
+            return
+    pytest.fail("no scenario fails only with the bug")
+
+
+def digests():
+    return [run_scenario(config).digest for config in scenarios(100)]
+
+
+def test_scenarios_run_alike_under_another_hash_seed():
+    script = "from tests.vllm.test_search import digests, json; print(json.dumps(digests()))"
+    environment = {**os.environ, "PYTHONHASHSEED": "12345"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True)
+    assert json.loads(done.stdout.splitlines()[-1]) == digests()
