@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 
 from cluster.protocol.errors import InputError, RunError
 
@@ -27,6 +27,11 @@ def joined_ray(address: str, code_paths: list[str]) -> Iterator[None]:
     with ExitStack() as stack:
         if address != "auto" and _dial(address) in _LOOPBACK:
             stack.enter_context(loopback_only())  # or Ray would swap in the routable address
+        if not services.find_node_ids():  # Ray would wait a minute for one
+            raise RunError(
+                f"--address {address}: no Ray node runs on this machine; start kvrig on one of the cluster's "
+                "nodes, or with `ray job submit`"
+            )
         stack.enter_context(connected(address=address, runtime_env={"py_modules": code_paths}))
         yield
 

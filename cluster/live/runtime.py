@@ -59,7 +59,8 @@ def drive(experiment: Experiment, driver: Driver, address: str | None, interrupt
             if machine:
                 stack.enter_context(embedded_ray(machine.gpus))
             elif address:
-                stack.enter_context(joined_ray(address, code_paths(config)))
+                with interrupts.allowed():
+                    stack.enter_context(joined_ray(address, code_paths(config)))
             seating = stack.enter_context(closing(Seating(planner)))
             notices = seating.notices
             fleet = stack.enter_context(closing(Fleet(config, info, manifest, seating, driver.mailbox.post)))

@@ -11,6 +11,7 @@ from cluster.transport.pool import Pool
 
 _PIECE_BYTES = 4 << 20
 _PIECE_PAGES = 512  # below every system's limit on buffers in one call
+_TICKS = 10  # a call that times out with some bytes hides how long ago they came, so each waits only a little
 
 
 class Wire:
@@ -26,12 +27,12 @@ class Wire:
     def limit_silence(self, seconds: float) -> None:
         """Zero waits for ever. The kernel keeps the time: under Python's own timeout, each call would
         return with whatever had arrived, and the GIL would be taken far more often."""
-        limit = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+        limit = struct.pack("ll", *divmod(int(seconds * 1e6 / _TICKS), 1_000_000))
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
 
     def write(self, data: bytes) -> None:
-        self._socket.sendall(data)
+        _exhaust([memoryview(data)], self._socket.sendmsg)
 
     def read(self, size: int) -> bytes:
         data = bytearray(size)
@@ -77,13 +78,18 @@ class Wire:
 
 def _exhaust(views: list[memoryview], move: Callable[[list[memoryview]], int]) -> None:
     """Call `move` until it has taken every byte of these equally long views."""
-    size, moved, rest = len(views[0]), 0, views
-    while True:
-        count = move(rest)
+    size, moved, rest, silent_ticks = len(views[0]), 0, views, 0
+    while silent_ticks < _TICKS:
+        try:
+            count = move(rest)
+        except BlockingIOError:
+            silent_ticks += 1
+            continue
         if not count:
             raise ConnectionResetError("the other end closed the connection")
-        moved += count
+        moved, silent_ticks = moved + count, 0
         whole, part = divmod(moved, size)
         if whole == len(views):
             return
         rest = [views[whole][part:], *views[whole + 1 :]]
+    raise TimeoutError("the other end is silent")

@@ -1,0 +1,53 @@
+# A head and two workers with one NVIDIA L4 each, on AWS. In the checkout's top folder:
+#   ray up configs/ray/aws.yaml
+# It matches Ray's schema, but has never been launched. See docs/cluster.md.
+cluster_name: kvrig
+max_workers: 2
+
+provider:
+  type: aws
+  region: us-west-2
+  availability_zone: us-west-2a  # one zone, since KV crosses between the workers
+  cache_stopped_nodes: false  # `ray down` terminates them
+
+auth:
+  ssh_user: ubuntu
+
+# With no ImageId, Ray picks its default deep learning image, which has Docker and NVIDIA's driver.
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.2xlarge
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
+  gpu:
+    min_workers: 2
+    max_workers: 2
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g6.2xlarge
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
+
+file_mounts:
+  ~/kvrig: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+
+# The container brings Python and Ray, and torch brings its own CUDA libraries.
+docker:
+  image: rayproject/ray:2.61.0-py311-gpu
+  container_name: kvrig
+setup_commands:
+  - pip install -e ~/'kvrig[cluster]'
+
+# With no CPUs to offer, the head takes no worker. It runs the driver and the reference model.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536;
+    ray start --head --port=6379 --num-cpus=0
+    --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
