@@ -12,7 +12,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
 from cluster.protocol.tags import MAX_POSITIONS
-from cluster.protocol.workload import WorkItem, Workload
+from cluster.protocol.workload import Synthetic, WorkItem, Workload
 from cluster.rig.assembly import check_parts, rules_for
 
 
@@ -33,10 +33,9 @@ def prepare(config: Config, serving: bool = False) -> Experiment:
     if config.capture_experts and layout.expert_shape is None:
         raise InputError(f"capture_experts: {config.model} has no routed experts; try `model: tiny-moe`")
     if serving:
-        unused = ("the config's workload was not used: the clients were the workload",)
-        return Experiment(
-            config, info, layout, [], tokenizer, () if config.workload == Workload() else unused
-        )
+        unset = config.workload == Workload(synthetic=Synthetic())
+        unused = () if unset else ("the config's workload was not used: the clients were the workload",)
+        return Experiment(config, info, layout, [], tokenizer, unused)
     items, made_up, notices = load_workload(config, layout, tokenizer)
     if made_up and config.runtime == "sim":
         layout = replace(layout, max_context=MAX_POSITIONS)

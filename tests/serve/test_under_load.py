@@ -74,5 +74,6 @@ def test_every_completed_answer_is_right_and_nothing_leaks(tmp_path):
         assert (row["status"], row["output_token_ids"], row["text"]) == ("finished", tokens, text)
         assert (row["prompt_tokens"], len(tokens)) == (len(asked["prompt"]), asked["max_tokens"])
     assert not counts["failed"]
+    assert "workload was not used" not in server.output  # its config names none
     aborted_lengths = {len(row["output_token_ids"]) for row in rows if row["status"] == "aborted"}
     assert min(aborted_lengths) == 0 and max(aborted_lengths) > 1
