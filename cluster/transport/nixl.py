@@ -41,7 +41,7 @@ class NixlTransport:
         try:
             nixl = importlib.import_module("nixl")
         except ImportError as error:
-            raise TransportError(f"{error}; install it with: pip install 'kvrig[nixl]'") from error
+            raise TransportError(f"{error}; install it with: pip install nixl") from error
         _confine_ucx(me.ip, pool.on_gpu)
         bindings = vars(nixl._bindings)
         self._errors = (RuntimeError, *(bindings[name] for name in bindings if name.endswith("Error")))
