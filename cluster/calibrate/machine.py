@@ -19,6 +19,8 @@ from cluster.report.folder import write_file
 from cluster.rig.experiment import Experiment
 from cluster.rig.session import Session
 
+_POOR_FIT = 0.15
+
 
 class Calibration:
     def __init__(self, experiment: Experiment) -> None:
@@ -36,12 +38,13 @@ class Calibration:
             if last.violations or last.stopped:
                 break
         else:
-            last.notices.append(self._write_profile(folder / PROFILE_FILE, results))
+            last.notices += self._write_profile(folder / PROFILE_FILE, results)
         return replace(
             last, records=[], spans=[], counters=Counter()
         )  # they are not of the config's workload
 
-    def _write_profile(self, path: Path, results: Sequence[RunResult]) -> str:
+    def _write_profile(self, path: Path, results: Sequence[RunResult]) -> list[str]:
+        """Returns what to tell the user."""
         config, layout = self._experiment.config, self._experiment.layout
         timed = [step for result in results for step in timed_steps(result.spans)]
         alone = results[0]
@@ -55,4 +58,8 @@ class Calibration:
             f"{'on' if config.checks else 'off'} and {workers}: {errors}."
         )
         write_file(path, profile_text(cost, about, list(measured)))
-        return f"{errors}. Simulate these workers with --set runtime=sim --set cost.profile={path}"
+        doubt = ", which is poor: was the machine busy?" if errors.median > _POOR_FIT else ""
+        return [
+            f"{errors}{doubt}",
+            f"simulate these workers with --set runtime=sim --set cost.profile={path}",
+        ]

@@ -74,8 +74,9 @@ class PublishCheck:
             return None
         kind = self._layout.groups[published.group].kind
         message = (
-            f"the {kind} block of request {request.id} that ends at token {published.end} is {_VERBS[where]}, "
-            f"but only {allowed} tokens are computed{'' if where == 'host' else ' or scheduled'}"
+            f"the {kind} block of request {request.id} that ends at token {published.end} is "
+            f"{_VERBS[where]}, but only {allowed} tokens are computed"
+            f"{'' if where == 'host' else ' or scheduled'}"
         )
         block = published.block if where == "pool" else None
         return Violation("publish", message, request.id, group=kind, block=block, position=allowed)

@@ -1,6 +1,5 @@
 """`kvrig sweep`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -19,8 +18,9 @@ def sweep(
 ) -> None:
     """Run a grid of experiments and compare them. Give --out an interrupted sweep's folder to resume it."""
     from cluster import api
+    from cluster.rig.processes import usable_cores
 
-    jobs = jobs or len(os.sched_getaffinity(0))
+    jobs = jobs or usable_cores()
     with progress_bar("trials") as on_progress:
         outcome = api.sweep(
             config, overrides or (), out=out, address=address, jobs=jobs, on_progress=on_progress

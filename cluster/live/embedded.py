@@ -1,9 +1,7 @@
 """The one way to start a private Ray: on loopback alone, and leaving nothing behind."""
 
 import ctypes
-import os
 import secrets
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,6 +14,7 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from cluster.live.connection import connected, environment, loopback_only
 from cluster.live.placement import Node
+from cluster.rig.processes import usable_cores
 from cluster.transport.janitor import Janitor
 
 _STORE_BYTES = 256 << 20  # KV never passes through Ray's object store
@@ -93,8 +92,7 @@ def _end_processes(folder: Path, started: set[psutil.Process]) -> None:
 
 def _usable_cores() -> int:
     """Ray's count honours a container's quota, but not the process's affinity."""
-    cores = max(1, int(get_num_cpus()))
-    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
+    return min(max(1, int(get_num_cpus())), usable_cores())
 
 
 def _usable_gpus() -> int:

@@ -1,20 +1,19 @@
 """Tries scenario after scenario, and shrinks those that fail."""
 
-import multiprocessing
 import re
-import signal
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count as count_up
 from itertools import islice
-from multiprocessing.pool import AsyncResult
 from typing import NamedTuple, get_args
 
 from cluster.protocol.config import Config
 from cluster.protocol.results import Finding, Status, Violation
+from cluster.rig.processes import map_in_processes
 from cluster.sim.scenarios import scenario
 from cluster.sim.shrink import shrink
 from cluster.sim.story import tell
@@ -120,15 +119,10 @@ def _trials(base: Config, scenarios: int | None, jobs: int) -> Generator[Trial, 
     if jobs == 1:
         yield from map(partial(_try, base), numbers)
         return
-    ignore_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-    with multiprocessing.Pool(jobs, ignore_interrupts) as pool:
-        pending: deque[AsyncResult[list[Trial]]] = deque()
-        while True:
-            while len(pending) < 4 * jobs and (batch := list(islice(numbers, _BATCH))):
-                pending.append(pool.apply_async(_try_all, (base, batch)))
-            if not pending:
-                return
-            yield from pending.popleft().get()
+    batches = iter(lambda: list(islice(numbers, _BATCH)), [])
+    with closing(map_in_processes(partial(_try_all, base), batches, jobs, in_order=True)) as results:
+        for trials in results:
+            yield from trials
 
 
 def _try_all(base: Config, numbers: list[int]) -> list[Trial]:

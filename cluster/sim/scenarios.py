@@ -186,7 +186,7 @@ def _faults(config: Config, rng: Random) -> Config:
 
 
 def _fault(kind: FaultKind, request: int, config: Config, rng: Random) -> Fault:
-    when = rng.choice([*points(kind), *(["loading"] if "loading" in points(kind) else [])])
+    when = rng.choice([*points(kind), *[point for point in points(kind) if point == "loading"]])
     lease_ms = config.transfer.lease_s * 1000
     ms = min(rng.choice([2, 50, 50, 1.5 * lease_ms, 3 * lease_ms]), 3_600_000)
     return Fault(

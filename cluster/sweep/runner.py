@@ -15,9 +15,9 @@ from cluster.report.comparison import comparison_csv, estimate, setting
 from cluster.report.folder import write_file, write_report, write_summary
 from cluster.report.page import read_summary
 from cluster.report.summary import FORMAT, Summary
+from cluster.rig.processes import map_in_processes
 from cluster.sweep.grid import Point, expand
 from cluster.sweep.journal import Journal
-from cluster.sweep.processes import map_in_processes
 from cluster.sweep.trial import Task, Trial, run_trial
 
 

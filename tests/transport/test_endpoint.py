@@ -77,5 +77,5 @@ def test_the_cuda_transport_is_refused_for_a_pool_in_host_memory():
 
 def test_a_missing_nixl_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    with pytest.raises(TransportError, match=r"kvrig\[nixl\]"):
+    with pytest.raises(TransportError, match=r"pip install nixl"):
         endpoint(NEAR, "nixl")

@@ -30,6 +30,7 @@ def import_vllm(allow_untested: bool) -> None:
     os.environ.update(_OFFLINE)
     # It would log every injected fault as an error, and a warning for each scheduler built.
     logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL").upper())
+    os.environ.setdefault("TORCH_LOGS", "-torch._library.triton")  # it warns that there is no Triton
     version = _imported("vllm").__version__
     if version.partition("+")[0] not in TESTED and not allow_untested:
         raise InputError(
