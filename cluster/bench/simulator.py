@@ -1,5 +1,6 @@
 """The simulator's speed: in steps beside vLLM's scheduler, in scenarios, and as the cluster grows."""
 
+import gc
 import importlib.util
 from collections.abc import Callable
 from functools import partial
@@ -41,6 +42,7 @@ def steps(repeats: int, on_progress: Progress) -> None:
         }
         if peer := _VLLM if importlib.util.find_spec("vllm") else None:
             contestants[_VLLM] = per_second(_vllm_steps(config))
+        gc.freeze()  # as vLLM's engine does: one collection over its imports would outlast a whole round
         print_ratios(f"{running} running", "steps/s", interleave(contestants, repeats, on_progress), peer)
     if not peer:
         say("The peer is not installed: run this in a vLLM environment (docs/vllm.md) to compare.")

@@ -1,9 +1,10 @@
 """Which blocks each memory operation touches, worked out from the command alone."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from cluster.protocol.commands import Chunk, Copy, Forward, Zero
+from msgspec import Struct
+
+from cluster.protocol.commands import Copy, Forward, Zero
 from cluster.protocol.ids import Address, Memory
 from cluster.protocol.layout import NO_BLOCK, Layout
 from cluster.protocol.messages import PushRequest
@@ -11,7 +12,7 @@ from cluster.protocol.messages import PushRequest
 Operation = Zero | Forward | Copy | PushRequest
 
 
-class Access(NamedTuple):
+class Access(Struct, frozen=True, gc=False):
     """`block` is ~slot for a slot of the offload tier."""
 
     block: int
@@ -27,8 +28,7 @@ def block_name(block: int) -> str:
 def accesses(op: Operation, layout: Layout, me: Address, reads: bool = True) -> Iterator[Access]:
     """Its accesses to this worker's memory. With `reads` off, a forward pass gives only its writes."""
     if isinstance(op, Forward):
-        for chunk in op.chunks:
-            yield from _chunk_accesses(chunk, layout, reads)
+        yield from _step_accesses(op, layout, reads)
     elif isinstance(op, Zero):
         for block, (request, group) in zip(op.blocks, op.owners, strict=True):
             yield Access(block, True, request, group)
@@ -46,19 +46,25 @@ def accesses(op: Operation, layout: Layout, me: Address, reads: bool = True) -> 
                 yield Access(block, True, op.request.id, group)
 
 
-def _chunk_accesses(chunk: Chunk, layout: Layout, reads: bool) -> Iterator[Access]:
-    """Covers every start that the chunk may turn out to have."""
-    size, start = layout.block_size, chunk.start - chunk.unsure
-    stop = (chunk.start + len(chunk.tokens) - 1) // size + 1
-    for number, (group, table) in enumerate(zip(layout.groups, chunk.tables, strict=True)):
-        if group.kind == "ring":
-            first, written, last = 0, 0, len(table)
-        else:
-            first = 0 if group.kind == "full" else max(0, start - group.window + 1) // size
-            written, last = first if chunk.replay and not group.cacheable else start // size, stop
-        for entry in range(first if reads else written, min(last, len(table))):
-            if table[entry] != NO_BLOCK:
-                yield Access(table[entry], entry >= written, chunk.request.id, number)
+def _step_accesses(step: Forward, layout: Layout, reads: bool) -> list[Access]:
+    """Covers every start that a chunk may turn out to have."""
+    size, groups, found = layout.block_size, list(enumerate(layout.groups)), []
+    for chunk in step.chunks:
+        start, stop = chunk.start - chunk.unsure, (chunk.start + len(chunk.tokens) - 1) // size + 1
+        for number, group in groups:
+            table, request = chunk.tables[number], chunk.request.id
+            if group.kind == "ring":
+                first, written, last = 0, 0, len(table)
+            else:
+                first = 0 if group.kind == "full" else max(0, start - group.window + 1) // size
+                written, last = first if chunk.replay and not group.cacheable else start // size, stop
+            for block in table[first:written] if reads else ():
+                if block != NO_BLOCK:
+                    found.append(Access(block, False, request, number))
+            for block in table[written:last]:
+                if block != NO_BLOCK:
+                    found.append(Access(block, True, request, number))
+    return found
 
 
 def describe(op: Operation, request: int, me: Address) -> str:

@@ -88,9 +88,7 @@ class RaceCheck:
     def _begin(self, op: Operation, transfer: TransferId | None) -> Violation | None:
         self._issued += 1
         mine = list(accesses(op, self._layout, self._me, reads=bool(self._in_transfer)))
-        for access in mine:
-            if access.writes:
-                self._remember(op, access)
+        self._remember(op, mine)
         found = None
         if self._in_transfer:
             for access in mine:
@@ -115,17 +113,19 @@ class RaceCheck:
                 if not self._in_transfer[access.block]:
                     del self._in_transfer[access.block]
 
-    def _remember(self, op: Operation, access: Access) -> None:
-        writes = self._writes.setdefault(access.block, [])
-        if (
-            writes
-            and isinstance(op, Forward)
-            and isinstance(writes[-1][1], Forward)
-            and writes[-1][2] == access
-        ):
-            writes.pop()  # of a request's steps in a row, the last says enough
-        writes.append((self._issued, op, access))
-        del writes[:-_HISTORY]
+    def _remember(self, op: Operation, mine: list[Access]) -> None:
+        is_step = isinstance(op, Forward)
+        for access in mine:
+            if not access.writes:
+                continue
+            touch, writes = (self._issued, op, access), self._writes.get(access.block)
+            if writes is None:
+                self._writes[access.block] = [touch]
+            elif is_step and writes[-1][2] == access and isinstance(writes[-1][1], Forward):
+                writes[-1] = touch  # of a request's steps in a row, the last says enough
+            else:
+                writes.append(touch)
+                del writes[:-_HISTORY]
 
     def _conflict(self, op: Operation, mine: Access, earlier: Operation, theirs: Access) -> Violation | None:
         if not (mine.writes or theirs.writes):

@@ -19,6 +19,7 @@ class Reads:
         self._layout = layout
         self._stamps = stamps
         self._zeroed = zeroed  # whether the subject promises zeros under the mask
+        self._zeros = [tags.ZERO] * layout.block_size
         self.drafts: set[int] = set()  # stamps of every draft that it ran
         # Full pages found right before, by group and entry: an equal page needs no second look.
         self._good: list[list[Page | None]] = [[] for _ in layout.groups]
@@ -28,7 +29,8 @@ class Reads:
         spec, size = self._layout.groups[group], self._layout.block_size
         if spec.kind == "ring":
             return 0, max(1, len(piece.tables[group]))
-        return self._oldest(piece, group) // size, (len(piece.tokens) - 1) // size + 1
+        first = 0 if spec.kind == "full" else self._oldest(piece, group) // size
+        return first, (len(piece.tokens) - 1) // size + 1
 
     def missing_block(self, piece: Piece, group: int, first: int, stop: int) -> Violation:
         """For a table that lacks one of those entries."""
@@ -45,13 +47,13 @@ class Reads:
         size, good, bits = self._layout.block_size, self._good[group], tags.group_bits(group)
         if len(good) < first:
             good.extend([None] * (first - len(good)))
-        known = min(len(good) - first, len(pages))
-        if pages[:known] != good[first : first + known]:
-            known = 0
+        seen = good[first : first + len(pages)]
+        known = len(seen) if seen == pages[: len(seen)] else 0
         for entry in range(first + known, first + len(pages)):
             page, low = pages[entry - first], entry * size
             wanted = [stamp | bits for stamp in self._stamps[low : low + size]]
-            if page != wanted + [tags.ZERO] * (size - len(wanted)):
+            wanted += self._zeros[len(wanted) :]
+            if page != wanted:
                 oldest = self._oldest(piece, group)
                 for position, slot in enumerate(self._slots(piece, group, entry, page), low):
                     if violation := self._judge(slot, position, oldest <= position < len(piece.tokens)):

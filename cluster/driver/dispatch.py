@@ -99,15 +99,17 @@ class Dispatcher:
                 record.queue_ns = admission.queue_ns
             record.decode_prefix_hit = admission.decode_prefix_hit
             record.transfer_ns += admission.transfer_ns
-        if output.tokens and len(flight.charges) > 1:  # a push's prefill worker is done with it
-            self._discharge(flight.charges.pop(0))
-        if output.tokens or output.experts:
-            record.tokens.extend(output.tokens)
-            record.logprobs.extend(output.logprobs)
-            record.token_ns.extend([self.now_ns] * len(output.tokens))
+        if tokens := output.tokens:
+            if len(flight.charges) > 1:  # a push's prefill worker is done with it
+                self._discharge(flight.charges.pop(0))
+            record.tokens += tokens
+            record.logprobs += output.logprobs
+            for _ in tokens:
+                record.token_ns.append(self.now_ns)
+        if output.experts:
             record.experts += output.experts
-            if flight.streamed:
-                self.commands.append(Deliver(record.request, output.tokens, output.logprobs, output.experts))
+        if flight.streamed and (tokens or output.experts):
+            self.commands.append(Deliver(record.request, tokens, output.logprobs, output.experts))
         if output.finish:
             self._attempt_ended(flight, output)
 

@@ -148,11 +148,11 @@ class Scheduler:
                 self._out.mark("result_dropped")
                 continue
             seq.just_loaded = False
-            rejected = chunk.rejected(len(sampled.tokens))
-            if rejected:
+            seq.computed += len(chunk.tokens)
+            if chunk.drafts and (rejected := chunk.rejected(len(sampled.tokens))):
                 self._out.mark("draft_rejected")
-            seq.computed += len(chunk.tokens) - rejected
-            seq.scheduled -= rejected
+                seq.computed -= rejected
+                seq.scheduled -= rejected
             finish = self.accept(seq, sampled, rows.get(chunk.run)) if chunk.sample else None
             self.settle(seq)
             if finish:
@@ -161,8 +161,10 @@ class Scheduler:
     def accept(self, seq: Sequence, sampled: Sampled, rows: Rows | None) -> Finish | None:
         """Append sampled tokens and report them. Returns how they end the request, if they do."""
         offset = len(seq.tokens) - len(seq.request.prompt)
-        kept, finish = seq.accept(sampled.tokens)
-        tokens, logprobs = sampled.tokens[:kept], sampled.logprobs[:kept]
+        tokens, logprobs = sampled.tokens, sampled.logprobs
+        kept, finish = seq.accept(tokens)
+        if finish:
+            tokens, logprobs = tokens[:kept], logprobs[:kept]
         seq.logprob = logprobs[-1]
         experts = self.node.experts.deliver(seq, rows, kept) if self.node.experts else b""
         if not seq.silent:
@@ -178,7 +180,8 @@ class Scheduler:
         if seq.computed // self._kv.block_size > seq.settled_blocks:
             self._kv.publish(seq)
             self.node.connector.computed(seq)
-        self._kv.trim(seq)
+        if seq.scheduled >= seq.trim_at:
+            self._kv.trim(seq)
 
     def end(self, seq: Sequence, finish: Finish, error: str = "") -> None:
         was, seq.state, seq.finish, seq.error = seq.state, State.ENDED, finish, error

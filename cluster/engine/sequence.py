@@ -55,10 +55,12 @@ class Sequence:
 
     def accept(self, tokens: tuple[int, ...]) -> tuple[int, Finish | None]:
         """Append sampled tokens up to the one that ends it. Returns how many were kept, and that end."""
-        for kept, token in enumerate(tokens, 1):
+        kept = 0
+        for token in tokens:
             self.tokens.append(token)
+            kept += 1
             if token in self.request.stop_tokens:
                 return kept, "stop"
             if len(self.tokens) == self.max_length:
                 return kept, "length"
-        return len(tokens), "handoff" if self.submit.hand_off else None
+        return kept, "handoff" if self.submit.hand_off else None

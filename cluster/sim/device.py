@@ -76,5 +76,7 @@ class TagDevice:
             stop = min(end, start - slot + size)
             block = table[entry % len(table)]  # only a ring wraps
             self.pages[block] = page = self.pages[block].copy()
-            page[slot : slot + stop - start] = [stamp | bits for stamp in stamps[start:stop]]
+            for stamp in stamps[start:stop]:
+                page[slot] = stamp | bits
+                slot += 1
             start = stop
