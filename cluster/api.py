@@ -1,4 +1,4 @@
-"""kvrig from Python. These names are the whole supported interface; `docs/outputs.md` shows them in use.
+"""kvrig from Python. These names are the whole supported interface; `docs/public.md` shows them in use.
 
 from cluster import api
 

@@ -66,11 +66,13 @@ class Journal:
 
 
 def _fingerprint(config: Config, points: Sequence[Point]) -> str:
-    digest = hashlib.sha256(dump_config(config).encode())
+    """Leaves the defaults out, so that a release with more keys can resume this one's sweeps."""
+    digest = hashlib.sha256(dump_config(config, defaults=False).encode())
+    for cost in dict.fromkeys(point.cost for _, point in points):  # a swept profile may have been edited
+        digest.update(dump_config(Config(cost=cost), defaults=False).encode())
     paths = set()
     for _, point in points:
         paths |= {point.workload.file, point.workload.shots and point.workload.shots.file}
-        digest.update(msgspec.json.encode(point.cost))  # a swept profile may have been edited
     for path in sorted(path for path in paths if path and os.path.isfile(path)):
         with open(path, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
