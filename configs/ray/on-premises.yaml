@@ -25,7 +25,8 @@ setup_commands:
 
 # A node's address is the one that ssh reached it by. KV travels over that network.
 # Ray 2.61's newer autoscaler starts one listed host too few, so the older one is asked for.
-# `ray down` stops only the head. The workers leave once it has been gone for the reconnect timeout.
+# `ray down` stops only the head. The workers leave once it has been gone for the reconnect timeout,
+# but a log monitor would stay behind, so they run none. Their logs stay in /tmp/ray.
 head_start_ray_commands:
   - ray stop
   - >-
@@ -35,4 +36,6 @@ head_start_ray_commands:
     --system-config='{"gcs_rpc_server_reconnect_timeout_s": 30}'
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)
+  - >-
+    ray start --address=$RAY_HEAD_IP:6379 --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)
+    --include-log-monitor=false
