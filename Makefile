@@ -9,7 +9,7 @@ demo: $(VENV)/.runs
 	$(BIN)/kvrig run demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

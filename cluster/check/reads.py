@@ -20,7 +20,7 @@ class Reads:
         self._stamps = stamps
         self._zeroed = zeroed  # whether the subject promises zeros under the mask
         self._zeros = [tags.ZERO] * layout.block_size
-        self.drafts: set[int] = set()  # stamps of every draft that it ran
+        self.drafts: set[int] = set()  # stamps of its own that it does not keep, such as every draft's
         # Full pages found right before, by group and entry: an equal page needs no second look.
         self._good: list[list[Page | None]] = [[] for _ in layout.groups]
 

@@ -58,6 +58,10 @@ class Executor:
         assert chunk.context is not None, "a run's first chunk carries its context"
         stamps: list[int] | None = [] if self._checks else None
         reads = None if stamps is None else Reads(self._layout, stamps, self._zeroed)
+        if reads and chunk.cut_short:
+            whole: list[int] = []
+            extend_stamps(whole, [*chunk.request.prompt, *chunk.request.output])
+            reads.drafts.update(whole)
         run = self._runs[chunk.run] = Run(list(chunk.context), stamps, reads)
         return run
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count as count_up
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple, get_args
 
 from cluster.protocol.config import Config
@@ -62,11 +63,15 @@ class Hunt:
 
 
 def cause_of(violation: Violation) -> str:
-    """The violation less what differs between scenarios. A crash keeps its place in the code."""
+    return f"{_symptom(violation)} {violation.note}".rstrip()
+
+
+def _symptom(violation: Violation) -> str:
+    """The message less what differs between scenarios. A crash keeps its place in the code."""
     text = re.sub(r"\b(prefill|decode|colocated)-\d+(#\d+)?(/\d+)?", "WORKER", violation.message)
     text = re.sub(r"\b(full|private_window|window|ring) ", "", text)
     text = re.sub(r" and \d+ more| \(WORKER holds .*", "", text)
-    return f"{violation.check}: {re.sub(r'(?<![:0-9])-?[0-9]+', 'N', text)} {violation.note}".rstrip()
+    return f"{violation.check}: {re.sub(r'(?<![:0-9A-Za-z])-?[0-9]+', 'N', text)}"
 
 
 def hunt(
@@ -105,13 +110,17 @@ def _add_finding(result: Hunt, config: Config, number: int, violation: Violation
     if cause in result.findings:
         result.findings[cause].count += 1
         return
-    result.findings[cause] = Finding(
-        cause, number, config, violation, []
-    )  # stands if the shrinking is interrupted
-    repro = shrink(
-        config, lambda other: cause_of(other) == cause if by_cause else other.check == violation.check
-    )
-    result.findings[cause] = Finding(cause, number, repro, run_scenario(repro).violations[0], tell(repro))
+    # This stands if the shrinking is interrupted.
+    result.findings[cause] = Finding(cause, number, config, violation, [])
+    kept = _symptom if by_cause else attrgetter("check")
+    repro = shrink(config, lambda other: kept(other) == kept(violation))
+    shrunk, story = run_scenario(repro).violations[0], tell(repro)
+    del result.findings[cause]
+    cause = cause_of(shrunk)  # the first note may have blamed a fault that the shrinking could do without
+    if cause in result.findings:
+        result.findings[cause].count += 1
+    else:
+        result.findings[cause] = Finding(cause, number, repro, shrunk, story)
 
 
 def _trials(base: Config, scenarios: int | None, jobs: int) -> Generator[Trial, None, None]:

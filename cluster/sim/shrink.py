@@ -14,6 +14,7 @@ from cluster.protocol.faults import TARGETS, Fault, When, points
 from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.workload import InlineRequest
 from cluster.rig.assembly import rules_for
+from cluster.sim.oracle import ALPHABET, with_output
 from cluster.sim.trial import run_scenario
 
 _MOST_TRIALS = 5000
@@ -42,7 +43,8 @@ def shrink(config: Config, same: Callable[[Violation], bool]) -> Config:
         return bool(violations) and same(violations[0])
 
     def sturdiness(candidate: Config) -> int:
-        return sum(fails(replace(candidate, cost=cost)) for cost in _OTHER_TIMINGS)
+        foreign = _for_another_model(candidate)
+        return sum(fails(replace(foreign, cost=cost)) for cost in _OTHER_TIMINGS)
 
     config = replace(config, search=Search())
     explicit = _spell_out_faults(config, run_scenario(config))
@@ -67,6 +69,15 @@ def shrink(config: Config, same: Callable[[Violation], bool]) -> Config:
                     break
                 config, level, improved = found, sturdiness(found), True
     return config
+
+
+def _for_another_model(config: Config) -> Config:
+    """As on real weights: prompts keep what they share, but none continues an output, and none stops."""
+    requests = tuple(
+        replace(r, prompt_token_ids=tuple(ALPHABET + t for t in r.prompt_token_ids), stop_token_ids=())
+        for r in _requests(config)
+    )
+    return replace(config, workload=replace(config.workload, requests=requests))
 
 
 def _fits(config: Config) -> bool:
@@ -121,8 +132,13 @@ def _fewer_faults(config: Config) -> Iterator[Config]:
 
 
 def _sturdier(config: Config) -> Iterator[Config]:
-    """Wider gaps: arrivals together or far apart, and a longer, moved or added fault for slow hardware."""
+    """A prompt that spells out its own output. Then wider gaps: arrivals together or far apart, and a
+    longer, moved or added fault for slow hardware."""
     requests, faults = _requests(config), config.faults
+    for index, request in enumerate(requests):
+        for count in range(1, min(request.max_tokens, 2 * config.engine.block_size) + 1):
+            prompt = tuple(with_output(request.prompt_token_ids, count))
+            yield _with_request(config, index, prompt_token_ids=prompt)
     long = tuple(replace(fault, ms=max(_WIDE_MS, fault.ms)) for fault in faults)
     variants = [faults, long]
     for index, when in product(range(len(faults)), _LATE_POINTS):

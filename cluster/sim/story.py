@@ -71,7 +71,7 @@ class _Teller:
         match event:
             case Received(message=Submit(request=request, handoff=handoff)) if who != DRIVER:
                 self._requests[request.attempt] = request.id
-                what = f"with lease {handoff.lease}" if handoff else f"({len(request.prompt)} prompt tokens)"
+                what = f"with lease {handoff.lease}" if handoff else f"(prompt length {len(request.prompt)})"
                 yield f"request {request.id} arrives {what}"
             case CopyDone(transfer, ok):
                 yield f"the bytes of copy {transfer} {'are in place' if ok else 'stop coming'}"

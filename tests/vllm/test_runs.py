@@ -27,8 +27,6 @@ CONNECTORS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("connector", CONNECTORS)
 def test_every_request_gets_its_output_by_the_path_that_the_config_names(connector, layout, steps):
-    if connector == "multi":
-        pytest.importorskip("vllm", minversion="0.33", reason="0.32 has a race here; see docs/vllm.md")
     settings = [f"engine.steps_in_flight={steps}", "vllm.model_runner=1"]
     result = run("vllm", *WORKLOAD, *CONNECTORS[connector], *LAYOUTS[layout], *settings)
     assert result.violations == []
@@ -94,3 +92,18 @@ def test_a_step_that_no_worker_could_run_is_laid_to_the_modelled_side(monkeypatc
     violation = run("vllm", *WORKLOAD).violations[0]
     assert "scheduled past its last token" in violation.message
     assert "lies in the modelled worker side" in violation.note
+
+
+def test_a_prefill_that_stops_short_may_load_its_prompts_last_block_whole(monkeypatch):
+    nixl = "distributed.kv_transfer.kv_connector.v1.nixl.base_scheduler:NixlBaseConnectorScheduler"
+    wrap(monkeypatch, nixl, "_prefill_backoff", lambda *_: 1)
+    prompt = [4, 2, 6, 7, 2, 5, 0, 2, 2, 7, 6]
+    requests = [
+        {"prompt_token_ids": prompt, "max_tokens": 1},
+        {"prompt_token_ids": prompt[:9], "max_tokens": 1, "at_ms": 300},
+    ]
+    groups = "groups=[{kind: full}, {kind: window, window: 2}]"
+    settings = [groups, "vllm.mixed_precision=true", "engine.block_size=3", "offload.blocks=32"]
+    result = run("vllm", f"workload.requests={requests}", "engine.blocks=44", *settings)
+    assert result.violations == []
+    assert result.records[1].offload_hit

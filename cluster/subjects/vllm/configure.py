@@ -27,6 +27,7 @@ from cluster.protocol.layout import Group, Layout
 from cluster.subjects.vllm.installed import own_object
 
 NULL_BLOCK = 0  # vLLM's filler for a table entry with no block
+_RUNNER_SWITCH = "VLLM_USE_V2_MODEL_RUNNER"
 _HEAD_SIZE = 1024  # makes every page a multiple of the offload tier's alignment
 
 
@@ -68,7 +69,7 @@ def build_scheduler(config: Config, layout: Layout, me: Address, role: Role) -> 
     )
     page_bytes = cache_config.kv_cache_tensors[0].block_stride
     vllm_config.kv_transfer_config = _transfer_config(config, me, role, page_bytes)
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(config.vllm.model_runner - 1)
+    os.environ[_RUNNER_SWITCH] = str(config.vllm.model_runner - 1)
     kind = AsyncScheduler if engine.steps_in_flight > 1 else Scheduler
     return kind(vllm_config, cache_config, _structured_outputs(), layout.block_size)
 
@@ -86,6 +87,7 @@ def check_buildable(config: Config, layout: Layout) -> None:
 
 @cache
 def _template() -> Any:
+    os.environ.pop(_RUNNER_SWITCH, None)  # a parent may have left it on, and vLLM would then ask for Triton
     ModelRegistry.register_model("NoModel", NoModel)
     model = ModelConfig(str(Path(__file__).with_name("model")), skip_tokenizer_init=True, dtype="bfloat16")
     return VllmConfig(model_config=model)

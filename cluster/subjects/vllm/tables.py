@@ -75,4 +75,7 @@ class Tables:
         assert len(tokens) == count, "a request is scheduled past its last token"
         row.end = start + count
         sample = row.end >= len(known)
-        return Chunk(row.run, attempt.request, start, tokens, tuple(row.tables), sample, context=context)
+        cut = len(known) < len(attempt.request.prompt) + attempt.offset
+        return Chunk(
+            row.run, attempt.request, start, tokens, tuple(row.tables), sample, context=context, cut_short=cut
+        )

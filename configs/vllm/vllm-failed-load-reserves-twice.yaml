@@ -1,0 +1,23 @@
+# After a failed load, a request's own reservation keeps its next load from starting. See docs/vllm.md.
+version: 1
+runtime: sim
+subject: vllm
+model: tiny-dense
+groups:
+- {kind: full}
+- {kind: window, window: 9}
+engine: {block_size: 3, blocks: 10, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+offload: {blocks: 64}
+workload:
+  requests:
+  - prompt_token_ids: [3, 1, 7, 6]
+    max_tokens: 8
+  - prompt_token_ids: [3, 1, 7, 6, 3, 3, 5, 3, 4, 7, 2, 5, 2]
+    max_tokens: 1
+faults:
+- {kind: transfer_fail, when: loading, request: 1}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1

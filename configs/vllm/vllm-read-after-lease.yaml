@@ -1,0 +1,24 @@
+# A lease runs out during a long step, and the late read returns another request's KV. See docs/vllm.md.
+version: 1
+runtime: sim
+subject: vllm
+model: tiny-dense
+groups:
+- {kind: window, window: 6}
+engine: {block_size: 3, blocks: 9, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+workload:
+  requests:
+  - prompt_token_ids: [3]
+    max_tokens: 1
+  - prompt_token_ids: [0, 6]
+    max_tokens: 1
+  - prompt_token_ids: [3]
+    max_tokens: 1
+    at_ms: 900
+faults:
+- {kind: stall, when: handoff, request: 0, target: compute, ms: 900}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
