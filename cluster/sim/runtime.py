@@ -1,5 +1,6 @@
 """Runs a session and its workers in virtual time."""
 
+import gc
 import hashlib
 from collections.abc import Callable, Sequence
 
@@ -20,6 +21,8 @@ from cluster.sim.oracle import check_record
 
 RESTART_NS = 100_000_000
 _EVENTS_PER_PROGRESS = 4096
+# A run makes few cycles, and by default Python would walk every worker's state again and again to find them.
+_ALLOCATIONS_PER_COLLECTION = 2_000_000
 
 Listener = Callable[[int, Address, Sequence[Event], list[Command]], None]
 
@@ -121,7 +124,11 @@ def simulate(
     on_progress: Callable[[int, int], None] | None = None,
 ) -> RunResult:
     simulation = Simulation(config, layout, items)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
         return simulation.run(on_progress)
     except KeyboardInterrupt:
         return simulation.result("interrupted")
+    finally:
+        gc.set_threshold(*thresholds)
