@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from cluster.model.allocator import keep_freed_memory
 from cluster.model.describe import ModelInfo
 from cluster.model.pages import Pages, indices
 from cluster.model.plan import Span, lay_out, ranges
@@ -26,6 +27,8 @@ class Runner:
         self._replay_tokens = info.layout.replay_tokens
         self._pages = Pages(pool, info.architecture, info.layout.block_size, getattr(torch, config.dtype))
         self._model = Transformer(load_weights(info), self._pages)
+        if pool.is_cpu:
+            keep_freed_memory()
 
     @torch.inference_mode()
     def zero(self, blocks: Sequence[int]) -> None:
