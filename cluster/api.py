@@ -17,9 +17,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cluster.inputs.config_file import load_config
-from cluster.launch import Progress, launch
-from cluster.protocol.errors import InputError, RunError
-from cluster.protocol.results import RunResult
+from cluster.launch import launch
+from cluster.protocol.errors import InputError, RunError, cause_in_words
+from cluster.protocol.results import CutShort, Progress, RunResult
 from cluster.report.findings import write_findings
 from cluster.report.folder import new_run_folder, write_report, write_run
 from cluster.report.summary import Summary, exit_status
@@ -72,6 +72,9 @@ def run(
     experiment = prepare(load_config(config, overrides))
     if address and experiment.config.runtime == "sim":
         raise InputError("--address names a Ray cluster, but the config has `runtime: sim`")
+    if experiment.config.sweep or experiment.config.repeats > 1:
+        unswept = "this was one run: `sweep` and `repeats` are for kvrig sweep"
+        experiment = replace(experiment, notices=(*experiment.notices, unswept))
     return _recorded(experiment, config, out, lambda _: launch(experiment, address, on_progress))
 
 
@@ -126,9 +129,10 @@ def _recorded(
     try:
         result = work(folder)
     except (Exception, KeyboardInterrupt) as error:
-        cause = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or repr(error)
+        cause = cause_in_words(error) if isinstance(error, Exception) else "interrupted"
         nothing = RunResult(records=[], violations=[], faults=[], counters=Counter(), stopped=cause)
-        write_run(folder, experiment, nothing, time.monotonic() - started)
+        so_far = error.result if isinstance(error, CutShort) else nothing
+        write_run(folder, experiment, so_far, time.monotonic() - started)
         raise
     return Outcome(folder, write_run(folder, experiment, result, time.monotonic() - started))
 
@@ -157,7 +161,7 @@ def hunt(
         violations=[finding.violation for finding in findings],
         faults=[],
         counters=Counter(),
-        stopped="interrupted" if found.interrupted else None,
+        stopped=found.stopped,
     )
     summary = write_run(
         folder,

@@ -1,12 +1,7 @@
 """Runs a prepared experiment in the runtime that its config names."""
 
-from collections.abc import Callable
-
-from cluster.protocol.results import RunResult
+from cluster.protocol.results import Progress, RunResult
 from cluster.rig.experiment import Experiment
-
-Progress = Callable[[int, int], None]
-"""Called with how many are done, and how many there are."""
 
 
 def launch(

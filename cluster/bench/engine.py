@@ -18,6 +18,7 @@ from cluster.model.runner import Runner
 from cluster.model.weights import Projection, load_weights
 from cluster.protocol.config import Config, Engine, Workers
 from cluster.protocol.errors import InputError
+from cluster.protocol.results import Progress
 from cluster.protocol.workload import Synthetic, Workload
 from cluster.report.terminal import print_table, say
 from cluster.rig.experiment import Experiment, prepare
@@ -36,7 +37,7 @@ class Measured(NamedTuple):
     same_outputs: int  # requests to which kvrig and `generate` gave the same tokens
 
 
-def measure(config: Config, requests: int, repeats: int, on_progress: Callable[[int, int], None]) -> Measured:
+def measure(config: Config, requests: int, repeats: int, on_progress: Progress) -> Measured:
     """Of `config`, the model and its type are used. Prefill is timed, and loading is not."""
     experiment = prepare(_with_workload(config, requests))
     if experiment.info.builtin or experiment.layout.expert_shape:

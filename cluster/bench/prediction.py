@@ -7,11 +7,12 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from cluster.bench.rounds import Progress, interleave
+from cluster.bench.rounds import interleave
 from cluster.bench.simulator import checked_run, raise_unless_clean
 from cluster.calibrate.machine import Calibration
 from cluster.inputs.config_file import with_values
 from cluster.protocol.config import Config
+from cluster.protocol.results import Progress
 from cluster.protocol.workload import Synthetic, Workload
 from cluster.report.facts import number
 from cluster.report.metrics import run_metrics

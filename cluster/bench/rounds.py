@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from statistics import median
 from typing import TypeVar
 
+from cluster.protocol.results import Progress
 from cluster.report.facts import number
 from cluster.report.terminal import print_table
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]
 
 
 def interleave(

@@ -7,12 +7,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from cluster.bench.rounds import Progress, interleave, per_second, print_ratios
+from cluster.bench.rounds import interleave, per_second, print_ratios
 from cluster.inputs.config_file import load_config
 from cluster.launch import launch
 from cluster.protocol.config import Config, Engine, Workers
 from cluster.protocol.errors import RunError
-from cluster.protocol.results import RunResult
+from cluster.protocol.results import Progress, RunResult
 from cluster.protocol.workload import Synthetic, Workload
 from cluster.report.terminal import say
 from cluster.rig.experiment import Experiment, prepare
@@ -96,8 +96,8 @@ def _ms_per_request(experiment: Experiment) -> float:
 
 def _scenarios(base: Config, count: int, jobs: int) -> int:
     found = hunt(base, count, jobs=jobs)
-    if found.interrupted:
-        raise KeyboardInterrupt
+    if found.stopped:
+        raise KeyboardInterrupt if found.stopped == "interrupted" else RunError(found.stopped)
     return found.scenarios
 
 

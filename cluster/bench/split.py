@@ -6,9 +6,10 @@ from random import Random
 
 import numpy as np
 
-from cluster.bench.rounds import Progress, interleave, print_ratios
+from cluster.bench.rounds import interleave, print_ratios
 from cluster.bench.simulator import checked_run
 from cluster.protocol.config import Config, Engine, Workers
+from cluster.protocol.results import Progress
 from cluster.protocol.workload import InlineRequest, Workload
 from cluster.report.terminal import say
 from cluster.rig.experiment import prepare

@@ -19,6 +19,7 @@ from cluster.live.object_store import Pages, pages_in_an_actor
 from cluster.protocol.commands import Copy
 from cluster.protocol.errors import RunError
 from cluster.protocol.ids import Address, Memory, TransferId
+from cluster.protocol.results import Progress
 from cluster.report.terminal import print_table, say
 from cluster.transport.base import Blocks, Card, Identity, Signature, TransportError
 from cluster.transport.endpoint import Endpoint
@@ -43,7 +44,7 @@ class Measured(NamedTuple):
     left_out: list[str]
 
 
-def measure(shape: Shape, repeats: int, on_progress: Callable[[int, int], None]) -> Measured:
+def measure(shape: Shape, repeats: int, on_progress: Progress) -> Measured:
     """Contestants take turns, each on fresh blocks. A first round is not timed: it checks what arrives."""
     if shape.device == "cuda" and not torch.cuda.is_available():
         raise RunError("--device cuda: torch finds no GPU")

@@ -10,11 +10,10 @@ from cluster.calibrate import probes
 from cluster.calibrate.fit import Errors, fit_steps, profile_text, rounded
 from cluster.calibrate.timings import latency_ms, link_gbps, timed_steps
 from cluster.inputs.profiles import PROFILE_FILE
-from cluster.launch import Progress
 from cluster.live.driver import Driver
 from cluster.live.interrupts import Interrupts
 from cluster.live.runtime import drive
-from cluster.protocol.results import RunResult
+from cluster.protocol.results import Progress, RunResult
 from cluster.report.folder import write_file
 from cluster.rig.experiment import Experiment
 from cluster.rig.session import Session

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from cluster.cli import bench, bugs, calibrate, hunt, report, run, serve, sweep
-from cluster.protocol.errors import InputError, RunError
+from cluster.protocol.errors import InputError, RunError, cause_in_words
 
 app = typer.Typer(
     help="A testbed for disaggregated LLM serving. Start with: kvrig run demo",
@@ -50,19 +50,20 @@ def _options(
 def main() -> None:
     # A job scheduler's SIGTERM gets the same orderly stop as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # so does a lost terminal, except under nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a user's text, in an ASCII locale
     try:
         app(prog_name="kvrig")
     except InputError as error:
         _fail(str(error), 2)
-    except (RunError, OSError) as error:
-        _fail(str(error), 3)
     except Exception as error:  # left alone, Python would exit with 1, which means a violation
         if os.environ.get("KVRIG_DEBUG"):
             traceback.print_exc()
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        _fail(f"{error!r} at {where.filename}:{where.lineno}. KVRIG_DEBUG=1 shows the whole stack.", 3)
+        if isinstance(error, RunError | OSError):
+            _fail(str(error), 3)
+        _fail(f"{cause_in_words(error)}. KVRIG_DEBUG=1 shows the whole stack.", 3)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -35,6 +35,8 @@ def arrivals_ns(rows: Sequence[Row], column: str, unit_s: float | None) -> list[
         micros = [(date - _EPOCH) // timedelta(microseconds=1) for date in _dates(rows, column)]
     else:
         numbers = _numbers(rows, column, whole=False)
+        if unit_s and numbers[0] * unit_s >= 1e10:  # centuries in that unit, so a Unix time in a finer one
+            unit_s = None
         scale = 1e6 * (unit_s or _unix_unit_s(rows[0], column, numbers[0]))
         micros = [round(number * scale) for number in numbers]
     earliest = min(micros)

@@ -12,10 +12,10 @@ from cluster.inputs.overrides import set_key
 from cluster.inputs.profiles import with_profile_values
 from cluster.inputs.rules import check_rules
 from cluster.inputs.schema import BadKey, dotted, split_key, to_config
-from cluster.inputs.shipped import configs_folder
+from cluster.inputs.shipped import configs_folder, shipped_profiles
 from cluster.inputs.text import read_text, shown
 from cluster.inputs.yaml_text import MAX_DEPTH, Document, KeyPath, dump_yaml
-from cluster.protocol.config import Config
+from cluster.protocol.config import BUILTIN_MODELS, Config
 from cluster.protocol.errors import InputError
 
 MAX_CONFIG_BYTES = 4 << 20
@@ -108,7 +108,9 @@ def _absolute_paths(value: Any, path: KeyPath, base: Path) -> Any:
         return {key: _absolute_paths(inner, (*path, key), base) for key, inner in value.items()}
     if isinstance(value, str) and value and dotted(path) in _FILES + _NAMES_OR_PATHS:
         absolute = os.path.abspath(base / os.path.expanduser(value))
-        if dotted(path) in _FILES or value.startswith((".", "~")) or os.path.exists(absolute):
+        if dotted(path) in _FILES or value.startswith((".", "~")):
+            return absolute
+        if os.path.exists(absolute) and value not in (*BUILTIN_MODELS, *shipped_profiles()):
             return absolute
     return value
 

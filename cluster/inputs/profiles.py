@@ -6,7 +6,7 @@ from typing import Any
 
 from cluster.inputs.rules import check_cost
 from cluster.inputs.schema import BadKey, to_config
-from cluster.inputs.shipped import configs_folder
+from cluster.inputs.shipped import shipped_profiles
 from cluster.inputs.text import read_text, shown
 from cluster.inputs.yaml_text import Document
 from cluster.protocol.errors import InputError
@@ -44,7 +44,7 @@ def read_profile(name_or_path: object) -> dict[str, Any]:
 
 
 def _find(name_or_path: object) -> Path:
-    shipped = {path.stem: path for path in sorted((configs_folder() / "profiles").glob("*.yaml"))}
+    shipped = shipped_profiles()
     if isinstance(name_or_path, str):
         if name_or_path in shipped:
             return shipped[name_or_path]

@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import sys
-import traceback
 from typing import Any
 
 import ray
@@ -17,6 +16,7 @@ from cluster.live.ordering import Inbox, Outbox
 from cluster.live.passing_thread import on_passing_thread
 from cluster.live.shipping import Manifest, ModelDepot
 from cluster.live.spec import WorkerSpec
+from cluster.protocol.errors import cause_in_words
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.messages import Message
 from cluster.protocol.results import WorkerInfo
@@ -41,8 +41,7 @@ class Crash(Struct, frozen=True):
 
     @classmethod
     def of(cls, error: Exception) -> "Crash":
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return cls(f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno}, in {frame.name})")
+        return cls(cause_in_words(error))
 
 
 class Line:

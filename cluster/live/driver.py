@@ -10,9 +10,8 @@ from cluster.protocol.commands import Command, Deliver, Restart, Send, SetTimer
 from cluster.protocol.events import Event, Start
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Message
+from cluster.protocol.results import Progress
 from cluster.rig.session import Session
-
-Progress = Callable[[int, int], None]
 
 
 class Workers(Protocol):

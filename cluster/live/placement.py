@@ -52,6 +52,10 @@ class Planner:
             if device == "cuda":
                 raise RunError(f"device: cuda: {self._shortage(nodes, on_gpu=True)}")
             notices.append(f"device: auto chose the CPU: {self._shortage(nodes, on_gpu=True)}")
+        if self._config.transfer.transport == "cuda" and self._config.workers.prefill:
+            raise RunError(
+                f"transfer.transport: cuda needs GPUs, but {notices[0] if notices else 'device is cpu'}"
+            )
         if seats := self._seat(names, nodes, {}, on_gpu=False):
             return seats, notices
         raise RunError(self._shortage(nodes, on_gpu=False))

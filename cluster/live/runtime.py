@@ -1,10 +1,10 @@
 """Runs an experiment on Ray from start to finish, and keeps what there is if it stops early."""
 
 from contextlib import ExitStack, closing
+from importlib.util import find_spec
 
-from cluster.live.actor import Crash
 from cluster.live.connection import job_address, joined_ray
-from cluster.live.driver import Driver, Progress
+from cluster.live.driver import Driver
 from cluster.live.embedded import embedded_ray, this_machine
 from cluster.live.fleet import Fleet
 from cluster.live.interrupts import Interrupts
@@ -12,8 +12,9 @@ from cluster.live.placement import Planner
 from cluster.live.reference_pass import check_against_reference
 from cluster.live.seating import Seating
 from cluster.live.shipping import Manifest, code_paths
-from cluster.protocol.errors import RunError
-from cluster.protocol.results import RunResult
+from cluster.model.describe import fetch_weights
+from cluster.protocol.errors import RunError, cause_in_words
+from cluster.protocol.results import Progress, RunResult
 from cluster.rig.experiment import Experiment
 from cluster.rig.session import Session
 
@@ -41,6 +42,8 @@ def check_outputs(experiment: Experiment, result: RunResult, interrupts: Interru
                     result.violations.append(violation)
         except KeyboardInterrupt:
             result.stopped = "interrupted"
+        except Exception as error:
+            result.stopped = f"the reference pass failed: {cause_in_words(error)}"
 
 
 def drive(experiment: Experiment, driver: Driver, address: str | None, interrupts: Interrupts) -> RunResult:
@@ -55,6 +58,13 @@ def drive(experiment: Experiment, driver: Driver, address: str | None, interrupt
                 machine = None if address else this_machine()
                 if machine:
                     planner.plan([machine])  # refuse now, and not after a download and Ray's start
+                    if (
+                        config.transfer.transport == "nixl"
+                        and config.workers.prefill
+                        and not find_spec("nixl")
+                    ):
+                        raise RunError("transfer.transport: nixl is not installed; run: pip install nixl")
+                fetch_weights(info)
                 manifest = None if info.builtin else Manifest.of(info)
             if machine:
                 stack.enter_context(embedded_ray(machine.gpus))
@@ -70,13 +80,15 @@ def drive(experiment: Experiment, driver: Driver, address: str | None, interrupt
         except Exception as error:
             if not driver.started:
                 raise
-            stopped = str(error) if isinstance(error, RunError) else Crash.of(error).cause
+            stopped = cause_in_words(error)
     result = driver.session.result(stopped)
     result.notices += notices
     if fleet:
         result.workers = [fleet.workers[name] for name in config.workers.roles() if name in fleet.workers]
         result.transports = fleet.transports
         result.notices += fleet.notices
+        if idle := [worker.name for worker in result.workers if "holds GPU" in (worker.device or "")]:
+            result.notices.append(f"{', '.join(idle)} ran on the CPU: torch cannot use the GPU that Ray gave")
     if stopped and stopped != "interrupted":
         _fail_the_rest(result, stopped)
     return result

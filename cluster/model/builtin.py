@@ -1,7 +1,6 @@
 """The built-in models, which are seeded and need no download."""
 
 from cluster.model.architecture import Architecture, Routing
-from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Group
 
 END_OF_TEXT = 256  # the tokens below it are bytes
@@ -16,7 +15,6 @@ DEFAULT_GROUPS = {
 def builtin_architecture(name: str, groups: tuple[Group, ...] | None) -> Architecture:
     """One layer for each group, or two for a cacheable group that stands alone."""
     groups = DEFAULT_GROUPS[name] if groups is None else groups
-    _check_groups(groups)
     # A replay runs the private layers alone, so nothing that they depend on may come before them.
     order = tuple(sorted(range(len(groups)), key=lambda index: groups[index].cacheable))
     # Two layers in a private group would look back further than a replay does.
@@ -35,16 +33,3 @@ def builtin_architecture(name: str, groups: tuple[Group, ...] | None) -> Archite
         attention_scale=16**-0.5,
         routing=routing if name == "tiny-moe" else None,
     )
-
-
-def _check_groups(groups: tuple[Group, ...]) -> None:
-    if not groups:
-        raise InputError("groups: give at least one group, or leave the key out")
-    kinds = [group.kind for group in groups]
-    for group in groups:
-        if kinds.count(group.kind) > 1:
-            raise InputError(f"groups: a model has at most one {group.kind} group")
-        if group.kind == "full" and group.window:
-            raise InputError("groups: a full group has no window; use the kind `window`")
-        if group.kind != "full" and group.window < 1:
-            raise InputError(f"groups: the {group.kind} group needs a window of at least 1")

@@ -1,36 +1,36 @@
 """Finds a checkpoint's files, in a folder or on the hub, with no network where the cache has them."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from cluster.protocol.errors import InputError
 
-_DESCRIPTION = [
+_DESCRIPTION = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
-]  # fmt: skip
+)  # fmt: skip
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
 def description_folder(source: str) -> Path:
     """The folder with the checkpoint's config and tokenizer."""
-    return _folder(source, _DESCRIPTION, sign="config.json")
+    return _folder(source, _DESCRIPTION, _is_described)
 
 
 def weight_files(source: str) -> list[Path]:
     """The one safetensors file, or every shard."""
-    folder = _folder(source, [_SINGLE, _INDEX, "model-*.safetensors"], sign="model*.safetensors")
+    folder = _folder(source, (_SINGLE, _INDEX, "model-*.safetensors"), _has_weights)
     if (folder / _SINGLE).is_file():
         return [folder / _SINGLE]
-    weight_map = read_json(folder / _INDEX).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict):
+    if not (shards := _shards(folder)):
         raise InputError(
             f"model {source}: it has neither {_SINGLE} nor a weight_map in {_INDEX}; "
             "only safetensors weights are supported"
         )
-    shards = [folder / name for name in sorted(set(map(str, weight_map.values())))]
     for shard in shards:
         if not shard.is_file():
             raise InputError(f"{folder / _INDEX}: it names {shard.name}, which is missing")
@@ -50,20 +50,39 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _folder(source: str, patterns: list[str], sign: str) -> Path:
-    """The hub's client cannot always tell that its cache is incomplete, so a file must match `sign` too."""
-    if Path(source).is_dir():
-        return Path(source)
+def _folder(source: str, patterns: tuple[str, ...], is_whole: Callable[[Path], bool]) -> Path:
+    return Path(source) if Path(source).is_dir() else _on_the_hub(source, patterns, is_whole)
 
+
+@cache
+def _on_the_hub(source: str, patterns: tuple[str, ...], is_whole: Callable[[Path], bool]) -> Path:
+    """The hub's client cannot always tell that its cache is incomplete, so `is_whole` is asked too."""
     # The client takes longer to import than a simulated run takes.
     from huggingface_hub import snapshot_download
 
+    cached = None
     with suppress(OSError, ValueError):
-        cached = Path(snapshot_download(source, allow_patterns=patterns, local_files_only=True))
-        if any(cached.glob(sign)):
+        cached = Path(snapshot_download(source, allow_patterns=list(patterns), local_files_only=True))
+        if is_whole(cached):
             return cached
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns))
+        return Path(snapshot_download(source, allow_patterns=list(patterns)))
     except Exception as error:  # the client lets the errors of its HTTP library through
+        if cached:
+            return cached
         cause = " ".join(str(error).split())
         raise InputError(f"model {source}: not a folder, and not to be had from the hub: {cause}") from None
+
+
+def _is_described(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in ("config.json", "tokenizer.json"))
+
+
+def _has_weights(folder: Path) -> bool:
+    return all(file.is_file() for file in _shards(folder) or [folder / _SINGLE])
+
+
+def _shards(folder: Path) -> list[Path]:
+    weight_map = read_json(folder / _INDEX).get("weight_map")
+    names = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else ()
+    return [folder / name for name in sorted(names)]

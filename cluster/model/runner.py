@@ -10,6 +10,7 @@ from cluster.model.describe import ModelInfo
 from cluster.model.pages import Pages, indices
 from cluster.model.plan import Span, lay_out, ranges
 from cluster.model.sampling import sample
+from cluster.model.tag_reader import TagReader
 from cluster.model.transformer import Transformer
 from cluster.model.weights import load_weights
 from cluster.protocol.config import Config
@@ -27,6 +28,7 @@ class Runner:
         self._replay_tokens = info.layout.replay_tokens
         self._pages = Pages(pool, info.architecture, info.layout.block_size, getattr(torch, config.dtype))
         self._model = Transformer(load_weights(info), self._pages)
+        self._tags = TagReader(self._pages.tags)
         if pool.is_cpu:
             keep_freed_memory()
 
@@ -64,7 +66,7 @@ class Runner:
 
     @torch.inference_mode()
     def read_tags(self, blocks: Sequence[int]) -> Callable[[], list[list[int]]]:
-        return self._pages.tags[indices(blocks, self._pages.device)].tolist
+        return self._tags.read(blocks)
 
     @torch.inference_mode()
     def corrupt(self, block: int, slot: int) -> None:

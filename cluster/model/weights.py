@@ -58,7 +58,7 @@ class _Checkpoint:
     def __init__(self, source: str) -> None:
         self._source = source
         files = [safe_open(path, framework="pt") for path in weight_files(source)]
-        self._files = {name: file for file in files for name in file.offset_keys()}
+        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

@@ -13,6 +13,8 @@ from cluster.protocol.workload import Count, Section, Workload
 WorkerCount = Annotated[int, Meta(ge=0, le=1024)]
 Positive = Annotated[float, Meta(gt=0)]
 
+BUILTIN_MODELS = ("tiny-dense", "tiny-hybrid", "tiny-moe")
+
 
 class Workers(Section, frozen=True, kw_only=True, omit_defaults=True):
     """Either `colocated`, or both of the others."""

@@ -1,12 +1,14 @@
 """What a run found, before it is written down."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct, field
 
 from cluster.protocol.config import Config
 from cluster.protocol.cost import Work
+from cluster.protocol.errors import RunError
 from cluster.protocol.ids import Role
 
 Check = Literal[
@@ -14,6 +16,8 @@ Check = Literal[
     "progress", "leak", "output", "experts", "crash",
 ]  # fmt: skip
 Status = Literal["finished", "aborted", "failed"]
+Progress = Callable[[int, int], None]
+"""Called with how many are done, and how many there are."""
 
 
 class Violation(Struct, frozen=True):
@@ -108,3 +112,14 @@ class Finding(Struct):
     violation: Violation
     story: list[str]
     count: int = 1  # scenarios that failed in this way
+
+
+class CutShort(RunError):
+    """An error in mid-run. It carries the results so far, whose `stopped` says what it was."""
+
+    def __init__(self, result: RunResult) -> None:
+        super().__init__(result.stopped)
+        self.result = result
+
+    def __reduce__(self) -> tuple[type[RunError], tuple[str]]:
+        return RunError, (str(self),)  # another process needs only the cause

@@ -41,7 +41,7 @@ class Params(Section, frozen=True, kw_only=True):
 
     model: str | None = None
     max_tokens: Count | None = None
-    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1
     seed: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
     stop: Annotated[tuple[StopString, ...], Meta(max_length=32)] = ()

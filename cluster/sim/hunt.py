@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,8 @@ from operator import attrgetter
 from typing import NamedTuple, get_args
 
 from cluster.protocol.config import Config
-from cluster.protocol.results import Finding, Status, Violation
+from cluster.protocol.errors import RunError
+from cluster.protocol.results import Finding, Progress, Status, Violation
 from cluster.rig.processes import map_in_processes
 from cluster.sim.scenarios import scenario
 from cluster.sim.shrink import shrink
@@ -36,7 +37,7 @@ class Hunt:
     scenarios: int = 0
     findings: dict[str, Finding] = field(default_factory=dict)  # by cause
     coverage: Counter[str] = field(default_factory=Counter)
-    interrupted: bool = False
+    stopped: str | None = None  # why it ended early
 
     def totals(self) -> dict[str, object]:
         """What all the scenarios did, under the keys of a run's summary, and in full."""
@@ -80,7 +81,7 @@ def hunt(
     seconds: float | None = None,
     jobs: int = 1,
     keep_going: bool = False,
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: Progress | None = None,
 ) -> Hunt:
     """Scenarios are judged in order, so the result does not depend on `jobs`."""
     result = Hunt()
@@ -99,7 +100,9 @@ def hunt(
             if deadline and time.monotonic() > deadline:
                 break
     except KeyboardInterrupt:
-        result.interrupted = True
+        result.stopped = "interrupted"
+    except RunError as error:
+        result.stopped = str(error)
     finally:
         trials.close()
     return result

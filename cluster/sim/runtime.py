@@ -8,10 +8,11 @@ import msgspec
 
 from cluster.protocol.commands import Command, Copy, Forward, Restart, Send, SetTimer, Zero
 from cluster.protocol.config import Config
+from cluster.protocol.errors import InputError, cause_in_words
 from cluster.protocol.events import Event, Received, Start, TimerFired, WorkerLost, WorkerReady
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.layout import Layout
-from cluster.protocol.results import RunResult
+from cluster.protocol.results import CutShort, Progress, RunResult
 from cluster.protocol.workload import WorkItem
 from cluster.rig.session import Session
 from cluster.sim.clock import Clock
@@ -40,7 +41,7 @@ class Simulation:
         self._roles = config.workers.roles()
         self.machines = {name: Machine(self, Address(name), role) for name, role in self._roles.items()}
 
-    def run(self, on_progress: Callable[[int, int], None] | None = None) -> RunResult:
+    def run(self, on_progress: Progress | None = None) -> RunResult:
         session, step = self._session, self.clock.step
         self._drive(Start())
         while not session.done:
@@ -121,7 +122,7 @@ def simulate(
     config: Config,
     layout: Layout,
     items: Sequence[WorkItem],
-    on_progress: Callable[[int, int], None] | None = None,
+    on_progress: Progress | None = None,
 ) -> RunResult:
     simulation = Simulation(config, layout, items)
     thresholds = gc.get_threshold()
@@ -130,5 +131,9 @@ def simulate(
         return simulation.run(on_progress)
     except KeyboardInterrupt:
         return simulation.result("interrupted")
+    except InputError:
+        raise
+    except Exception as error:
+        raise CutShort(simulation.result(cause_in_words(error))) from error
     finally:
         gc.set_threshold(*thresholds)

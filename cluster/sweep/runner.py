@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from cluster.launch import Progress
 from cluster.protocol.config import Config, Slo
 from cluster.protocol.errors import InputError
+from cluster.protocol.results import Progress
 from cluster.report.comparison import comparison_csv, estimate, setting
 from cluster.report.folder import write_file, write_report, write_summary
 from cluster.report.page import read_summary

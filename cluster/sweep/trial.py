@@ -49,6 +49,7 @@ def run_trial(task: Task, address: str | None = None) -> Trial:
             rate = highest_rate(
                 lambda rate: _run(_at_rate(config, rate), address)["slo"]["attainment"] >= target,
                 guess=min(max(summary["requests_per_s"], 0.01), 1e5),
+                halvings=12 if config.runtime == "sim" else 3,  # live, each takes twice as long as the last
             )
             gpus = len(config.workers.roles())
             trial.metrics = {"max_rate": rate, "max_rate_per_gpu": rate and rate / gpus} | trial.metrics

@@ -1,12 +1,17 @@
+import itertools
 import os
 import re
+import signal
 import subprocess
 
 import pytest
 
 from cluster import api
+from cluster.plugin import Router
+from tests.support.checkpoints import write_checkpoint
 from tests.support.command import KVRIG, kvrig, read_lines, read_summary
 from tests.support.inputs import write
+from tests.support.live import wait_for
 
 SMALL = "runtime: sim\nworkload: {synthetic: {requests: 6, prompt_tokens: 40, output_tokens: 4}, passes: 2}"
 LONGER = ["workload.synthetic.requests=300", "workload.concurrency=1"]
@@ -90,3 +95,36 @@ def test_a_crash_marks_the_folder_incomplete(config, tmp_path):
     with pytest.raises(OSError, match="disk on fire"):
         api.run(config, LONGER, out=tmp_path / "out", on_progress=crash)
     assert read_summary(tmp_path / "out")["stopped"] == "disk on fire"
+
+
+def test_a_crash_in_mid_run_keeps_the_results_so_far(config, tmp_path, monkeypatch):
+    def choose(router, prompt, up):
+        if next(calls) == 9:
+            raise KeyError("mine")
+        return up[0]
+
+    calls = itertools.count()
+    monkeypatch.setattr(Router, "choose", choose)
+    with pytest.raises(api.RunError, match=r"KeyError: 'mine' .* in choose"):
+        api.run(config, LONGER, out=tmp_path / "out")
+    summary = read_summary(tmp_path / "out")
+    assert (summary["complete"], summary["requests"]["finished"]) == (False, 4)
+
+
+def test_a_lost_terminal_stops_a_run_as_ctrl_c_does(config, tmp_path):
+    command = [*KVRIG, "run", config, "--set", "workload.passes=100000", "--out", tmp_path / "out"]
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)) as run:
+        wait_for((tmp_path / "out/summary.json").exists, "the run to start")
+        run.send_signal(signal.SIGHUP)
+    assert run.returncode == 130
+
+
+def test_a_run_says_that_it_left_a_sweep_alone(config, tmp_path):
+    assert "kvrig sweep" in api.run(config, ["repeats=2"], out=tmp_path / "out").summary["notices"][0]
+
+
+def test_cut_weights_are_bad_input_before_ray_starts(tmp_path):
+    write_checkpoint(tmp_path / "model")
+    (tmp_path / "model/model.safetensors").write_bytes(b"cut")
+    with pytest.raises(api.InputError, match="cannot be read as safetensors"):
+        api.run("demo", [f"model={tmp_path / 'model'}", "engine.blocks=2048"], out=tmp_path / "out")

@@ -13,7 +13,12 @@ import pytest
 import ray
 import torch
 
+from cluster.inputs.config_file import load_config
+from cluster.live import runtime
 from cluster.live.embedded import embedded_ray
+from cluster.live.interrupts import Interrupts
+from cluster.rig.experiment import prepare
+from cluster.sim.runtime import simulate
 from tests.support.command import KVRIG, kvrig, read_lines, read_summary
 from tests.support.live import Isolated, overrides, wait_for
 
@@ -125,3 +130,14 @@ def test_the_demo_passes_on_gpus(tmp_path, gpus, shared):
     done = kvrig("run", "demo", *settings, "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(worker["device"].startswith("cuda:") for worker in read_summary(tmp_path)["workers"])
+
+
+def test_a_reference_pass_that_fails_loses_no_result(monkeypatch):
+    def exhausted(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(runtime, "check_against_reference", exhausted)
+    experiment = prepare(load_config("demo"))
+    result = simulate(experiment.config, experiment.layout, experiment.items)
+    runtime.check_outputs(experiment, result, Interrupts())
+    assert "MemoryError: no room" in result.stopped and result.records

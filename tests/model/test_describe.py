@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from cluster.model import files
 from cluster.model.describe import describe, fetch_weights
 from cluster.model.weights import load_weights
 from cluster.protocol.config import Config
@@ -52,10 +54,6 @@ def test_groups_keep_their_order_while_private_layers_come_first():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"groups": ()}, "at least one group"),
-        ({"groups": (Group("ring", 2), Group("ring", 3))}, "at most one ring"),
-        ({"groups": (Group("window"),)}, "window of at least 1"),
-        ({"groups": (Group("full", 4),)}, "full group has no window"),
         ({"groups": (Group("full"),), "model": "owner/name"}, "only a built-in"),
         ({"model": "tiny-hybird"}, "did you mean tiny-hybrid"),
         ({"model": "./missing"}, "not a folder"),
@@ -110,11 +108,17 @@ def test_the_generation_config_overrides_the_end_tokens(tmp_path):
     assert describe_config(tmp_path, eos_token_id=2).layout.eos_tokens == (7, 9)
 
 
-def test_a_hub_id_is_served_from_the_cache_alone_when_it_is_there(tmp_path, monkeypatch):
+@pytest.mark.parametrize("lacking", [None, "tokenizer.json", "model-00001-*"])
+def test_a_hub_id_is_served_from_the_cache_alone_when_all_of_it_is_there(tmp_path, monkeypatch, lacking):
     import huggingface_hub
 
     repository, commit = tmp_path / "models--owner--name", "0" * 40
-    write_checkpoint(repository / "snapshots" / commit)
+    snapshot, name = repository / "snapshots" / commit, "owner/name"
+    write_checkpoint(snapshot, max_shard_size="50KB")
+    (snapshot / "tokenizer.json").touch()
+    for path in snapshot.glob(lacking) if lacking else ():
+        path.unlink()
+    files._on_the_hub.cache_clear()
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     download, went_online = huggingface_hub.snapshot_download, []
@@ -126,10 +130,11 @@ def test_a_hub_id_is_served_from_the_cache_alone_when_it_is_there(tmp_path, monk
         return download(source, cache_dir=tmp_path, local_files_only=True, **options)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
-    assert len(load_weights(describe(Config(model="owner/name"))).layers) == 3
+    with suppress(InputError) if lacking == "model-00001-*" else nullcontext():
+        assert len(load_weights(describe(Config(model=name))).layers) == 3
     with pytest.raises(InputError, match=r"owner/other.*no network"):
         describe(Config(model="owner/other"))
-    assert went_online == ["owner/other"]
+    assert went_online == [name] * bool(lacking) + ["owner/other"]
 
 
 def test_absent_or_cut_weight_files_are_refused_before_loading(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cluster.check.output import check_experts, check_output
+from cluster.model.tag_reader import TagReader
 from cluster.protocol import tags
 from cluster.protocol.layout import NO_BLOCK, Group
 from cluster.protocol.workload import GREEDY
@@ -169,3 +170,11 @@ def test_only_the_requests_that_ask_get_their_experts():
     assert without.experts == b""
     assert len(with_rows.experts) == 9 * math.prod(paged.layout.expert_shape) * 2
     assert without.tokens == with_rows.tokens
+
+
+def test_a_tag_that_changes_behind_the_readers_back_is_read_and_so_is_its_return():
+    pool = torch.full((3, 2), tags.POISON)
+    reader = TagReader(pool)
+    for value in 7, tags.POISON, 7:
+        pool[1, 0] = value
+        assert reader.read([1, 2, 1])() == pool[[1, 2, 1]].tolist()

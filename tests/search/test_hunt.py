@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import re
 import subprocess
@@ -111,3 +112,14 @@ def test_causes_differ_by_place_in_the_code_but_not_by_worker_or_number():
 
 def test_a_time_limit_ends_a_hunt(tmp_path):
     assert api.hunt("everything", out=tmp_path, seconds=0.001).summary["scenarios"] >= 1
+
+
+def test_a_hunt_whose_helper_dies_keeps_its_findings(tmp_path):
+    def kill_the_helpers(done, total):
+        for child in multiprocessing.active_children() if done == 20 else ():
+            child.kill()
+
+    options = {"scenarios": 10**6, "jobs": 2, "keep_going": True, "on_progress": kill_the_helpers}
+    found = api.hunt("everything", ["bugs=[lookup-pin-leak]"], out=tmp_path, **options)
+    assert "helper process died" in found.summary["stopped"]
+    assert (tmp_path / "repro.yaml").exists()

@@ -114,9 +114,14 @@ def test_nulls_and_values_that_change_nothing_are_taken(shared):
 
 
 def test_each_request_without_a_seed_gets_a_fresh_one(shared):
-    first, second = (item_for(shared, COMPLETIONS, {"prompt": "a"}).sampling for _ in range(2))
-    assert first.temperature == second.temperature == 1
+    first, second = (
+        item_for(shared, COMPLETIONS, {"prompt": "a", "temperature": 1}).sampling for _ in range(2)
+    )
     assert first.seed != second.seed
+
+
+def test_a_request_with_no_temperature_is_greedy(shared):
+    assert item_for(shared, COMPLETIONS, {"prompt": "a"}).sampling.temperature == 0
 
 
 def test_a_chat_goes_through_the_template_and_may_fill_the_pool(shared):

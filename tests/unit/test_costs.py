@@ -88,3 +88,10 @@ def test_a_bad_cost_section_is_refused(tmp_path, cost, message):
 def test_a_bad_profile_is_refused_by_its_own_file_and_line(tmp_path, profile, message):
     with pytest.raises(InputError, match=f"mine.yaml{message}"):
         load(tmp_path, "{profile: mine.yaml}", profile=profile)
+
+
+def test_a_folder_does_not_hide_a_built_in_name(tmp_path):
+    for name in "a100", "tiny-dense":
+        (tmp_path / name).mkdir()
+    config = load_config(write(tmp_path, "config.yaml", "model: tiny-dense\ncost: {profile: a100}"))
+    assert config.model == "tiny-dense" and config.cost.curve

@@ -58,11 +58,12 @@ def test_one_repeat_has_no_interval_and_a_missing_one_no_mean():
 
 @pytest.mark.parametrize("guess", [0.01, 7.3, 500])
 def test_the_rate_search_ends_just_below_the_limit(guess):
-    assert 7.3 / 1.03 <= highest_rate(lambda rate: rate <= 7.3, guess) <= 7.3
+    assert 7.3 / 1.03 <= highest_rate(lambda rate: rate <= 7.3, guess, 12) <= 7.3
 
 
 def test_the_rate_search_says_when_there_is_no_limit_to_find():
-    assert (highest_rate(lambda _: True, 1), highest_rate(lambda _: False, 1)) == (None, 0)
+    assert (highest_rate(lambda _: True, 1, 12), highest_rate(lambda _: False, 1, 12)) == (None, 0)
+    assert highest_rate(lambda rate: rate < 0.1, 1, halvings=3) == 0
 
 
 def test_a_formula_stays_text_in_the_csv():

@@ -95,3 +95,9 @@ def test_a_worker_whose_node_is_gone_moves_only_where_the_rule_allows():
     assert apart.move("decode-0", seats, [left]) is None
     assert apart.move("decode-0", seats, [left, node("c")]).node.id == "c"
     assert planner().move("decode-0", seats, [left]).node == left
+
+
+@pytest.mark.parametrize(("device", "cause"), [("cpu", "device is cpu"), ("auto", "2 GPUs needed, 0 free")])
+def test_the_cuda_transport_without_gpus_is_refused(device, cause):
+    with pytest.raises(RunError, match=f"cuda needs GPUs.*{cause}"):
+        planner(device=device, transfer={"transport": "cuda"}).plan([node("a")])

@@ -125,3 +125,8 @@ def test_a_prompt_stops_at_end_of_sequence_unless_told_otherwise(read):
 def test_prompts_with_timestamps_arrive_at_them(read):
     items = read("p.csv", "timestamp,prompt\n12.5,late\n10,early")
     assert (texts(items), [item.at_ns for item in items]) == (["early", "late"], [0, 2_500_000_000])
+
+
+def test_unix_times_in_milliseconds_are_not_read_as_seconds(read):
+    items = read("p.csv", "timestamp,prompt\n1700000000000,early\n1700000002500,late")
+    assert [item.at_ns for item in items] == [0, 2_500_000_000]
