@@ -72,7 +72,12 @@ class PushReader(Connector):
     def _finish(self, load: Load, done: PushDone) -> None:
         seq, scheduler = load.seq, self.node.scheduler
         if seq.admission:
-            seq.admission = replace(seq.admission, prefix_hit=done.prefix_hit, offload_hit=done.offload_hit)
+            seq.admission = replace(
+                seq.admission,
+                prefix_hit=done.prefix_hit,
+                offload_hit=done.offload_hit,
+                queue_ns=seq.admission.queue_ns + done.queue_ns,
+            )
         if not seq.finish and done.error:
             scheduler.end(seq, "error", done.error)
         if not seq.finish and done.token is not None:

@@ -124,6 +124,7 @@ class PushWriter(Connector):
             error=seq.error,
             prefix_hit=admission.prefix_hit,
             offload_hit=admission.offload_hit,
+            queue_ns=admission.queue_ns,
             experts=seq.handed_rows,
         )
         self.out.send(push.load.issuer, push.done)

@@ -20,15 +20,17 @@ class OutcomeCheck:
     def __init__(self, causes: Causes) -> None:
         self._causes = causes
         self._open: dict[int, Attempt] = {}
+        self._by_request: dict[int, Attempt] = {}
 
     def submitted(self, request: Request) -> None:
-        self._open[request.attempt] = Attempt(request, len(request.output))
+        if earlier := self._by_request.get(request.id):  # its worker died
+            del self._open[earlier.request.attempt]
+        self._open[request.attempt] = self._by_request[request.id] = Attempt(request, len(request.output))
 
     def doom(self, request: int, fault: str) -> None:
         """The fault was delivered to the worker while the request was live there."""
-        for attempt in self._open.values():
-            if attempt.request.id == request:
-                attempt.doomed = fault
+        if attempt := self._by_request.get(request):
+            attempt.doomed = fault
 
     def output(self, output: Output, worker: str) -> Violation | None:
         attempt = self._open.get(output.attempt)
@@ -37,7 +39,7 @@ class OutcomeCheck:
         request = attempt.request
         problem = _problem(attempt, output)
         if output.finish:
-            del self._open[output.attempt]
+            del self._open[output.attempt], self._by_request[request.id]
             if output.finish == "error":
                 self._causes.saw(
                     "failure", request.id, worker, f"request {request.id} failed ({output.error})"

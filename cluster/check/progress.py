@@ -1,10 +1,13 @@
 """`progress`: once faults stop, every request ends. Slowness is no violation; only standing still is."""
 
+from collections.abc import Iterable
+
 from cluster.protocol.config import Config
 from cluster.protocol.messages import Report
 
 _SHORTEST_NS = 1_000_000_000
 _RECOMPUTES = 16
+_OPERATIONS_PER_TOKEN = 4  # at worst a zeroing, a forward pass, a load and a store
 
 
 class Stillness:
@@ -28,17 +31,33 @@ class Stillness:
 
 
 class Livelock:
-    """Tells when the workers compute far more than the open requests hold, and nothing comes of it."""
+    """Tells when the workers do far more than the open requests need, and nothing comes of it."""
 
-    def __init__(self) -> None:
-        self._baseline: int | None = None
+    def __init__(self, config: Config) -> None:
+        engine, workers = config.engine, len(config.workers.roles())
+        # What requests that have ended may still cost: their steps in flight, and storing their blocks.
+        self._spare_tokens = workers * engine.steps_in_flight * engine.max_batched_tokens
+        self._spare_operations = workers * _OPERATIONS_PER_TOKEN * engine.blocks
+        self._longest = 0
+        self._baseline: tuple[int, int] | None = None
+
+    def submitted(self, tokens: int) -> None:
+        """A prefill worker may go on with a whole prompt before it hears of an abort."""
+        self._longest = max(self._longest, tokens)
 
     def moved(self) -> None:
         self._baseline = None
 
-    def is_spinning(self, reports: dict[str, Report], open_tokens: int, open_requests: int) -> bool:
+    def is_spinning(self, reports: dict[str, Report], open_lengths: Iterable[int]) -> bool:
         computed = sum(report.computed_tokens for report in reports.values())
+        operations = sum(report.operations for report in reports.values())
         if self._baseline is None:
-            self._baseline = computed
+            self._baseline = computed, operations
+            return False
+        lengths = list(open_lengths)
         # While the oldest request grows, each of its blocks can cost a younger one a restart.
-        return computed - self._baseline > open_tokens * max(_RECOMPUTES, open_tokens // open_requests)
+        needed = sum(lengths) * max(_RECOMPUTES, sum(lengths) // max(1, len(lengths))) + self._longest
+        return (
+            computed - self._baseline[0] > needed + self._spare_tokens
+            or operations - self._baseline[1] > needed * _OPERATIONS_PER_TOKEN + self._spare_operations
+        )

@@ -37,6 +37,7 @@ class Dispatcher:
         self.now_ns = 0
         self.commands: list[Command] = []
         self.flights: dict[int, Flight] = {}  # by request
+        self.open_tokens: dict[int, int] = {}  # the most that each of them can grow to
         self.records: list[RequestRecord] = []
         self._config = config
         self._row_bytes = layout.row_bytes
@@ -51,6 +52,7 @@ class Dispatcher:
     def begin(self, item: WorkItem, record: RequestRecord, streamed: bool = False) -> None:
         faults = dict(faults_for(self._config, record.request, record.index))
         self.flights[record.request] = flight = Flight(item, record, tuple(item.prompt), faults, streamed)
+        self.open_tokens[record.request] = len(flight.prompt) + item.max_tokens
         self.records.append(record)
         self._route(flight)
 
@@ -214,6 +216,6 @@ class Dispatcher:
     def _end(self, flight: Flight, status: Status, reason: str) -> None:
         record = flight.record
         record.status, record.reason, record.end_ns = status, reason, self.now_ns
-        del self.flights[record.request]
+        del self.flights[record.request], self.open_tokens[record.request]
         if flight.streamed:
             self.commands.append(Deliver(record.request, (), (), b"", status, reason))

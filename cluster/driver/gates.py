@@ -1,6 +1,6 @@
 """Stands between a runtime and a node, and lands each fault at its point: by a gate, never by luck."""
 
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -48,7 +48,9 @@ class Gates:
         self._stores = bool(config.offload.blocks)
         self._mishaps = Mishaps(self)
         self._live: dict[int, Track] = {}  # by attempt
-        self._latest: Recent[int, Track] = Recent()  # by request
+        self._open: dict[int, Track] = {}  # by request, the latest one while it is live
+        self._closed: Recent[int, Track] = Recent()
+        self._latest = ChainMap(self._open, self._closed)
         self._pushes: dict[object, Track] = {}  # by the load that it writes
         self._steps: dict[int, list[tuple[Track, Chunk]]] = {}
         self._inbox: deque[Event] = deque()
@@ -118,12 +120,13 @@ class Gates:
     def _arrived(self, event: Received, message: Submit | PushRequest) -> None:
         request = message.request
         track = self._live[request.attempt] = Track(request, list(request.faults))
-        self._latest.put(request.id, track)
+        self._open[request.id] = track
         if isinstance(message, PushRequest):
             track.owner, self._pushes[message.load] = event.sender, track
             faults = track.reach("handoff")
         elif message.handoff:
-            self._mishaps.tracks.put(message.handoff.lease, track)
+            track.lease = message.handoff.lease
+            self._mishaps.tracks.put(track.lease, track)
             faults = track.reach("handoff")
         else:
             faults = track.reach("queued")
@@ -222,6 +225,8 @@ class Gates:
     def _ended(self, track: Track) -> None:
         track.live = False
         del self._live[track.request.attempt]
+        if self._open.get(track.request.id) is track:
+            self._closed.put(track.request.id, self._open.pop(track.request.id))
         self._mishaps.flush(track)
 
     def _watch(self, step: Forward) -> Forward:

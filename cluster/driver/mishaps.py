@@ -40,6 +40,8 @@ class Mishaps:
 
     def copy(self, track: Track, copy: Copy) -> None:
         self.tracks.put(copy.transfer, track)
+        if track.lease:  # a long queue may have pushed it out
+            self.tracks.put(track.lease, track)
         gated = copy.target.tier == "pool"
         if gated and (
             fault := track.take_armed(("transfer_fail",))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from cluster.protocol.faults import WHENS, Fault, FaultKind, Target, When
-from cluster.protocol.ids import Address
+from cluster.protocol.ids import Address, TransferId
 from cluster.protocol.messages import Request
 
 Numbered = tuple[int, Fault]
@@ -18,6 +18,7 @@ class Track:
     request: Request
     faults: list[Numbered]  # yet to fire
     owner: Address | None = None  # the decode worker, when this worker only pushes for it
+    lease: TransferId | None = None  # of its hand-off
     live: bool = True
     stage: int = 0  # in WHENS
     passed: dict[When, int] = field(default_factory=dict)  # how often it has reached each point

@@ -42,10 +42,12 @@ class Admitter:
             return False
         seq.replay = self.needs_replay(seq, tokens, groups)
         if seq.admission is None:
-            if seq.submit.handoff or seq.submit.push_from:
+            waited_ns = node.out.now_ns - seq.arrived_ns
+            if seq.submit.handoff:
                 seq.admission = Admission(decode_prefix_hit=hit)
+            elif seq.submit.push_from:
+                seq.admission = Admission(decode_prefix_hit=hit, queue_ns=waited_ns)
             else:
-                waited_ns = node.out.now_ns - seq.arrived_ns
                 seq.admission = Admission(prefix_hit=hit, offload_hit=tokens - hit, queue_ns=waited_ns)
         load = None
         if offer:

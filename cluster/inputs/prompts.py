@@ -47,6 +47,8 @@ def prompt_items(
         recorded, rows = [time for time, _ in timed[: workload.limit]], [row for _, row in timed]
     rows = rows[: workload.limit]
     examples = _examples(workload.shots) if workload.shots else []
+    # The simulator's tokens are arbitrary, so one of them must not pass for the model's end of text.
+    stop_tokens = () if workload.ignore_eos or config.runtime == "sim" else eos_tokens
     items = []
     for row, start_ns in zip(rows, arrival_times(config, len(rows), recorded), strict=True):
         own_limit = None if row.get("max_tokens") is None else counts([row], "max_tokens")[0]
@@ -55,7 +57,7 @@ def prompt_items(
                 prompt=tuple(prompt),
                 max_tokens=own_limit or workload.max_tokens or reply_tokens or DEFAULT_MAX_TOKENS,
                 at_ns=turn_time(config, start_ns, turn),
-                stop_tokens=() if workload.ignore_eos else eos_tokens,
+                stop_tokens=stop_tokens,
                 origin=row.origin + (f", turn {turn + 1}" if workload.turns else ""),
             )
             items.append(item)

@@ -19,7 +19,7 @@ class Piece(Struct, gc=False):
     tables: tuple[Table, ...]
     samples: int  # sample after each of this many last positions
     sampling: Sampling
-    stamps: list[int] | None  # one per token; None when checks are off, and no tag is written
+    stamps: list[int] | None  # one per token; None, and no tag is written, if no check or expert needs them
     experts: bool = False  # return the routed experts of each token run
 
 

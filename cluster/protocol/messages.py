@@ -139,6 +139,7 @@ class PushDone(Message, frozen=True, kw_only=True):
     error: str = ""  # the request itself failed on the prefill worker
     prefix_hit: int = 0
     offload_hit: int = 0
+    queue_ns: int = 0
     experts: bytes = b""
     resend: bool = False
 

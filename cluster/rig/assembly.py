@@ -5,8 +5,18 @@ import importlib
 from functools import cache
 from typing import Any
 
+from cluster.driver.router import Router
+from cluster.engine.admission import Admitter
+from cluster.engine.connector import Connector
+from cluster.engine.kv.cache import KvCache
+from cluster.engine.kv.zeroing import Zeroing
+from cluster.engine.loads import Loads
 from cluster.engine.node import Node, RoleParts
 from cluster.engine.parts import Parts, replaced_part
+from cluster.engine.policy import Policy
+from cluster.engine.scheduler import Scheduler
+from cluster.engine.stores.experts.announcer import Announcer
+from cluster.engine.stores.experts.capture import Capture
 from cluster.engine.stores.experts.store import Writer
 from cluster.protocol.bugs import Bug
 from cluster.protocol.config import Config
@@ -17,6 +27,20 @@ from cluster.protocol.subject import Rules, Subject
 from cluster.rig.writer import BackgroundWriter
 
 _ROLES = {"prefill": "prefill.role:ROLE", "decode": "decode.role:ROLE", "colocated": "decode.role:ROLE"}
+# Whatever is built through `Parts`. A subclass of anything else would be left out in silence.
+_REPLACEABLE = (
+    Connector,
+    Policy,
+    Router,
+    Node,
+    Scheduler,
+    Admitter,
+    Loads,
+    KvCache,
+    Zeroing,
+    Announcer,
+    Capture,
+)
 _SUBJECTS = {"vllm": "cluster.subjects.vllm.rules:RULES"}
 _BUG_MODULES = (
     "cluster.engine.bugs",
@@ -88,6 +112,7 @@ def _own_part(key: str, path: str) -> type:
     except Exception as error:  # importing runs the user's code
         hint = "; is its folder on PYTHONPATH?" if isinstance(error, ModuleNotFoundError) else ""
         raise InputError(f"{key}: cannot load {path!r}: {type(error).__name__}: {error}{hint}") from error
-    if not isinstance(part, type) or replaced_part(part) is None:
-        raise InputError(f"{key}: {path!r} is not a subclass of Connector, Policy, Router or another part")
+    if not isinstance(part, type) or not issubclass(replaced_part(part) or object, _REPLACEABLE):
+        names = ", ".join(kind.__name__ for kind in _REPLACEABLE)
+        raise InputError(f"{key}: {path!r} is not a subclass of a part that can be replaced: {names}")
     return part

@@ -56,8 +56,8 @@ class Executor:
 
     def _begin(self, chunk: Chunk) -> Run:
         assert chunk.context is not None, "a run's first chunk carries its context"
-        stamps: list[int] | None = [] if self._checks else None
-        reads = None if stamps is None else Reads(self._layout, stamps, self._zeroed)
+        stamps: list[int] | None = [] if self._checks or chunk.experts else None  # simulated rows need them
+        reads = Reads(self._layout, stamps, self._zeroed) if self._checks and stamps is not None else None
         if reads and chunk.cut_short:
             whole: list[int] = []
             extend_stamps(whole, [*chunk.request.prompt, *chunk.request.output])
@@ -132,7 +132,8 @@ def _accept_drafts(run: Run, chunk: Chunk, result: Sampled) -> Sampled:
         held += 1
     keep = len(run.tokens) - chunk.drafts + held
     del run.tokens[keep:]
-    if run.stamps and run.reads:
-        run.reads.drafts.update(run.stamps[keep:])
+    if run.stamps:
+        if run.reads:
+            run.reads.drafts.update(run.stamps[keep:])
         del run.stamps[keep:]
     return Sampled(result.tokens[: held + 1], result.logprobs[: held + 1], result.experts)

@@ -32,6 +32,11 @@ def prepare(config: Config, serving: bool = False) -> Experiment:
     layout, tokenizer = info.layout, load_tokenizer(info)
     if config.capture_experts and layout.expert_shape is None:
         raise InputError(f"capture_experts: {config.model} has no routed experts; try `model: tiny-moe`")
+    if any(fault.kind == "corrupt" for fault in config.faults):
+        if not config.checks:
+            raise InputError("faults: `corrupt` must end in a violation, so it needs `checks: true`")
+        if all(group.window == 1 for group in layout.groups):
+            raise InputError("faults: `corrupt` needs a group that looks back; these windows are 1")
     if serving:
         unset = config.workload == Workload(synthetic=Synthetic())
         unused = () if unset else ("the config's workload was not used: the clients were the workload",)

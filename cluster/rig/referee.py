@@ -1,5 +1,7 @@
 """Shows the driver's traffic to the checkers that judge the whole run."""
 
+from collections.abc import Mapping
+
 from cluster.check.causes import Causes, explained_by
 from cluster.check.crash import check_crash
 from cluster.check.leak import held, leaks
@@ -12,6 +14,7 @@ from cluster.protocol.messages import Anomaly, Fired, Found, Outage, Outputs, Re
 from cluster.protocol.results import Violation
 
 _MAX_VIOLATIONS = 20
+_SPINNING = "the workers keep computing or copying without producing a token"
 
 
 class Referee:
@@ -25,10 +28,11 @@ class Referee:
         self._config = config
         self._outcome = OutcomeCheck(self.causes) if config.checks else None
         self._stillness = Stillness(config)
-        self._livelock = Livelock()
+        self._livelock = Livelock(config)
 
     def submitted(self, request: Request, now_ns: int) -> None:
         self._moved(now_ns)
+        self._livelock.submitted(len(request.prompt) + request.max_tokens)
         if self._outcome:
             self.causes.began(request.id, now_ns)
             self._outcome.submitted(request)
@@ -61,12 +65,12 @@ class Referee:
             case ClientAbort(request):
                 self.causes.excuse(request, {"abort"})
 
-    def check_progress(self, now_ns: int, reports: dict[str, Report], open_tokens: dict[int, int]) -> None:
+    def check_progress(self, now_ns: int, reports: dict[str, Report], open_tokens: Mapping[int, int]) -> None:
         """`open_tokens` has the length of each request that has not ended."""
         if self._stillness.is_final(now_ns, reports):
             problem = "nothing is running and nothing will time out"
-        elif self._livelock.is_spinning(reports, sum(open_tokens.values()), len(open_tokens)):
-            problem = "the workers keep computing without producing a token"
+        elif self._livelock.is_spinning(reports, open_tokens.values()):
+            problem = _SPINNING
         else:
             return
         first, others = min(open_tokens), len(open_tokens) - 1
@@ -80,6 +84,8 @@ class Referee:
         """Whether all is back, once every request has ended."""
         if self._stillness.is_final(now_ns, reports):
             self.violations += leaks(reports)
+        elif self._livelock.is_spinning(reports, ()):
+            self._add(Violation("progress", f"every request has ended, but {_SPINNING}"))
         return not any(report.busy or held(report) for report in reports.values())
 
     def close(self) -> None:

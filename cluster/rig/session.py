@@ -28,6 +28,9 @@ from cluster.rig.assembly import parts_for, rules_for
 from cluster.rig.referee import Referee
 from cluster.rig.rounds import Rounds
 
+PROBE_NOW = TimerFired("now")
+"""From a runtime whose clock hardly moves, so that workers that spin in no time are still looked at."""
+
 _ARRIVAL, _PROBE, _REST = "arrival", "probe", "rest"
 _PROBE_NS = 1_000_000_000
 _FIRST_REST_NS = 5_000_000
@@ -170,8 +173,7 @@ class Session:
             elif referee.down or len(rounds.reports) < len(self._dispatcher.up):
                 self._rounds_at_rest = 0
             elif flights:
-                lengths = {n: len(flight.prompt) + flight.item.max_tokens for n, flight in flights.items()}
-                referee.check_progress(now_ns, rounds.reports, lengths)
+                referee.check_progress(now_ns, rounds.reports, self._dispatcher.open_tokens)
             elif over:
                 self._rounds_at_rest = (
                     self._rounds_at_rest + 1 if referee.at_rest(now_ns, rounds.reports) else 0

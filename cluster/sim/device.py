@@ -64,10 +64,8 @@ class TagDevice:
         page[slot] = tags.DAMAGED
 
     def _rows(self, piece: Piece) -> bytes:
-        stamps = piece.stamps or []
-        if not stamps:
-            tags.extend_stamps(stamps, piece.tokens)
-        return expert_rows(stamps[piece.start :], self._layout)
+        assert piece.stamps
+        return expert_rows(piece.stamps[piece.start :], self._layout)
 
     def _write(self, piece: Piece, stamps: list[int], group: int, start: int, end: int) -> None:
         size, table, bits = self._layout.block_size, piece.tables[group], tags.group_bits(group)

@@ -14,7 +14,7 @@ from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import CutShort, Progress, RunResult
 from cluster.protocol.workload import WorkItem
-from cluster.rig.session import Session
+from cluster.rig.session import PROBE_NOW, Session
 from cluster.sim.clock import Clock
 from cluster.sim.cost import CostModel
 from cluster.sim.machine import Machine
@@ -22,6 +22,7 @@ from cluster.sim.oracle import check_record
 
 RESTART_NS = 100_000_000
 _EVENTS_PER_PROGRESS = 4096
+_STALLED_NS = 10_000_000  # for that many events
 # A run makes few cycles, and by default Python would walk every worker's state again and again to find them.
 _ALLOCATIONS_PER_COLLECTION = 2_000_000
 
@@ -45,10 +46,13 @@ class Simulation:
         session, step = self._session, self.clock.step
         self._drive(Start())
         while not session.done:
+            started_ns = self.clock.now_ns
             for _ in range(_EVENTS_PER_PROGRESS):
                 if session.done:
                     break
                 step()
+            if not session.done and self.clock.now_ns - started_ns < _STALLED_NS:
+                self._drive(PROBE_NOW)
             if on_progress:
                 on_progress(*session.progress())
         result = self.result()

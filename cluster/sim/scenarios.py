@@ -54,6 +54,8 @@ def scenario(base: Config, number: int) -> Config:
         config = _pool(config, layout, rng)
     elif "workload" in vary:
         config = _fit(config, layout)
+    if config.engine.blocks < (least := _least_blocks(config, layout)):  # other groups or policies need more
+        config = replace(config, engine=replace(config.engine, blocks=least))
     return _faults(config, rng) if "faults" in vary else config
 
 
@@ -146,12 +148,16 @@ def _generic(faults: tuple[Fault, ...]) -> tuple[Fault, ...]:
     return tuple(fault for fault in faults if fault.request is None)
 
 
-def _pool(config: Config, layout: Layout, rng: Random) -> Config:
+def _least_blocks(config: Config, layout: Layout) -> int:
     engine = rules_for(config).sizing(config)
-    least = max(
+    return max(
         blocks_needed(layout, engine, len(request.prompt_token_ids), request.max_tokens)
         for request in config.workload.requests or ()
     )
+
+
+def _pool(config: Config, layout: Layout, rng: Random) -> Config:
+    least = _least_blocks(config, layout)
     blocks = least + rng.choice([0, 0, 1, 2, least // 2, least, 3 * least])
     return replace(config, engine=replace(config.engine, blocks=blocks))
 

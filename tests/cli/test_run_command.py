@@ -128,3 +128,9 @@ def test_cut_weights_are_bad_input_before_ray_starts(tmp_path):
     (tmp_path / "model/model.safetensors").write_bytes(b"cut")
     with pytest.raises(api.InputError, match="cannot be read as safetensors"):
         api.run("demo", [f"model={tmp_path / 'model'}", "engine.blocks=2048"], out=tmp_path / "out")
+
+
+@pytest.mark.parametrize("setting", ["checks=false", "groups=[{kind: window, window: 1}]"])
+def test_a_corruption_that_nothing_could_see_is_refused(config, setting):
+    with pytest.raises(api.InputError, match="`corrupt`"):
+        api.run(config, ["faults=[{kind: corrupt}]", setting])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cluster.protocol import recent
 from cluster.protocol.messages import Release
 from cluster.sim.trial import run_scenario
 from decode.pull import PullConnector
@@ -114,3 +115,33 @@ def test_a_stray_that_no_fault_explains_is_a_violation_though_the_worker_survive
 def test_a_repeat_that_is_marked_as_a_resend_is_no_stray():
     result = run([text(10)], parts=[f"{__name__}:ResendsRelease"])
     assert (result.violations, result.counters["transfers.stray_completions"]) == ([], 0)
+
+
+def test_an_aborted_requests_slow_steps_are_not_held_against_a_short_one():
+    requests = [{"prompt_token_ids": text(length), "max_tokens": 2} for length in (250, 2)]
+    config = small_config(
+        workers={"colocated": 1},
+        workload={"requests": requests},
+        engine__blocks=512,
+        engine__max_batched_tokens=125,
+        cost={"prefill_ms": [2000, 0, 0]},
+        faults=[{"kind": "abort", "when": "prefill", "request": 0}],
+    )
+    result = run_scenario(config)
+    assert (result.violations, [record.status for record in result.records]) == ([], ["aborted", "finished"])
+
+
+def test_a_fault_reaches_a_request_behind_more_than_a_worker_remembers(monkeypatch):
+    monkeypatch.setattr(recent, "LIMIT", 4)
+    faults = [{"kind": "abort", "when": "loading"}]
+    result = run(
+        [text(9, first=n) for n in range(12)], transfer__mode="push", engine__max_seqs=1, faults=faults
+    )
+    assert [record.status for record in result.records] == ["aborted"] * 12
+
+
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_the_wait_behind_another_prompt_counts_as_queueing(mode):
+    settings = {"engine__max_seqs": 1, "engine__max_batched_tokens": 16, "cost": {"prefill_ms": [100, 0, 0]}}
+    first, second = run([text(9), text(9, first=50)], transfer__mode=mode, **settings).records
+    assert first.queue_ns == 0 and second.queue_ns >= 100_000_000

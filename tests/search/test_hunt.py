@@ -123,3 +123,13 @@ def test_a_hunt_whose_helper_dies_keeps_its_findings(tmp_path):
     found = api.hunt("everything", ["bugs=[lookup-pin-leak]"], out=tmp_path, **options)
     assert "helper process died" in found.summary["stopped"]
     assert (tmp_path / "repro.yaml").exists()
+
+
+def test_groups_that_need_more_blocks_than_the_config_has_raise_no_alarm(tmp_path):
+    settings = [
+        "model=tiny-dense",
+        "engine.blocks=32",
+        "search.vary=[groups]",
+        "workload.synthetic.requests=1",
+    ]
+    assert api.hunt("everything", settings, out=tmp_path, scenarios=5).ok

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from cluster import api
-from cluster.plugin import Router
+from cluster.engine.kv.pool import Pool
+from cluster.plugin import Connector, Copy, CopyDone, Memory, Router
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 CONFIG = EXAMPLES / "my_parts.yaml"
@@ -18,6 +19,24 @@ class AlwaysLast(Router):
 @pytest.fixture(autouse=True)
 def on_path(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
+
+
+class NeverBuilt(Pool):
+    pass
+
+
+class Restless(Connector):
+    """Once a request has come, it copies one block to the host again and again."""
+
+    def arrived(self, seq):
+        me = self.out.me
+        ends = {"source": Memory(me), "target": Memory(me, "host"), "target_blocks": (0,)}
+        self.out.emit(Copy(transfer=self.out.next_transfer(), request=0, source_blocks=(63,), **ends))
+
+    def on_event(self, event):
+        if isinstance(event, CopyDone):
+            self.arrived(None)
+        return isinstance(event, CopyDone)
 
 
 def rows(outcome):
@@ -56,9 +75,16 @@ def test_a_router_of_ones_own_chooses_the_worker(tmp_path):
         ("parts=['no_such_module:A']", "is its folder on PYTHONPATH"),
         ("parts=['my_parts:Missing']", "has no attribute 'Missing'"),
         ("parts=['pathlib:Path']", "not a subclass"),
+        (f"bugs=['{__name__}:NeverBuilt']", "a part that can be replaced"),
     ],
 )
 def test_a_part_that_cannot_be_used_is_refused_before_the_run(tmp_path, setting, message):
     with pytest.raises(api.InputError, match=message):
         api.run(CONFIG, [setting], out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_connector_that_copies_for_ever_is_reported_however_quick_its_copies_are(tmp_path):
+    settings = [f"parts=['{__name__}:Restless']", "engine.blocks=64", "checks=false"]
+    (violation,) = api.run(CONFIG, settings, out=tmp_path).summary["violations"]
+    assert violation["check"] == "progress" and "producing a token" in violation["message"]

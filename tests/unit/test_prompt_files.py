@@ -117,11 +117,6 @@ def test_limit_and_max_tokens_cap_a_file(read):
     assert [item.max_tokens for item in items] == [3, 8, 8]
 
 
-def test_a_prompt_stops_at_end_of_sequence_unless_told_otherwise(read):
-    assert read("p.txt", "a")[0].stop_tokens
-    assert not read("p.txt", "a", ignore_eos=True)[0].stop_tokens
-
-
 def test_prompts_with_timestamps_arrive_at_them(read):
     items = read("p.csv", "timestamp,prompt\n12.5,late\n10,early")
     assert (texts(items), [item.at_ns for item in items]) == (["early", "late"], [0, 2_500_000_000])
@@ -130,3 +125,11 @@ def test_prompts_with_timestamps_arrive_at_them(read):
 def test_unix_times_in_milliseconds_are_not_read_as_seconds(read):
     items = read("p.csv", "timestamp,prompt\n1700000000000,early\n1700000002500,late")
     assert [item.at_ns for item in items] == [0, 2_500_000_000]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "ignore_eos", "stops"), [("ray", False, (256,)), ("ray", True, ()), ("sim", False, ())]
+)
+def test_only_a_real_model_can_end_its_text(tmp_path, runtime, ignore_eos, stops):
+    workload = {"file": write(tmp_path, "p.txt", "a"), "ignore_eos": ignore_eos}
+    assert experiment(workload, runtime=runtime).items[0].stop_tokens == stops
