@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -37,20 +38,31 @@ _WORKLOADS = {
 def prediction(model: str, repeats: int, on_progress: Progress) -> None:
     """One prefill and one decode worker, with the default settings."""
     base = Config(model=model)
-    with tempfile.TemporaryDirectory() as folder:
-        raise_unless_clean(Calibration(prepare(base, serving=True)).run(Path(folder), None, on_progress))
-        simulated = with_values(base, {"runtime": "sim", "cost.profile": folder})
     runs = {name: partial(_medians, replace(base, workload=load)) for name, load in _WORKLOADS.items()}
+    rounds = interleave({"simulated": partial(_predictions, base), **runs}, repeats, on_progress)
     rows = []
-    for name, live in interleave(runs, repeats, on_progress).items():
-        predicted = _medians(replace(simulated, workload=_WORKLOADS[name]))
-        for key, label in _METRICS.items():
-            values = [medians[key] for medians in live]
-            spread = f"{number(min(values))} to {number(max(values))}"
-            error = f"{predicted[key] / median(values) - 1:+.1%}"
-            rows.append((name, label, number(median(values)), spread, number(predicted[key]), error))
-    print_table(("workload", "median", "live ms", "range", "simulated ms", "error"), rows)
-    say("The simulator's costs come from one calibration, made before the live runs.")
+    for name, metric in product(_WORKLOADS, _METRICS):
+        live = [medians[metric] for medians in rounds[name]]
+        simulated = [medians[f"{name} {metric}"] for medians in rounds["simulated"]]
+        error = f"{median(simulated) / median(live) - 1:+.1%}"
+        rows.append((name, _METRICS[metric], _spread(live), _spread(simulated), error))
+    print_table(("workload", "median", "live ms", "simulated ms", "error"), rows)
+    say("Each round calibrates afresh, since a machine's speed drifts, and then runs the workloads live.")
+
+
+def _predictions(base: Config) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        raise_unless_clean(Calibration(prepare(base, serving=True)).run(Path(folder), None, None))
+        simulated = with_values(base, {"runtime": "sim", "cost.profile": folder})
+    return {
+        f"{name} {metric}": value
+        for name, workload in _WORKLOADS.items()
+        for metric, value in _medians(replace(simulated, workload=workload)).items()
+    }
+
+
+def _spread(values: list[float]) -> str:
+    return f"{number(median(values))} ({number(min(values))} to {number(max(values))})"
 
 
 def _medians(config: Config) -> dict[str, float]:

@@ -19,21 +19,22 @@ Size = tuple[int, int]  # prompt and output tokens
 
 
 def alone(experiment: Experiment) -> Experiment:
-    """One request at a time, each twice as long as the last: small steps, hand-offs and idle latency."""
+    """One request at a time, of lengths that double: small steps, hand-offs and idle latency."""
     longest = max(_LONG_PROMPT, experiment.config.engine.max_batched_tokens)
     sizes = [(_SHORTEST_PROMPT << n, 12) for n in range((longest // _SHORTEST_PROMPT).bit_length())]
-    return _probe(experiment, sizes, concurrency=1)
+    # Up and down again, or a drift in the machine's speed would pass for an effect of length.
+    return _probe(experiment, sizes[::2] + sizes[1::2][::-1], concurrency=1)
 
 
 def together(experiment: Experiment) -> Experiment:
     """A burst whose requests end one by one, so that the batch passes through its sizes.
 
-    Two long prompts come last, and are computed while the others decode.
+    Long prompts come last and stay, so that small batches are also timed with much context.
     """
     config = experiment.config
     batch = min(config.engine.max_seqs, _LARGEST_BATCH)
     short = [(_SHORTEST_PROMPT, 8 + 64 * (batch - n) ** 2 // batch**2) for n in range(batch)]
-    sizes = [*short, (_LONG_PROMPT // 4, 40), (_LONG_PROMPT * 3 // 4, 24)]
+    sizes = [*short, *[(_LONG_PROMPT * 3 // 4, output) for output in range(124, 23, -20)]]
     copies = config.workers.colocated or config.workers.decode
     return _probe(experiment, [size for size in sizes for _ in range(copies)], concurrency=None)
 

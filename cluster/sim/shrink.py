@@ -135,9 +135,9 @@ def _sturdier(config: Config) -> Iterator[Config]:
     """A prompt that spells out its own output. Then wider gaps: arrivals together or far apart, and a
     longer, moved or added fault for slow hardware."""
     requests, faults = _requests(config), config.faults
-    for index, request in enumerate(requests):
-        for count in range(1, min(request.max_tokens, 2 * config.engine.block_size) + 1):
-            prompt = tuple(with_output(request.prompt_token_ids, count))
+    for index, earlier in enumerate(requests):
+        for count in range(1, min(earlier.max_tokens, 2 * config.engine.block_size) + 1):
+            prompt = tuple(with_output(earlier.prompt_token_ids, count))
             yield _with_request(config, index, prompt_token_ids=prompt)
     long = tuple(replace(fault, ms=max(_WIDE_MS, fault.ms)) for fault in faults)
     variants = [faults, long]

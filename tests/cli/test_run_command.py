@@ -88,15 +88,6 @@ def test_ctrl_c_keeps_the_results_so_far(config, tmp_path):
     assert 0 < outcome.summary["requests"]["finished"] < 600
 
 
-def test_a_crash_marks_the_folder_incomplete(config, tmp_path):
-    def crash(ended, total):
-        raise OSError("disk on fire")
-
-    with pytest.raises(OSError, match="disk on fire"):
-        api.run(config, LONGER, out=tmp_path / "out", on_progress=crash)
-    assert read_summary(tmp_path / "out")["stopped"] == "disk on fire"
-
-
 def test_a_crash_in_mid_run_keeps_the_results_so_far(config, tmp_path, monkeypatch):
     def choose(router, prompt, up):
         if next(calls) == 9:

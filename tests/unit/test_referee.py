@@ -104,7 +104,6 @@ def test_an_attempt_that_was_aborted_or_failed_never_ends_as_a_success(kind):
         ({"kind": "clock_skew"}, set()),
         ({"kind": "reset"}, set()),
     ],
-    ids=str,
 )
 def test_a_fault_explains_only_what_it_can_do_and_only_to_its_own_request(fault, explained):
     for name, (check, symptom) in SYMPTOMS.items():
@@ -175,8 +174,8 @@ def seconds_until_a_violation(look):
         pytest.param(lambda _: {"busy": True}, None, id="one slow operation"),
         pytest.param(lambda second: {"operations": second}, None, id="many slow operations"),
         pytest.param(
-            lambda second: {"operations": second, "computed_tokens": 10 * second},
-            (17, "progress"),
+            lambda second: {"operations": second, "computed_tokens": 100 * second},
+            (23, "progress"),
             id="computing its ten tokens again and again",
         ),
     ],
@@ -204,7 +203,6 @@ def test_any_output_is_progress():
         ({"holdings": {"leases": 1}, "timers": True}, (6, "leak")),
         ({"holdings": {"blocks": 2}, "busy": True}, None),
     ],
-    ids=str,
 )
 def test_what_is_held_at_rest_is_a_leak_once_nothing_can_bring_it_back(fields, expected):
     def look(referee, second):
