@@ -24,7 +24,7 @@ _POOR_FIT = 0.15
 class Calibration:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
-        self._probes = (probes.alone(experiment), probes.together(experiment))
+        self._probes = (probes.alone(experiment), probes.together(experiment), probes.steady(experiment))
 
     def run(self, folder: Path, address: str | None, on_progress: Progress | None) -> RunResult:
         """Writes the profile into `folder`, unless a probe is stopped or violates a check."""
@@ -38,9 +38,8 @@ class Calibration:
                 break
         else:
             last.notices += self._write_profile(folder / PROFILE_FILE, results)
-        return replace(
-            last, records=[], spans=[], counters=Counter()
-        )  # they are not of the config's workload
+        # What the probes did is not of the config's workload.
+        return replace(last, records=[], spans=[], counters=Counter())
 
     def _write_profile(self, path: Path, results: Sequence[RunResult]) -> list[str]:
         """Returns what to tell the user."""

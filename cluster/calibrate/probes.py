@@ -1,4 +1,4 @@
-"""The two short workloads whose steps a calibration times."""
+"""The short workloads whose steps a calibration times."""
 
 from random import Random
 
@@ -10,7 +10,6 @@ from cluster.protocol.errors import InputError
 from cluster.protocol.workload import InlineRequest, Workload
 from cluster.rig.experiment import Experiment, prepare
 
-_PASSES = 2
 _SHORTEST_PROMPT = 8
 _LONG_PROMPT = 1024  # enough for attention to show
 _LARGEST_BATCH = 256
@@ -23,7 +22,7 @@ def alone(experiment: Experiment) -> Experiment:
     longest = max(_LONG_PROMPT, experiment.config.engine.max_batched_tokens)
     sizes = [(_SHORTEST_PROMPT << n, 12) for n in range((longest // _SHORTEST_PROMPT).bit_length())]
     # Up and down again, or a drift in the machine's speed would pass for an effect of length.
-    return _probe(experiment, sizes[::2] + sizes[1::2][::-1], concurrency=1)
+    return _probe(experiment, sizes[::2] + sizes[1::2][::-1], concurrency=1, passes=1)
 
 
 def together(experiment: Experiment) -> Experiment:
@@ -36,10 +35,18 @@ def together(experiment: Experiment) -> Experiment:
     short = [(_SHORTEST_PROMPT, 8 + 64 * (batch - n) ** 2 // batch**2) for n in range(batch)]
     sizes = [*short, *[(_LONG_PROMPT * 3 // 4, output) for output in range(124, 23, -20)]]
     copies = config.workers.colocated or config.workers.decode
-    return _probe(experiment, [size for size in sizes for _ in range(copies)], concurrency=None)
+    return _probe(experiment, [size for size in sizes for _ in range(copies)], concurrency=None, passes=2)
 
 
-def _probe(experiment: Experiment, sizes: list[Size], concurrency: int | None) -> Experiment:
+def steady(experiment: Experiment) -> Experiment:
+    """Prompts of ever new lengths while others decode. On a CPU, both make a step slower than a lone one."""
+    rng, workers = Random(experiment.config.seed), experiment.config.workers
+    copies = workers.colocated or workers.decode
+    sizes = [(round(16 * 24 ** rng.random()), rng.randint(10, 30)) for _ in range(36 * copies)]
+    return _probe(experiment, sizes, concurrency=3 * copies, passes=1)
+
+
+def _probe(experiment: Experiment, sizes: list[Size], concurrency: int | None, passes: int) -> Experiment:
     """The config's own workers, with nothing that would skip or disturb their work."""
     config, layout = experiment.config, experiment.layout
     causes = [why_it_cannot_fit(layout, config.engine, *size) for size in sizes]
@@ -56,7 +63,7 @@ def _probe(experiment: Experiment, sizes: list[Size], concurrency: int | None) -
     workload = Workload(
         requests=requests,
         concurrency=concurrency,
-        passes=_PASSES,
+        passes=passes,
         temperature=config.workload.temperature,
         top_p=config.workload.top_p,
     )
