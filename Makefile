@@ -9,7 +9,7 @@ demo: $(VENV)/.runs
 	$(BIN)/kvrig run demo
 
 test: setup
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .
