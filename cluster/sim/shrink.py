@@ -22,12 +22,16 @@ _WIDE_MS = 900
 _LATE_POINTS: tuple[When, ...] = ("handoff", "loading", "decode")
 
 # A scenario that also fails at these speeds depends on its gates more than on timing, so it is likelier to
-# fail live. They bracket a built-in model on a laptop.
+# fail live. They bracket a built-in model on a laptop, idle or busy.
 _OTHER_TIMINGS = (
     Cost(prefill_ms=(3, 0, 0), decode_ms=(3, 0, 0), latency_ms=1),
-    Cost(prefill_ms=(12, 0, 0), decode_ms=(2, 0, 0), latency_ms=0.5),
+    # Heavy pages on a fast link make zeroing slow, as it is on a compute lane that is slow to wake.
+    Cost(
+        prefill_ms=(12, 0, 0), decode_ms=(2, 0, 0), latency_ms=0.5, kv_bytes_per_token=10**10, link_gbps=1e7
+    ),
     Cost(prefill_ms=(2, 0, 0), decode_ms=(12, 0, 0), latency_ms=4),
     Cost(prefill_ms=(30, 0, 0), decode_ms=(30, 0, 0), latency_ms=10),
+    Cost(prefill_ms=(100, 0, 0), decode_ms=(100, 0, 0), latency_ms=60),
 )
 
 
