@@ -73,7 +73,9 @@ def test_few_shot_prompts_twice_give_transformers_tokens_with_decode_side_hits(t
     summary, rows = run(tmp_path, {"limit": 32, "shots": shots}, faults=faults)
     assert summary["warnings"] == []
     assert summary["requests"]["finished"] == 64 - summary["faults"].get("abort", 0) > 32
-    assert all(row["decode_prefix_hit"] > 500 for row in rows[32:] if row["status"] == "finished")
+    # This model ends some of these texts with its first token, and those are never handed off.
+    handed_off = [row for row in rows[32:] if row["status"] == "finished" and len(row["workers"]) == 2]
+    assert len(handed_off) >= 8 and all(row["decode_prefix_hit"] > 500 for row in handed_off)
 
 
 def test_the_offload_tier_serves_a_second_pass_that_the_pool_could_not_keep(tmp_path):
