@@ -39,10 +39,6 @@ class Crash(Struct, frozen=True):
 
     cause: str
 
-    @classmethod
-    def of(cls, error: Exception) -> "Crash":
-        return cls(cause_in_words(error))
-
 
 class Line:
     """One party's messages to one actor. Sending never waits, and a dead actor's messages are lost."""
@@ -114,7 +110,7 @@ class WorkerActor:
             line.send(messages)
 
     def _crashed(self, error: Exception) -> None:
-        self._outbox.extend([Crash.of(error)])
+        self._outbox.extend([Crash(cause_in_words(error))])
 
 
 def _device_name(on_gpu: bool) -> str:
