@@ -59,6 +59,7 @@ def measure(config: Config, requests: int, repeats: int, on_progress: Progress) 
     rates = {name: [requests * OUTPUT_TOKENS / took for took in times] for name, times in seconds.items()}
     same = sum(ours == theirs for ours, theirs in zip(kvrig.outputs, generate.outputs, strict=True))
     device = torch.cuda.get_device_name() if like.is_cuda else f"CPU, {torch.get_num_threads()} threads"
+    device += ", attention in C" if kvrig.runner.kernel else ", attention in torch"
     return Measured(device, rates, same)
 
 
@@ -91,14 +92,14 @@ class _Kvrig:
         config = experiment.config
         self._experiment = experiment
         self._pool = Pool.allocate(config.engine.blocks, experiment.layout.page_bytes, like.device.type)
-        self._runner = Runner(config, experiment.info, self._pool.pages)
+        self.runner = Runner(config, experiment.info, self._pool.pages)
         self.outputs: Outputs = []
 
     def run(self, checks: bool) -> float:
         on_passing_thread(lambda: self._pool.pages.fill_(0xFF))
         self._pool.settle()
         experiment = replace(self._experiment, config=replace(self._experiment.config, checks=checks))
-        records = run_in_process(experiment, self._runner, self._pool)
+        records = run_in_process(experiment, self.runner, self._pool)
         self.outputs = [record.tokens for record in records]
         return (max(r.token_ns[-1] for r in records) - min(r.arrival_ns for r in records)) / 1e9
 

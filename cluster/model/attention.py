@@ -1,4 +1,4 @@
-"""Attention over paged KV. It reads whole blocks under a mask, so a NaN in a masked slot spreads."""
+"""Attention over paged KV, in torch. It reads whole blocks under a mask, so a masked NaN spreads."""
 
 from collections.abc import Sequence
 
@@ -27,8 +27,7 @@ class GroupAttention:
             (select(reads.query_rows, pages.device), _kernel(pages, reads, group.window))
             for reads in plan_reads(spans, index, group, pages.block_size, replay)
         ]
-        if writes.tags:
-            pages.tags[self._slots] = indices(writes.tags, pages.device)
+        pages.write_tags(writes)
 
     def __call__(self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Each tensor is [token, head, dimension]."""

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from cluster.model.architecture import Architecture
+from cluster.model.plan import Writes
 from cluster.protocol import tags
 
 _DAMAGED_VALUE = 1000.0  # large enough to show through a small attention weight, and finite in float16
@@ -56,6 +57,11 @@ class Pages:
             key_rows=tiles.view(-1, size),
             value_rows=tiles[heads:].view(-1, head_dim),
         )
+
+    def write_tags(self, writes: Writes) -> None:
+        if writes.tags:
+            blocks, slots = indices(writes.blocks, self.device), indices(writes.slots, self.device)
+            self.tags[blocks, slots] = indices(writes.tags, self.device)
 
     def zero(self, blocks: Sequence[int]) -> None:
         self._words.index_fill_(0, indices(blocks, self.device), 0)

@@ -86,6 +86,12 @@ def plan_writes(spans: Sequence[Span], index: int, group: Group, block_size: int
     return Writes(rows, blocks, slots, [stamp | bits for stamp in stamps])
 
 
+def entries_read(span: Span, group: Group, block_size: int) -> range:
+    """The part of its table that a span's queries attend to, unless the group is a ring."""
+    oldest = 0 if group.kind == "full" else max(0, span.end - span.queries - group.window + 1)
+    return range(oldest // block_size, -(-span.end // block_size))
+
+
 def plan_reads(spans: Sequence[Span], index: int, group: Group, block_size: int, replay: bool) -> list[Reads]:
     asking = [span for span in spans if span.queries]
     if replay or group.kind == "ring":
@@ -96,8 +102,7 @@ def plan_reads(spans: Sequence[Span], index: int, group: Group, block_size: int,
 
     by_queries = defaultdict(list)
     for span in asking:
-        oldest = 0 if group.kind == "full" else max(0, span.end - span.queries - group.window + 1)
-        by_queries[span.queries].append((span, range(oldest // block_size, -(-span.end // block_size))))
+        by_queries[span.queries].append((span, entries_read(span, group, block_size)))
     return [
         _table_reads(batch, index, block_size)
         for needs in by_queries.values()

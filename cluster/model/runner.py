@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cluster.model.allocator import keep_freed_memory
+from cluster.model.compiled import build
 from cluster.model.describe import ModelInfo
 from cluster.model.pages import Pages, indices
 from cluster.model.plan import Span, lay_out, ranges
@@ -27,7 +28,8 @@ class Runner:
     def __init__(self, config: Config, info: ModelInfo, pool: Tensor) -> None:
         self._replay_tokens = info.layout.replay_tokens
         self._pages = Pages(pool, info.architecture, info.layout.block_size, getattr(torch, config.dtype))
-        self._model = Transformer(load_weights(info), self._pages)
+        self.kernel = None if info.builtin else build(self._pages)  # a tiny model would not win the time back
+        self._model = Transformer(load_weights(info), self._pages, self.kernel)
         self._tags = TagReader(self._pages.tags)
         if pool.is_cpu:
             keep_freed_memory()

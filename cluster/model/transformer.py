@@ -1,6 +1,7 @@
 """The fast model: one batched pass over every token of a step."""
 
 from collections.abc import Sequence
+from ctypes import CDLL
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from cluster.model import rope
 from cluster.model.attention import GroupAttention, select
+from cluster.model.compiled import CompiledAttention
 from cluster.model.feed_forward import FeedForward, Mixture
 from cluster.model.linear import Linear, Norm, fuse
 from cluster.model.pages import Pages, indices
@@ -65,10 +67,10 @@ class Layer:
 
 
 class Transformer:
-    def __init__(self, weights: Weights, pages: Pages) -> None:
+    def __init__(self, weights: Weights, pages: Pages, kernel: CDLL | None) -> None:
         shape = pages.shape
         like = torch.empty(0, dtype=pages.dtype, device=pages.device)
-        self._pages = pages
+        self._pages, self._kernel = pages, kernel
         self._embedding = weights.embedding.to(pages.device)
         self._layers = [Layer(layer, pages, index, like) for index, layer in enumerate(weights.layers)]
         self._final_norm = Norm(weights.final_norm, shape.norm_eps, like)
@@ -84,9 +86,7 @@ class Transformer:
         """
         pages, groups = self._pages, self._pages.shape.groups
         *layers, last = [layer for layer in self._layers if not (replay and groups[layer.group].cacheable)]
-        plans = {
-            group: GroupAttention(pages, group, spans, replay) for group in {layer.group for layer in layers}
-        }
+        plans = {group: self._plan(group, spans, replay) for group in {layer.group for layer in layers}}
         hidden, turns = self._embed(spans)
         choices = []
         for layer in layers:
@@ -95,7 +95,7 @@ class Transformer:
 
         # Nothing reads the last layer's output but sampling.
         if wanted != spans or last.group not in plans:
-            plans[last.group] = GroupAttention(pages, last.group, wanted, replay)
+            plans[last.group] = self._plan(last.group, wanted, replay)
         firsts = [span.row + span.end - span.start - span.queries for span in wanted]
         rows = select(ranges(firsts, [span.queries for span in wanted]), pages.device)
         queries, keys, values = last.project(hidden, turns)
@@ -107,6 +107,11 @@ class Transformer:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._final_norm(hidden)).float()
+
+    def _plan(self, group: int, spans: Sequence[Span], replay: bool) -> GroupAttention | CompiledAttention:
+        if self._kernel and not replay and self._pages.shape.groups[group].kind != "ring":
+            return CompiledAttention(self._kernel, self._pages, group, spans)
+        return GroupAttention(self._pages, group, spans, replay)
 
     def _embed(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
         """Each token's first hidden state, and the complex factors that turn its queries and keys."""

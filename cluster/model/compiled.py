@@ -1,0 +1,117 @@
+"""Builds attention.c for one model and this CPU, and calls it."""
+
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from ctypes import c_float, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cluster.model.pages import LayerCache, Pages
+from cluster.model.plan import Span, entries_read, plan_writes
+from cluster.protocol.tags import MAX_POSITIONS
+
+log = logging.getLogger("kvrig")
+
+_SOURCE = Path(__file__).with_name("attention.c")
+_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_BUILD_SECONDS = 60
+
+
+def build(pages: Pages) -> ctypes.CDLL | None:
+    """None if the kernel does not suit the pool, or cannot be built here. It takes under a second, so
+    nothing is kept that could go stale or meet another CPU."""
+    shape, size = pages.shape, pages.block_size
+    if pages.device.type != "cpu" or pages.dtype != torch.float32 or size % 8 or shape.head_dim % 16:
+        return None
+    constants = {
+        "HEADS": shape.heads,
+        "KV_HEADS": shape.kv_heads,
+        "HEAD_DIM": shape.head_dim,
+        "BLOCK": size,
+        "PAGE": shape.tiles_per_page * size * shape.head_dim,
+    }
+    try:
+        with tempfile.TemporaryDirectory(prefix="kvrig-") as folder:
+            target = os.path.join(folder, "attention.so")
+            command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, str(_SOURCE), "-o", target]
+            command += [f"-D{name}={value}" for name, value in constants.items()]
+            subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
+            kernel = ctypes.CDLL(target)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        log.warning("attention runs in torch, which is slower, since its kernel did not build: %s", error)
+        return None
+    kernel.attend.argtypes = (ctypes.POINTER(_Pass), c_void_p, *(c_void_p, c_int64) * 3, c_void_p)
+    return kernel
+
+
+class _Pass(ctypes.Structure):
+    _fields_ = (
+        ("tokens", c_int64),
+        ("blocks", c_void_p),
+        ("slots", c_void_p),
+        ("requests", c_int64),
+        ("asking", c_void_p),
+        ("tables", c_void_p),
+        ("window", c_int64),
+        ("threads", c_int64),
+        ("room", c_int64),
+        ("scratch", c_void_p),
+        ("scale", c_float),
+    )
+
+
+class CompiledAttention:
+    """A `GroupAttention` for a group that is not a ring, in a pass that is not a replay."""
+
+    def __init__(self, kernel: ctypes.CDLL, pages: Pages, index: int, spans: Sequence[Span]) -> None:
+        group, size, threads = pages.shape.groups[index], pages.block_size, torch.get_num_threads()
+        writes = plan_writes(spans, index, group, size, replay=False)
+        asking, widest = [], 0
+        tables: list[int] = []
+        for span in spans:
+            if span.queries:
+                entries = entries_read(span, group, size)
+                position = span.end - span.queries - entries.start * size
+                asking.append((span.query_row, span.queries, position, len(tables)))
+                tables += [span.piece.tables[index][entry] for entry in entries]
+                widest = max(widest, len(entries))
+        blocks = np.array(tables, dtype=np.int64)
+        for used in writes.blocks, blocks:  # C would take any number for an address
+            if ((used < 0) | (used >= len(pages.tags))).any():
+                raise IndexError(f"a {group.kind} table has a block that is not in the pool")
+        pages.write_tags(writes)
+        room = widest * size * c_int64.in_dll(kernel, "scores_per_slot").value
+        self._arrays: dict[str, NDArray[Any]] = {  # kept, since `_pass` has only their addresses
+            "blocks": writes.blocks,
+            "slots": writes.slots,
+            "asking": np.array(asking, dtype=np.int64),
+            "tables": blocks,
+            "scratch": np.empty(threads * room, dtype=np.float32),
+        }
+        self._attend = kernel.attend
+        self._pass = _Pass(
+            tokens=len(writes.blocks),
+            requests=len(asking),
+            window=group.window or MAX_POSITIONS,
+            threads=threads,
+            room=room,
+            scale=pages.shape.attention_scale,
+            **{name: array.ctypes.data for name, array in self._arrays.items()},
+        )
+
+    def __call__(self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Each tensor is [token, head, dimension], and only its tokens may lie apart."""
+        mixed = queries.new_empty(queries.shape)
+        inputs = [part for rows in (queries, keys, values) for part in (rows.data_ptr(), rows.stride(0))]
+        self._attend(self._pass, cache.keys.data_ptr(), *inputs, mixed.data_ptr())
+        return mixed
