@@ -78,6 +78,8 @@ class PushWriter(Connector):
 
     def tick(self) -> None:
         self._copies.poll()
+        if any(push.done for push in self._pushes.values()):
+            self.out.want_tick()  # with no timer set, a slow acknowledgement would look like a leak
 
     def holdings(self) -> dict[str, int]:
         return {"pushes": len(self._pushes)}
@@ -128,3 +130,4 @@ class PushWriter(Connector):
             experts=seq.handed_rows,
         )
         self.out.send(push.load.issuer, push.done)
+        self.out.want_tick()

@@ -43,7 +43,7 @@ class Loads:
             node.kv.free(seq)
             return
         seq.state = State.RUNNING
-        if seq.admission and (seq.submit.handoff or seq.submit.push_from):
+        if seq.admission and seq.submit.handoff:
             seq.admission = replace(seq.admission, transfer_ns=node.out.now_ns - seq.arrived_ns)
         if failure is None:
             self._resume(seq, load.tokens)

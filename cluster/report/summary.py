@@ -59,11 +59,23 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
 
 
 def _warnings(config: Config, result: RunResult) -> list[str]:
-    """A run must not pass in silence because nothing happened."""
+    """A run must not pass in silence because nothing happened, or blame the engine for the config."""
+    warnings = []
+    if _leases_lapse(config):
+        warnings.append("transfer.lease_s is so near cost.latency_ms that leases can end with no fault")
     if result.stopped:
-        return []
+        return warnings
+    if not result.violations and any(fault.kind == "corrupt" for fault in result.faults):
+        warnings.append("`corrupt` fired, and no check saw it: was its worker killed before that step ran?")
     fired = {fault.index for fault in result.faults}
-    return [f"faults.{i}, {fault}, never fired" for i, fault in enumerate(config.faults) if i not in fired]
+    unfired = [(index, fault) for index, fault in enumerate(config.faults) if index not in fired]
+    return warnings + [f"faults.{index}, {fault}, never fired" for index, fault in unfired]
+
+
+def _leases_lapse(config: Config) -> bool:
+    """A first heartbeat comes three messages after the grant."""
+    leased = config.runtime == "sim" and config.transfer.mode == "pull" and not config.workers.colocated
+    return leased and config.transfer.lease_s * 1000 <= 3 * config.cost.latency_ms
 
 
 def request_rows(experiment: Experiment, result: RunResult) -> Iterator[dict[str, Any]]:

@@ -145,3 +145,10 @@ def test_the_wait_behind_another_prompt_counts_as_queueing(mode):
     settings = {"engine__max_seqs": 1, "engine__max_batched_tokens": 16, "cost": {"prefill_ms": [100, 0, 0]}}
     first, second = run([text(9), text(9, first=50)], transfer__mode=mode, **settings).records
     assert first.queue_ns == 0 and second.queue_ns >= 100_000_000
+
+
+def test_the_wait_for_a_push_that_failed_before_the_first_token_is_not_taken_from_decode():
+    faults = [{"kind": "transfer_fail"}]
+    result = run([text(60)], transfer__mode="push", engine__max_batched_tokens=8, faults=faults)
+    assert result.counters["transfers.failed"] == 1
+    assert [(record.status, record.transfer_ns) for record in result.records] == [("finished", 0)]

@@ -127,3 +127,15 @@ def test_an_error_on_the_writer_ends_the_request_with_that_error():
     pair.run()
     assert [output.error for output in pair.decode.outputs(1)] == ["injected error on prefill-0"]
     assert not pair.holdings()
+
+
+def test_a_writer_that_awaits_its_acknowledgement_is_still_waiting_and_not_leaking():
+    pair = pushing_pair()
+    pair.push(1, PROMPT)
+    pair.prefill.run()
+    pair.prefill.tick(3)
+    assert pair.prefill.holdings() == {"pushes": 1}
+    assert pair.prefill.node.has_timers
+    pair.run()
+    pair.prefill.tick()
+    assert not pair.prefill.node.has_timers

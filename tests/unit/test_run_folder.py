@@ -5,6 +5,7 @@ import pytest
 
 from cluster import api
 from cluster.inputs.config_file import load_config
+from cluster.launch import launch
 from cluster.protocol.errors import InputError
 from cluster.protocol.results import FiredFault, Span, Violation
 from cluster.report.folder import new_run_folder, write_run
@@ -108,3 +109,22 @@ def test_a_folder_that_is_not_a_runs_is_refused(tmp_path, text, message):
         (tmp_path / "summary.json").write_text(text)
     with pytest.raises(InputError, match=message):
         api.report(tmp_path)
+
+
+def test_a_corruption_that_ended_in_no_violation_is_a_warning():
+    prepared, fired = (
+        experiment(faults=[{"kind": "corrupt"}]),
+        [FiredFault(0, "corrupt", "loading", 0, "w", 0)],
+    )
+    (warning,) = summarize(prepared, result(faults=fired), 1)["warnings"]
+    assert "`corrupt` fired, and no check saw it" in warning
+    caught = result(faults=fired, violations=[Violation("content", "damaged KV")])
+    assert summarize(prepared, caught, 1)["warnings"] == []
+
+
+@pytest.mark.parametrize(("lease_s", "warned"), [(0.03, True), (0.13, False)])
+def test_a_lease_too_short_for_the_simulated_latency_is_a_warning(lease_s, warned):
+    prepared = experiment(runtime="sim", transfer={"lease_s": lease_s}, cost={"latency_ms": 20})
+    found = launch(prepared)
+    assert bool(found.violations) == warned
+    assert any("transfer.lease_s" in line for line in summarize(prepared, found, 1)["warnings"]) == warned
