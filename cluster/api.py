@@ -20,11 +20,12 @@ from cluster.inputs.config_file import load_config
 from cluster.launch import launch
 from cluster.protocol.errors import InputError, RunError, cause_in_words
 from cluster.protocol.results import CutShort, Progress, RunResult
-from cluster.report.findings import write_findings
+from cluster.protocol.workload import Synthetic, Workload
+from cluster.report.findings import write_hunt
 from cluster.report.folder import new_run_folder, write_report, write_run
 from cluster.report.summary import Summary, exit_status
 from cluster.rig.assembly import catalogue
-from cluster.rig.experiment import Experiment, prepare
+from cluster.rig.experiment import Experiment, prepare, prepare_model
 from cluster.sim.hunt import hunt as search
 from cluster.sim.trial import with_inline_requests
 from cluster.sweep.runner import run_sweep
@@ -93,7 +94,10 @@ def serve(
     """`kvrig serve`. Call it on the main thread: it returns after SIGINT, SIGTERM or a violation."""
     from cluster.serve.server import Server  # imports Ray, which the simulator does without
 
-    experiment = prepare(load_config(config, overrides), serving=True)
+    experiment = prepare_model(load_config(config, overrides))
+    if experiment.config.workload != Workload(synthetic=Synthetic()):
+        unused = "the config's workload was not used: the clients were the workload"
+        experiment = replace(experiment, notices=(unused,))
     if experiment.config.runtime == "sim":
         raise InputError("the simulator has no real time or text to serve; add --set runtime=ray")
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
@@ -115,7 +119,7 @@ def calibrate(
 
     loaded = load_config(config, [*overrides, "cost=null"])  # it may name the profile that is yet to be made
     healthy = replace(loaded, runtime="ray", subject="builtin", faults=(), bugs=())
-    experiment = replace(prepare(healthy, serving=True), notices=())
+    experiment = prepare_model(healthy)
     calibration = Calibration(experiment)
     return _recorded(experiment, config, out, lambda folder: calibration.run(folder, address, on_progress))
 
@@ -155,24 +159,8 @@ def hunt(
     started = time.monotonic()
     limit = scenarios or (None if seconds else _DEFAULT_SCENARIOS)
     found = search(base, limit, seconds, jobs, keep_going, on_progress)
-    findings = list(found.findings.values())
-    result = RunResult(
-        records=[],
-        violations=[finding.violation for finding in findings],
-        faults=[],
-        counters=Counter(),
-        stopped=found.stopped,
-    )
-    summary = write_run(
-        folder,
-        experiment,
-        result,
-        time.monotonic() - started,
-        scenarios=found.scenarios,
-        findings=write_findings(folder, findings),
-        **found.totals(),
-    )
-    return Outcome(folder, summary)
+    findings, wall_s = list(found.findings.values()), time.monotonic() - started
+    return Outcome(folder, write_hunt(folder, experiment, findings, found.stopped, wall_s, found.totals()))
 
 
 def bugs() -> list[dict[str, str]]:

@@ -40,11 +40,11 @@ class PullConnector(Connector):
         if handoff is None or hit > handoff.tokens:
             return None
         # Even after a whole local hit, reading the private groups spares their replay.
-        has_private = len(self.kv.cacheable) < len(self.kv.managers)
+        has_private = self.kv.cacheable != self.kv.groups
         return Offer(handoff.tokens) if hit < handoff.tokens or has_private else None
 
     def loaded_groups(self, seq: Sequence) -> frozenset[int]:
-        return frozenset(range(len(self.kv.managers)))
+        return self.kv.groups
 
     def admitted(self, seq: Sequence, load: Load | None) -> None:
         if load is None:

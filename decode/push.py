@@ -25,7 +25,7 @@ class PushReader(Connector):
         return Offer(len(seq.tokens)) if seq.request.attempt in self._queued else None
 
     def loaded_groups(self, seq: Sequence) -> frozenset[int]:
-        return frozenset(range(len(self.kv.managers)))
+        return self.kv.groups
 
     def admitted(self, seq: Sequence, load: Load | None) -> None:
         writer = self._queued.pop(seq.request.attempt, None)

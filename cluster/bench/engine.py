@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from cluster.bench.in_process import run_in_process
-from cluster.bench.rounds import interleave
+from cluster.bench.rounds import interleave, ratio
 from cluster.live.passing_thread import on_passing_thread
 from cluster.model.describe import fetch_weights
 from cluster.model.files import weight_files
@@ -64,12 +64,11 @@ def measure(config: Config, requests: int, repeats: int, on_progress: Progress) 
 
 
 def print_measured(measured: Measured) -> None:
-    """Each ratio is taken within a repeat, since a machine's speed drifts between them."""
     ours = measured.tokens_per_s[CHECKS_OFF]
     rows = []
     for name, rates in measured.tokens_per_s.items():
-        ratio = median(own / other for own, other in zip(ours, rates, strict=True))
-        rows.append((name, f"{median(rates):.1f}", f"{min(rates):.1f} to {max(rates):.1f}", f"{ratio:.2f}"))
+        spread = f"{min(rates):.1f} to {max(rates):.1f}"
+        rows.append((name, f"{median(rates):.1f}", spread, f"{ratio(ours, rates):.2f}"))
     print_table((measured.device, "output tokens/s", "range", "checks off / this"), rows)
     say(f"Requests to which kvrig and generate gave the same tokens: {measured.same_outputs}")
 

@@ -18,7 +18,7 @@ from cluster.protocol.workload import Synthetic, Workload
 from cluster.report.facts import number
 from cluster.report.metrics import run_metrics
 from cluster.report.terminal import print_table, say
-from cluster.rig.experiment import prepare
+from cluster.rig.experiment import prepare, prepare_model
 
 _METRICS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT"}
 _WORKLOADS = {
@@ -52,7 +52,7 @@ def prediction(model: str, repeats: int, on_progress: Progress) -> None:
 
 def _predictions(base: Config) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        raise_unless_clean(Calibration(prepare(base, serving=True)).run(Path(folder), None, None))
+        raise_unless_clean(Calibration(prepare_model(base)).run(Path(folder), None, None))
         simulated = with_values(base, {"runtime": "sim", "cost.profile": folder})
     return {
         f"{name} {metric}": value

@@ -33,11 +33,15 @@ def per_second(work: Callable[[], int]) -> Callable[[], float]:
     return timed
 
 
+def ratio(ours: list[float], theirs: list[float]) -> float:
+    """Each is taken within a round, since a machine's speed drifts between them."""
+    return median(own / other for own, other in zip(ours, theirs, strict=True))
+
+
 def print_ratios(title: str, unit: str, results: dict[str, list[float]], peer: str | None) -> None:
-    """Each ratio is taken within a round, since a machine's speed drifts between them."""
     rows = []
     for name, values in results.items():
-        ratios = [own / other for own, other in zip(values, results[peer], strict=True)] if peer else []
+        over = f"{ratio(values, results[peer]):.3g}" if peer else "-"
         spread = f"{number(min(values))} to {number(max(values))}"
-        rows.append((name, number(median(values)), spread, f"{median(ratios):.3g}" if ratios else "-"))
+        rows.append((name, number(median(values)), spread, over))
     print_table((title, unit, "range", f"over {peer or 'its peer'}"), rows)

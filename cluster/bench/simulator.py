@@ -11,7 +11,7 @@ from cluster.bench.rounds import interleave, per_second, print_ratios
 from cluster.inputs.config_file import load_config
 from cluster.launch import launch
 from cluster.protocol.config import Config, Engine, Workers
-from cluster.protocol.errors import RunError
+from cluster.protocol.errors import RunError, raise_if_stopped
 from cluster.protocol.results import Progress, RunResult
 from cluster.protocol.workload import Synthetic, Workload
 from cluster.report.terminal import say
@@ -79,11 +79,9 @@ def checked_run(experiment: Experiment) -> RunResult:
 
 
 def raise_unless_clean(result: RunResult) -> None:
-    if result.stopped == "interrupted":
-        raise KeyboardInterrupt
-    if result.violations or result.stopped:
-        problem = result.violations[0].message if result.violations else result.stopped
-        raise RunError(f"the measured run went wrong: {problem}")
+    if result.violations:
+        raise RunError(f"the measured run went wrong: {result.violations[0].message}")
+    raise_if_stopped(result.stopped)
 
 
 def _steps(experiment: Experiment) -> int:
@@ -96,8 +94,7 @@ def _ms_per_request(experiment: Experiment) -> float:
 
 def _scenarios(base: Config, count: int, jobs: int) -> int:
     found = hunt(base, count, jobs=jobs)
-    if found.stopped:
-        raise KeyboardInterrupt if found.stopped == "interrupted" else RunError(found.stopped)
+    raise_if_stopped(found.stopped)
     return found.scenarios
 
 

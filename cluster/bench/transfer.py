@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from cluster.bench.rounds import ratio
 from cluster.live.object_store import Pages, pages_in_an_actor
 from cluster.protocol.commands import Copy
 from cluster.protocol.errors import RunError
@@ -69,18 +70,15 @@ def measure(shape: Shape, repeats: int, on_progress: Progress) -> Measured:
 
 
 def print_measured(measured: Measured) -> None:
-    """Each ratio is taken within a repeat, since a machine's speed drifts between them."""
     rates = measured.bytes_per_s
-
-    def ratio(name: str, other: str) -> float:
-        return median(ours / theirs for ours, theirs in zip(rates[name], rates[other], strict=True))
-
     rows = [
         (
             name,
             f"{median(rates[name]) / 1e9:.2f}",
-            f"{ratio(name, STORE):.1f}x" if STORE in rates else "",
-            f"{ratio(name, CEILINGS[name]):.0%} of {CEILINGS[name]}" if name in CEILINGS else "",
+            f"{ratio(rates[name], rates[STORE]):.1f}x" if STORE in rates else "",
+            f"{ratio(rates[name], rates[CEILINGS[name]]):.0%} of {CEILINGS[name]}"
+            if name in CEILINGS
+            else "",
         )
         for name in rates
     ]

@@ -67,14 +67,14 @@ def _step_accesses(step: Forward, layout: Layout, reads: bool) -> list[Access]:
     return found
 
 
-def describe(op: Operation, request: int, me: Address) -> str:
-    """The operation in words, as it concerns that request."""
-    if isinstance(op, Zero):
-        return f"zeroing (op {op.op}) for request {request}"
+def describe(op: Operation, me: Address) -> str:
+    """The operation in words, which "request 3" completes."""
     if isinstance(op, Forward):
-        return f"the forward pass (op {op.op}) of request {request}"
+        return f"the forward pass (op {op.op}) of"
+    if isinstance(op, Zero):
+        return f"zeroing (op {op.op}) for"
     if isinstance(op, PushRequest):
-        return f"push {op.load} for request {request}"
+        return f"push {op.load} for"
     if op.target == Memory(me):
-        return f"load {op.transfer} from {op.source} for request {request}"
-    return f"copy {op.transfer} to {op.target} for request {request}"
+        return f"load {op.transfer} from {op.source} for"
+    return f"copy {op.transfer} to {op.target} for"

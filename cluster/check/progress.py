@@ -1,9 +1,14 @@
 """`progress`: once faults stop, every request ends. Slowness is no violation; only standing still is."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from cluster.check.leak import held
 from cluster.protocol.config import Config
 from cluster.protocol.messages import Report
+from cluster.protocol.results import Violation
+
+STILL = "nothing is running and nothing will time out"
+SPINNING = "the workers keep computing or copying without producing a token"
 
 _SHORTEST_NS = 1_000_000_000
 _RECOMPUTES = 16
@@ -61,3 +66,10 @@ class Livelock:
             computed - self._baseline[0] > needed + self._spare_tokens
             or operations - self._baseline[1] > needed * _OPERATIONS_PER_TOKEN + self._spare_operations
         )
+
+
+def never_ends(requests: Collection[int], problem: str, reports: dict[str, Report]) -> Violation:
+    first, others = min(requests), len(requests) - 1
+    holders = "; ".join(f"{name} holds {held(report)}" for name, report in reports.items() if held(report))
+    message = f"request {first}{f' and {others} more' if others else ''} will never end: {problem}"
+    return Violation("progress", f"{message} ({holders})" if holders else message, first)

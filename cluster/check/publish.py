@@ -14,7 +14,7 @@ _VERBS = {"pool": "cached", "host": "stored", "experts": "announced"}
 
 
 @dataclass(slots=True)
-class Progress:
+class TokenCount:
     """The checker's own count of a request's tokens, from the steps that it saw begin and end."""
 
     resets: int
@@ -26,10 +26,11 @@ class Progress:
 class PublishCheck:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._progress: Recent[int, Progress] = Recent()  # by attempt
-        self._steps: dict[int, list[tuple[Progress, Chunk]]] = {}
+        self._progress: Recent[int, TokenCount] = Recent()  # by attempt
+        self._steps: dict[int, list[tuple[TokenCount, Chunk]]] = {}
         self._resets = 0
-        self._born: dict[tuple[str, int], int] = {}  # resets before a cached block's request began
+        # By tier and block: the resets before the request that cached it began.
+        self._born: dict[str, dict[int, int]] = {where: {} for where in _VERBS}
 
     def event(self, event: Event) -> None:
         if isinstance(event, ComputeDone):
@@ -43,29 +44,29 @@ class PublishCheck:
             case Forward(op, chunks):
                 self._steps[op] = [(self._schedule(chunk), chunk) for chunk in chunks]
             case Admitted(attempt, tokens):
-                self._progress.put(attempt, Progress(self._resets, tokens))
+                self._progress.put(attempt, TokenCount(self._resets, tokens))
             case Published():
                 return self._published(command)
             case Served(where, request, blocks) if self._resets:
                 for block in blocks:
-                    if self._born.get((where, block), self._resets) < self._resets:
+                    if self._born[where].get(block, self._resets) < self._resets:
                         message = f"request {request.id} is served {where} block {block}, from before a reset"
                         return Violation(
                             "publish", message, request.id, block=block if where == "pool" else None
                         )
         return None
 
-    def _schedule(self, chunk: Chunk) -> Progress:
+    def _schedule(self, chunk: Chunk) -> TokenCount:
         attempt = chunk.request.attempt
-        progress = self._progress.get(attempt) or Progress(self._resets, chunk.start)
+        progress = self._progress.get(attempt) or TokenCount(self._resets, chunk.start)
         self._progress.put(attempt, progress)
         progress.in_flight += len(chunk.tokens)
         return progress
 
     def _published(self, published: Published) -> Violation | None:
         where, request = published.where, published.request
-        progress = self._progress.get(request.attempt) or Progress(self._resets, 0)
-        self._born[where, published.block] = progress.resets
+        progress = self._progress.get(request.attempt) or TokenCount(self._resets, 0)
+        self._born[where][published.block] = progress.resets
         if self._progress.may_have_dropped(request.attempt):
             return None
         # A store reads off the compute lane, so for it scheduled is not enough.
@@ -82,7 +83,7 @@ class PublishCheck:
         return Violation("publish", message, request.id, group=kind, block=block, position=allowed)
 
 
-def _advance(progress: Progress, chunk: Chunk, sampled: Sampled) -> None:
+def _advance(progress: TokenCount, chunk: Chunk, sampled: Sampled) -> None:
     """Drafts count only up to the token that ends the request."""
     if progress.ended:  # a step planned past the end stays scheduled, and never counts as computed
         return

@@ -5,6 +5,7 @@ completion when it issued the second. A peer's read under a lease counts once th
 that is never confirmed shows only through `content`.
 """
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cluster.check.accesses import Access, Operation, accesses, block_name, describe
@@ -17,7 +18,18 @@ from cluster.protocol.recent import Recent
 from cluster.protocol.results import Violation
 
 _HISTORY = 4
-Touch = tuple[int, Operation, Access]  # with its place in the order of issue
+
+
+class Write(Struct, frozen=True, gc=False):
+    """It has the operation in words only: the operation itself would keep a whole step's prompts alive."""
+
+    place: int  # in the order of issue
+    words: str
+    request: int
+    by_step: bool
+
+    def __str__(self) -> str:
+        return f"{self.words} request {self.request}"
 
 
 class RaceCheck:
@@ -30,13 +42,13 @@ class RaceCheck:
         self._issued = 0
         self._places: dict[int, int] = {}  # of compute operations, in the order of issue
         self._computed = 0  # the place of the last one seen to end
-        self._writes: dict[int, list[Touch]] = {}  # the last few, by block
+        self._writes: dict[int, tuple[Write, ...]] = {}  # the last few, by block
         self._leases: Recent[TransferId, tuple[int, Handoff]] = Recent()
         self._readers: dict[TransferId, TransferId] = {}  # load -> the lease that it asks to confirm
 
     def history(self, block: int) -> tuple[str, ...]:
         """The operations that last wrote a block."""
-        return tuple(describe(op, access.request, self._me) for _, op, access in self._writes.get(block, ()))
+        return tuple(map(str, self._writes.get(block, ())))
 
     def event(self, event: Event) -> None:
         match event:
@@ -74,7 +86,7 @@ class RaceCheck:
     def _settle_starts(self, ended: Forward, done: ComputeDone) -> None:
         """Its drafts' fate fixes where the step planned after it really starts."""
         results = zip(ended.chunks, done.results, strict=True)
-        rejected = {chunk.run: chunk.drafts + 1 - len(got.tokens) for chunk, got in results if chunk.drafts}
+        rejected = {chunk.run: chunk.rejected(len(got.tokens)) for chunk, got in results if chunk.drafts}
         for op, step in self._compute.items() if rejected else ():
             if isinstance(step, Forward):
                 chunks = [
@@ -114,18 +126,16 @@ class RaceCheck:
                     del self._in_transfer[access.block]
 
     def _remember(self, op: Operation, mine: list[Access]) -> None:
-        is_step = isinstance(op, Forward)
+        words, by_step, write = describe(op, self._me), isinstance(op, Forward), None
         for access in mine:
             if not access.writes:
                 continue
-            touch, writes = (self._issued, op, access), self._writes.get(access.block)
-            if writes is None:
-                self._writes[access.block] = [touch]
-            elif is_step and writes[-1][2] == access and isinstance(writes[-1][1], Forward):
-                writes[-1] = touch  # of a request's steps in a row, the last says enough
-            else:
-                writes.append(touch)
-                del writes[:-_HISTORY]
+            if write is None or write.request != access.request:
+                write = Write(self._issued, words, access.request, by_step)
+            earlier = self._writes.get(access.block, ())
+            if by_step and earlier and earlier[-1].by_step and earlier[-1].request == access.request:
+                earlier = earlier[:-1]  # of a request's steps in a row, the last says enough
+            self._writes[access.block] = (*earlier[1 - _HISTORY :], write)
 
     def _conflict(self, op: Operation, mine: Access, earlier: Operation, theirs: Access) -> Violation | None:
         if not (mine.writes or theirs.writes):
@@ -134,7 +144,8 @@ class RaceCheck:
         kind = None if group is None else self._layout.groups[group].kind
         message = (
             f"{f'{kind} ' if kind else ''}{block_name(mine.block)} is {'written' if mine.writes else 'read'} "
-            f"by {describe(op, mine.request, self._me)} while {describe(earlier, theirs.request, self._me)} "
+            f"by {describe(op, self._me)} request {mine.request} "
+            f"while {describe(earlier, self._me)} request {theirs.request} "
             f"may still be {'writing' if theirs.writes else 'reading'} it; nothing orders the two"
         )
         block = mine.block if mine.block >= 0 else None
@@ -147,12 +158,10 @@ class RaceCheck:
         up to the place that had `ended` by the grant are ordered before that read."""
         for group, table in zip(self._layout.groups, handoff.tables, strict=True):
             for block in table:
-                if block != NO_BLOCK and block in self._writes and self._writes[block][-1][0] > ended:
-                    _, op, access = self._writes[block][-1]
+                if block != NO_BLOCK and block in self._writes and self._writes[block][-1].place > ended:
                     message = (
                         f"lease {handoff.lease} is confirmed to load {load} of request {handoff.request}, "
-                        f"though its {group.kind} block {block} was written by "
-                        f"{describe(op, access.request, self._me)}"
+                        f"though its {group.kind} block {block} was written by {self._writes[block][-1]}"
                     )
                     history = self.history(block)
                     return Violation("race", message, handoff.request, None, group.kind, block, None, history)

@@ -1,1 +1,1 @@
-"""The client's side: arrivals, routing and faults. No I/O."""
+"""The client's side: arrivals, routing and which faults each request gets. No I/O."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cluster.live.host import WorkerHost
 from cluster.live.mailbox import Clock
-from cluster.live.ordering import Inbox, Outbox
+from cluster.live.ordering import Inbox, Unacknowledged
 from cluster.live.passing_thread import on_passing_thread
 from cluster.live.shipping import Manifest, ModelDepot
 from cluster.live.spec import WorkerSpec
@@ -58,7 +58,7 @@ class WorkerActor:
     def __init__(self) -> None:
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         self._depot = ModelDepot()
-        self._outbox: Outbox[Message | Crash] = Outbox()
+        self._outbox: Unacknowledged[Message | Crash] = Unacknowledged()
         self._lines: dict[Address, Line] = {}
 
     def lacks_model(self, manifest: Manifest) -> bool:

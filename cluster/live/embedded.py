@@ -13,7 +13,7 @@ from ray._private.utils import get_num_cpus
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from cluster.live.connection import connected, environment, loopback_only
-from cluster.live.placement import Node
+from cluster.live.placement import RayNode
 from cluster.rig.processes import usable_cores
 from cluster.transport.janitor import Janitor
 
@@ -21,8 +21,10 @@ _STORE_BYTES = 256 << 20  # KV never passes through Ray's object store
 _LONGEST_TEMP_ROOT = 20  # Ray's socket paths add about 85 characters, and the limit is 103
 
 
-def this_machine() -> Node:
-    return Node("local", "this machine", _usable_cores(), _usable_gpus(), psutil.virtual_memory().available)
+def this_machine() -> RayNode:
+    return RayNode(
+        "local", "this machine", _usable_cores(), _usable_gpus(), psutil.virtual_memory().available
+    )
 
 
 @contextmanager

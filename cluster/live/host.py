@@ -18,7 +18,7 @@ from cluster.protocol.messages import Message
 Operation = Zero | Forward | Copy | Hold
 
 
-class Node(Protocol):
+class Hosted(Protocol):
     def handle(self, now_ns: int, *events: Event) -> list[Command]: ...
 
     def compute(self, op: Zero | Forward) -> ComputeDone: ...
@@ -39,7 +39,7 @@ class WorkerHost:
 
     def __init__(
         self,
-        node: Node,
+        node: Hosted,
         memories: Memories,
         send: Callable[[Address, list[Message]], None],
         crashed: Callable[[Exception], None],
@@ -87,9 +87,7 @@ class WorkerHost:
                     self._mailbox.set_timer(command)
                 case Zero() | Forward():
                     self._lanes["compute"].put(command)
-                case Copy():
-                    self._lanes["transfer" if command.op is None else "compute"].put(command)
-                case Hold():
+                case Copy() | Hold():
                     self._lanes[command.lane].put(command)
                 case _:
                     raise AssertionError(f"not a worker's command: {command}")

@@ -31,7 +31,7 @@ class Inbox:
                 self._next[sender] += 1
 
 
-class Outbox(Generic[T]):
+class Unacknowledged(Generic[T]):
     """Holds each item until its one reader says that it has it."""
 
     def __init__(self) -> None:

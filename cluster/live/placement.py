@@ -11,7 +11,7 @@ from cluster.protocol.errors import RunError
 from cluster.protocol.layout import Layout
 
 
-class Node(Struct, frozen=True):
+class RayNode(Struct, frozen=True):
     """A host that takes workers, and what is free on it."""
 
     id: str
@@ -22,7 +22,7 @@ class Node(Struct, frozen=True):
 
 
 class Seat(Struct, frozen=True):
-    node: Node
+    node: RayNode
     cpus: float
     gpus: float
     memory_bytes: int
@@ -40,7 +40,7 @@ class Planner:
         self._layout = layout
         self._roles = config.workers.roles()
 
-    def plan(self, nodes: Sequence[Node]) -> tuple[dict[str, Seat], list[str]]:
+    def plan(self, nodes: Sequence[RayNode]) -> tuple[dict[str, Seat], list[str]]:
         """Every worker's seat, and notices for the summary. Raises `RunError` if there is no room."""
         sizes = Counter(self._roles.values())
         names = sorted(self._roles, key=lambda name: -sizes[self._roles[name]])  # the larger role picks first
@@ -60,18 +60,18 @@ class Planner:
             return seats, notices
         raise RunError(self._shortage(nodes, on_gpu=False))
 
-    def move(self, name: str, seats: Mapping[str, Seat], nodes: Sequence[Node]) -> Seat | None:
+    def move(self, name: str, seats: Mapping[str, Seat], nodes: Sequence[RayNode]) -> Seat | None:
         """A new seat for a worker whose node is gone, if the living nodes have one."""
         living = {node.id for node in nodes}
         others = {other: seat.node.id for other, seat in seats.items() if seat.node.id in living}
         return self._seat([name], nodes, others, on_gpu=seats[name].gpus > 0).get(name)
 
     def _seat(
-        self, names: Sequence[str], nodes: Sequence[Node], seated: Mapping[str, str], on_gpu: bool
+        self, names: Sequence[str], nodes: Sequence[RayNode], seated: Mapping[str, str], on_gpu: bool
     ) -> dict[str, Seat]:
         """Seats for all of `names`, or none. `seated` gives the node of each worker that already runs."""
         homes = dict(seated)
-        added: Counter[Node] = Counter()
+        added: Counter[RayNode] = Counter()
         chosen = {}
         for name in names:
             candidates = [
@@ -93,7 +93,7 @@ class Planner:
             added[node] += 1
         return {name: self._share(node, added[node], on_gpu) for name, node in chosen.items()}
 
-    def _may_join(self, name: str, node: Node, homes: Mapping[str, str]) -> bool:
+    def _may_join(self, name: str, node: RayNode, homes: Mapping[str, str]) -> bool:
         rule = self._config.placement.roles
         if rule == "same_node":
             return all(home == node.id for home in homes.values())
@@ -101,14 +101,14 @@ class Planner:
             return all(self._roles[other] == self._roles[name] for other in homes if homes[other] == node.id)
         return True
 
-    def _room(self, node: Node, on_gpu: bool) -> int:
+    def _room(self, node: RayNode, on_gpu: bool) -> int:
         """How many workers a node can hold."""
         room = node.memory_bytes // self._host_bytes(on_gpu)
         if on_gpu and not (self._config.placement.share_gpu and node.gpus):
             return min(room, node.gpus)
         return room
 
-    def _share(self, node: Node, workers: int, on_gpu: bool) -> Seat:
+    def _share(self, node: RayNode, workers: int, on_gpu: bool) -> Seat:
         cpus = _amount(node.cpus / workers)
         if not on_gpu:
             return Seat(node, cpus, 0, self._host_bytes(on_gpu))
@@ -118,7 +118,7 @@ class Planner:
         blocks = self._config.offload.blocks + (0 if on_gpu else self._config.engine.blocks)
         return max(1, blocks) * self._layout.page_bytes
 
-    def _shortage(self, nodes: Sequence[Node], on_gpu: bool) -> str:
+    def _shortage(self, nodes: Sequence[RayNode], on_gpu: bool) -> str:
         workers, placement = len(self._roles), self._config.placement
         gpus_needed, gpus = 1 if placement.share_gpu else workers, sum(node.gpus for node in nodes)
         if on_gpu and gpus < gpus_needed:

@@ -11,23 +11,23 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cluster.live.placement import Node, Planner, Seat
+from cluster.live.placement import Planner, RayNode, Seat
 from cluster.protocol.errors import RunError
 
 _PATIENCE_S = 20
 
 
-def free_nodes() -> list[Node]:
+def free_nodes() -> list[RayNode]:
     """A node that was started with no CPUs, as heads often are, takes no worker."""
     free = available_resources_per_node()
     return [
-        Node(node["NodeID"], node["NodeManagerAddress"], *_amounts(free.get(node["NodeID"], {})))
+        RayNode(node["NodeID"], node["NodeManagerAddress"], *_amounts(free.get(node["NodeID"], {})))
         for node in ray.nodes()
         if node["Alive"] and node["Resources"].get("CPU")
     ]
 
 
-def is_alive(node: Node) -> bool:
+def is_alive(node: RayNode) -> bool:
     """Ray takes many seconds to declare a node dead, so its daemon is asked as well."""
     for known in ray.nodes():
         if known["NodeID"] == node.id and known["Alive"]:

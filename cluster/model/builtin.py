@@ -1,20 +1,15 @@
 """The built-in models, which are seeded and need no download."""
 
 from cluster.model.architecture import Architecture, Routing
+from cluster.protocol.config import BUILTIN_MODELS
 from cluster.protocol.layout import Group
 
 END_OF_TEXT = 256  # the tokens below it are bytes
 
-DEFAULT_GROUPS = {
-    "tiny-dense": (Group("full"),),
-    "tiny-hybrid": (Group("full"), Group("window", 48), Group("private_window", 24), Group("ring", 6)),
-    "tiny-moe": (Group("full"), Group("window", 48)),
-}
-
 
 def builtin_architecture(name: str, groups: tuple[Group, ...] | None) -> Architecture:
     """One layer for each group, or two for a cacheable group that stands alone."""
-    groups = DEFAULT_GROUPS[name] if groups is None else groups
+    groups = BUILTIN_MODELS[name] if groups is None else groups
     # A replay runs the private layers alone, so nothing that they depend on may come before them.
     order = tuple(sorted(range(len(groups)), key=lambda index: groups[index].cacheable))
     # Two layers in a private group would look back further than a replay does.

@@ -8,10 +8,10 @@ from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
 from cluster.model.architecture import Architecture
-from cluster.model.builtin import DEFAULT_GROUPS, END_OF_TEXT, builtin_architecture
+from cluster.model.builtin import END_OF_TEXT, builtin_architecture
 from cluster.model.families import read_architecture
 from cluster.model.files import description_folder, read_json, weight_files
-from cluster.protocol.config import Config
+from cluster.protocol.config import BUILTIN_MODELS, Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
 
@@ -25,12 +25,12 @@ class ModelInfo(Struct, frozen=True):
 
     @property
     def builtin(self) -> bool:
-        return self.source in DEFAULT_GROUPS
+        return self.source in BUILTIN_MODELS
 
 
 def describe(config: Config) -> ModelInfo:
     """Raises `InputError` for a model that cannot be found or run."""
-    if config.model in DEFAULT_GROUPS:
+    if config.model in BUILTIN_MODELS:
         architecture = builtin_architecture(config.model, config.groups)
         return ModelInfo(_layout(config, architecture, (END_OF_TEXT,)), config.model, architecture)
 
@@ -66,9 +66,9 @@ def _resolve(model: str) -> str:
     if model and folder.is_dir():
         return str(folder.resolve())
     if model.count("/") != 1 or model.startswith(("/", ".", "~")):
-        nearest = get_close_matches(model, DEFAULT_GROUPS, n=1)
+        nearest = get_close_matches(model, BUILTIN_MODELS, n=1)
         raise InputError(
-            f"model: {model} is not a folder, a hub id (owner/name) or one of {', '.join(DEFAULT_GROUPS)}"
+            f"model: {model} is not a folder, a hub id (owner/name) or one of {', '.join(BUILTIN_MODELS)}"
             + (f"; did you mean {nearest[0]}?" if nearest else "")
         )
     return model

@@ -87,6 +87,10 @@ class Copy(Command, frozen=True, kw_only=True):
     target_blocks: tuple[int, ...]
     op: int | None = None
 
+    @property
+    def lane(self) -> Lane:
+        return "transfer" if self.op is None else "compute"
+
 
 class Hold(Command, frozen=True):
     """Keeps a lane busy for a while. It has no completion."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from cluster.protocol.cost import Cost
-from cluster.protocol.faults import Fault, FaultKind
+from cluster.protocol.faults import KINDS, Fault, FaultKind
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
 from cluster.protocol.workload import Count, Section, Workload
@@ -13,7 +13,12 @@ from cluster.protocol.workload import Count, Section, Workload
 WorkerCount = Annotated[int, Meta(ge=0, le=1024)]
 Positive = Annotated[float, Meta(gt=0)]
 
-BUILTIN_MODELS = ("tiny-dense", "tiny-hybrid", "tiny-moe")
+BUILTIN_MODELS = {
+    "tiny-dense": (Group("full"),),
+    "tiny-hybrid": (Group("full"), Group("window", 48), Group("private_window", 24), Group("ring", 6)),
+    "tiny-moe": (Group("full"), Group("window", 48)),
+}
+"""With the groups that each has unless `groups` says otherwise."""
 
 
 class Workers(Section, frozen=True, kw_only=True, omit_defaults=True):
@@ -78,7 +83,11 @@ class Search(Section, frozen=True, kw_only=True):
     """What `kvrig hunt` may change. The rest of the config stays as written."""
 
     vary: tuple[Dimension, ...] = ("workload", "faults", "timing")
-    faults: tuple[FaultKind, ...] | None = None  # unset: every kind but `corrupt`
+    faults: tuple[FaultKind, ...] | None = None  # unset: see `kinds`
+
+    @property
+    def kinds(self) -> tuple[FaultKind, ...]:
+        return tuple(kind for kind in KINDS if kind != "corrupt") if self.faults is None else self.faults
 
 
 class Vllm(Section, frozen=True, kw_only=True):

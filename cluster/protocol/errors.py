@@ -1,6 +1,8 @@
 """The two errors that reach a user as a message and an exit status, never as a traceback."""
 
 import traceback
+from collections.abc import Callable
+from pathlib import Path
 
 
 class InputError(Exception):
@@ -17,3 +19,16 @@ def cause_in_words(error: Exception) -> str:
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno}, in {frame.name})"
+
+
+def crash_in_words(error: Exception, name: Callable[[Path], object] = lambda file: file.name) -> str:
+    """Unlike `cause_in_words`, it is the same on every machine, so a hunt can group crashes by it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{name(Path(frame.filename))}:{frame.lineno} in {frame.name}"
+    return f"{type(error).__name__} at {place}: {str(error) or frame.line}"
+
+
+def raise_if_stopped(stopped: str | None) -> None:
+    """For work that needs a whole result. `stopped` is why a run ended early."""
+    if stopped:
+        raise KeyboardInterrupt if stopped == "interrupted" else RunError(stopped)

@@ -25,6 +25,9 @@ TARGETS: dict[FaultKind, tuple[Target, ...]] = {
 }
 """The targets that a kind takes. The first is its default."""
 
+ARMED_KINDS: tuple[FaultKind, ...] = ("transfer_fail", "duplicate", "delay", "drop", "corrupt")
+"""These are armed at their point, and fire on the request's next operation that they fit."""
+
 WORKER_KINDS: tuple[FaultKind, ...] = ("stall", "kill", "pause", "clock_skew", "evict", "reset")
 """Kinds that strike a whole worker, and so take `worker`."""
 
@@ -54,7 +57,7 @@ class Fault(Section, frozen=True, kw_only=True, omit_defaults=True):
             return self.when
         if self.kind in ("retry", "reject") or self.target == "heartbeat":
             return "handoff"
-        if self.kind in ("transfer_fail", "duplicate", "delay", "drop", "corrupt"):
+        if self.kind in ARMED_KINDS:
             return "loading"
         return "decode"
 

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 
 from cluster.check.reads import Reads
+from cluster.check.step import StepReads
 from cluster.protocol.commands import PENDING, Chunk, Forward
 from cluster.protocol.device import Device, Piece
 from cluster.protocol.events import ComputeDone, Sampled
-from cluster.protocol.layout import NO_BLOCK, Layout
-from cluster.protocol.results import Violation
+from cluster.protocol.layout import Layout
 from cluster.protocol.tags import extend_stamps
-
-Read = tuple[Reads, Piece, int, int, int]  # with the group, and the slice of its table
 
 
 @dataclass(slots=True)
@@ -36,17 +34,15 @@ class Executor:
             self._runs.pop(ended, None)
         runs = [self._runs.get(chunk.run) or self._begin(chunk) for chunk in step.chunks]
         pieces = [_resolve(run, chunk) for run, chunk in zip(runs, step.chunks, strict=True)]
-        violations: list[Violation] = []
-        rings = self._plan_reads(runs, pieces, self._rings, violations)
-        paged = self._plan_reads(runs, pieces, self._paged, violations)
-        if violations:  # a table has a hole, so the step cannot run
-            return ComputeDone(step.op, violations=tuple(violations))
+        readers = [(run.reads, piece) for run, piece in zip(runs, pieces, strict=True) if run.reads]
+        rings, paged = StepReads(readers, self._rings), StepReads(readers, self._paged)
+        if holes := rings.holes + paged.holes:
+            return ComputeDone(step.op, violations=tuple(holes))
         self._prepare(step, pieces)
-        ring_tags = self._device.read_tags(rings[1]) if rings[1] else list
+        ring_tags = self._device.read_tags(rings.blocks) if rings.blocks else list
         results = self._device.forward(pieces)
-        if self._checks:
-            self._judge(rings[0], ring_tags(), violations)
-            self._judge(paged[0], self._device.read_tags(paged[1])() if paged[1] else [], violations)
+        paged_tags = self._device.read_tags(paged.blocks) if paged.blocks else list
+        violations = rings.judge(ring_tags(), rings=True) + paged.judge(paged_tags(), rings=False)
         for place, (run, chunk) in enumerate(zip(runs, step.chunks, strict=True)):
             if chunk.drafts:
                 results[place] = _accept_drafts(run, chunk, results[place])
@@ -82,34 +78,6 @@ class Executor:
         position = max(last_loaded, min(piece.start - reach[group] + 1, piece.start - 1))
         table = piece.tables[group]
         self._device.corrupt(table[position // size % len(table)], position % size)
-
-    def _plan_reads(
-        self, runs: list[Run], pieces: list[Piece], groups: list[int], violations: list[Violation]
-    ) -> tuple[list[Read], list[int]]:
-        plan: list[Read] = []
-        blocks: list[int] = []
-        for group in groups if self._checks else ():
-            for run, piece in zip(runs, pieces, strict=True):
-                assert run.reads
-                first, stop = run.reads.entries(piece, group)
-                mine = piece.tables[group][first:stop]
-                if len(mine) < stop - first or NO_BLOCK in mine:
-                    violations.append(run.reads.missing_block(piece, group, first, stop))
-                plan.append((run.reads, piece, group, first, stop))
-                blocks += mine
-        return plan, blocks
-
-    def _judge(self, plan: list[Read], pages: list[list[int]], violations: list[Violation]) -> None:
-        place = 0
-        for reads, piece, group, first, stop in plan:
-            mine = pages[place : place + stop - first]
-            place += stop - first
-            if group in self._rings:
-                violation = reads.check_ring(piece, group, mine)
-            else:
-                violation = reads.check_paged(piece, group, first, mine)
-            if violation:
-                violations.append(violation)
 
 
 def _resolve(run: Run, chunk: Chunk) -> Piece:

@@ -12,7 +12,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
 from cluster.protocol.tags import MAX_POSITIONS
-from cluster.protocol.workload import Synthetic, WorkItem, Workload
+from cluster.protocol.workload import WorkItem
 from cluster.rig.assembly import check_parts, rules_for
 
 
@@ -25,8 +25,8 @@ class Experiment(Struct, frozen=True):
     notices: tuple[str, ...] = ()  # what the user should know about how their input was read
 
 
-def prepare(config: Config, serving: bool = False) -> Experiment:
-    """Raises `InputError` for anything that would stop or hang the run. A server starts with no items."""
+def prepare_model(config: Config) -> Experiment:
+    """For a run whose requests come later, and so with no items."""
     check_parts(config)
     info = describe(config)
     layout, tokenizer = info.layout, load_tokenizer(info)
@@ -37,11 +37,14 @@ def prepare(config: Config, serving: bool = False) -> Experiment:
             raise InputError("faults: `corrupt` must end in a violation, so it needs `checks: true`")
         if all(group.window == 1 for group in layout.groups):
             raise InputError("faults: `corrupt` needs a group that looks back; these windows are 1")
-    if serving:
-        unset = config.workload == Workload(synthetic=Synthetic())
-        unused = () if unset else ("the config's workload was not used: the clients were the workload",)
-        return Experiment(config, info, layout, [], tokenizer, unused)
-    items, made_up, notices = load_workload(config, layout, tokenizer)
+    return Experiment(config, info, layout, [], tokenizer)
+
+
+def prepare(config: Config) -> Experiment:
+    """Raises `InputError` for anything that would stop or hang the run."""
+    experiment = prepare_model(config)
+    layout = experiment.layout
+    items, made_up, notices = load_workload(config, layout, experiment.tokenizer)
     if made_up and config.runtime == "sim":
         layout = replace(layout, max_context=MAX_POSITIONS)
     for index, fault in enumerate(config.faults):
@@ -53,7 +56,7 @@ def prepare(config: Config, serving: bool = False) -> Experiment:
     _check_tokens(items, layout)
     _check_capacity(items, layout, config)
     rules_for(config).check(config, layout)
-    return Experiment(config, info, layout, items, tokenizer, tuple(notices))
+    return replace(experiment, layout=layout, items=items, notices=tuple(notices))
 
 
 def _check_tokens(items: list[WorkItem], layout: Layout) -> None:

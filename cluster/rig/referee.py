@@ -6,7 +6,7 @@ from cluster.check.causes import Causes, explained_by
 from cluster.check.crash import check_crash
 from cluster.check.leak import held, leaks
 from cluster.check.outcome import OutcomeCheck
-from cluster.check.progress import Livelock, Stillness
+from cluster.check.progress import SPINNING, STILL, Livelock, Stillness, never_ends
 from cluster.protocol.config import Config
 from cluster.protocol.events import ClientAbort, Event, Received, WorkerLost, WorkerReady
 from cluster.protocol.ids import Address
@@ -14,7 +14,6 @@ from cluster.protocol.messages import Anomaly, Fired, Found, Outage, Outputs, Re
 from cluster.protocol.results import Violation
 
 _MAX_VIOLATIONS = 20
-_SPINNING = "the workers keep computing or copying without producing a token"
 
 
 class Referee:
@@ -68,24 +67,16 @@ class Referee:
     def check_progress(self, now_ns: int, reports: dict[str, Report], open_tokens: Mapping[int, int]) -> None:
         """`open_tokens` has the length of each request that has not ended."""
         if self._stillness.is_final(now_ns, reports):
-            problem = "nothing is running and nothing will time out"
+            self._add(never_ends(open_tokens, STILL, reports))
         elif self._livelock.is_spinning(reports, open_tokens.values()):
-            problem = _SPINNING
-        else:
-            return
-        first, others = min(open_tokens), len(open_tokens) - 1
-        holders = "; ".join(
-            f"{name} holds {held(report)}" for name, report in reports.items() if held(report)
-        )
-        message = f"request {first}{f' and {others} more' if others else ''} will never end: {problem}"
-        self._add(Violation("progress", f"{message} ({holders})" if holders else message, first))
+            self._add(never_ends(open_tokens, SPINNING, reports))
 
     def at_rest(self, now_ns: int, reports: dict[str, Report]) -> bool:
         """Whether all is back, once every request has ended."""
         if self._stillness.is_final(now_ns, reports):
             self.violations += leaks(reports)
         elif self._livelock.is_spinning(reports, ()):
-            self._add(Violation("progress", f"every request has ended, but {_SPINNING}"))
+            self._add(Violation("progress", f"every request has ended, but {SPINNING}"))
         return not any(report.busy or held(report) for report in reports.values())
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """A whole worker, as both runtimes run it: fault gates, then checkers, then the node."""
 
-from cluster.driver.gates import Gates
+from cluster.faults.gates import Gates
 from cluster.protocol.commands import Command, Copy, Forward, Poll, Send, Zero
 from cluster.protocol.config import Config
 from cluster.protocol.device import Device

@@ -54,6 +54,7 @@ class Hunt:
                 case ["transfers", what]:
                     transfers[what] = count
         return {
+            "scenarios": self.scenarios,
             "requests": {"submitted": self.coverage["requests.submitted"], **requests},
             "faults": dict(faults),
             "transfers": transfers,

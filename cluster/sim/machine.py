@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cluster.protocol.commands import Copy, Forward, Hold, Lane, Send, SetTimer, Zero
-from cluster.protocol.errors import InputError, RunError
+from cluster.protocol.errors import InputError, RunError, crash_in_words
 from cluster.protocol.events import ComputeDone, CopyDone, Event, TimerFired
 from cluster.protocol.ids import Address, Role
 from cluster.rig.worker import Worker
@@ -71,9 +69,7 @@ class Machine:
         except (InputError, RunError):
             raise
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{Path(frame.filename).name}:{frame.lineno} in {frame.name}"
-            self._sim.crash(self, f"{type(error).__name__} at {place}: {str(error) or frame.line}")
+            self._sim.crash(self, crash_in_words(error))
             return None
 
     def _occupy(self, lane: Lane, duration_ns: int) -> int:
@@ -92,7 +88,7 @@ class Machine:
 
     def _copy(self, copy: Copy) -> None:
         pages = len(copy.source_blocks)
-        start_ns = self._occupy("transfer" if copy.op is None else "compute", self._cost.copy_ns(pages))
+        start_ns = self._occupy(copy.lane, self._cost.copy_ns(pages))
         size = max(1, -(-pages // _PIECES))
         copied = [0]
         for stop in [*range(size, pages, size), pages]:

@@ -12,7 +12,7 @@ from cluster.model.describe import describe
 from cluster.protocol.capacity import blocks_needed, why_it_cannot_fit
 from cluster.protocol.config import Config, Offload, Workers
 from cluster.protocol.cost import Cost
-from cluster.protocol.faults import KINDS, TARGETS, WORKER_KINDS, Fault, FaultKind, points
+from cluster.protocol.faults import TARGETS, WORKER_KINDS, Fault, FaultKind, points
 from cluster.protocol.layout import Group, GroupKind, Layout
 from cluster.protocol.workload import InlineRequest, Workload
 from cluster.rig.assembly import rules_for
@@ -177,9 +177,7 @@ def _fit(config: Config, layout: Layout) -> Config:
 
 
 def _faults(config: Config, rng: Random) -> Config:
-    allowed = config.search.faults
-    if allowed is None:
-        allowed = tuple(kind for kind in KINDS if kind != "corrupt")
+    allowed = config.search.kinds
     if not allowed:
         return replace(config, faults=())
     weights = [2 if kind in _COMMON_KINDS else 1 for kind in allowed]

@@ -7,7 +7,7 @@ from msgspec import Struct
 from cluster.inputs.config_file import dump_config, with_values
 from cluster.launch import launch
 from cluster.protocol.config import Config
-from cluster.protocol.errors import RunError
+from cluster.protocol.errors import raise_if_stopped
 from cluster.report.comparison import trial_metrics
 from cluster.report.summary import Summary, summarize
 from cluster.rig.experiment import prepare
@@ -69,8 +69,5 @@ def _run(config: Config, address: str | None) -> Summary:
     summary = summarize(experiment, launch(experiment, address), wall_s=0)
     if summary["violations"]:
         raise _Violated(config, summary)
-    if summary["stopped"] == "interrupted":
-        raise KeyboardInterrupt
-    if summary["stopped"]:
-        raise RunError(summary["stopped"])
+    raise_if_stopped(summary["stopped"])
     return summary

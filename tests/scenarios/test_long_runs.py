@@ -14,7 +14,7 @@ BUSY = [
     "engine={block_size: 4, blocks: 96, draft_tokens: 2}",
     "offload.blocks=64",
     "faults=[{kind: abort, when: loading, rate: 0.2}, {kind: transfer_fail, rate: 0.2},"
-    " {kind: drop, rate: 0.1}, {kind: duplicate, target: release, rate: 0.1}]",
+    " {kind: drop, rate: 0.1}, {kind: duplicate, target: release, rate: 0.1}, {kind: delay, rate: 0.5}]",
 ]
 
 

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.inputs.config_file import load_config
 from cluster.protocol.commands import Deliver
-from cluster.rig.experiment import prepare
+from cluster.rig.experiment import prepare_model
 from cluster.serve.app import Routes
 from cluster.serve.gateway import Gateway
 from cluster.serve.listener import Listener
@@ -96,7 +96,7 @@ class Scripted(Client):
     """Nothing is answered until the test delivers it."""
 
     def __init__(self, *settings, key=None, max_requests=64):
-        self.experiment = prepare(load_config("demo", settings), serving=True)
+        self.experiment = prepare_model(load_config("demo", settings))
         self.events = SimpleQueue()
         self.gateway = Gateway(self.experiment, self.events.put, max_requests)
         self.gateway.open()

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from cluster.live.placement import Node, Planner
+from cluster.live.placement import Planner, RayNode
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError
 from cluster.protocol.layout import Group, Layout
@@ -13,7 +13,7 @@ LAYOUT = Layout(groups=(Group("full"),), block_size=16, page_bytes=1 << 20, voca
 
 
 def node(name, cpus=8, gpus=0, gib=64):
-    return Node(name, name, cpus, gpus, gib * GIB)
+    return RayNode(name, name, cpus, gpus, gib * GIB)
 
 
 def planner(**settings):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from cluster.live.host import WorkerHost
 from cluster.live.mailbox import Clock, Mailbox
-from cluster.live.ordering import Inbox, Outbox
+from cluster.live.ordering import Inbox, Unacknowledged
 from cluster.protocol.commands import Copy, Send, SetTimer, Zero
 from cluster.protocol.events import ComputeDone, CopyDone, Drain, Event, Start, TimerFired
 from cluster.protocol.ids import DRIVER, Address, Memory, TransferId
@@ -135,7 +135,7 @@ def test_batches_that_come_twice_and_in_any_order_are_posted_once_and_in_order(a
 
 
 def test_an_outbox_gives_again_what_its_reader_did_not_get():
-    outbox = Outbox()
+    outbox = Unacknowledged()
     outbox.extend("ab")
     assert outbox.after(0, 0) == outbox.after(0, 0) == ["a", "b"]
     outbox.extend("c")

@@ -24,6 +24,7 @@ class KvCache:
         self.pool = Pool(engine.blocks)
         self.zeroing = zeroing
         self.managers = [MANAGERS[group.kind](n, group, engine) for n, group in enumerate(layout.groups)]
+        self.groups = frozenset(range(len(self.managers)))
         self.cacheable = frozenset(m.number for m in self.managers if m.group.cacheable)
         self.generation = 0
         # Any prefix of a full group's hit is a hit too, which is not so for a window: ask the full first.

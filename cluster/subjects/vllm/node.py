@@ -12,7 +12,7 @@ from vllm.v1.request import RequestStatus
 from cluster.engine.outbox import Outbox
 from cluster.protocol.commands import Command, Published
 from cluster.protocol.config import Config
-from cluster.protocol.errors import InputError
+from cluster.protocol.errors import InputError, crash_in_words
 from cluster.protocol.events import ComputeDone, CopyDone, Event, Received, TimerFired
 from cluster.protocol.ids import DRIVER, Address, Role
 from cluster.protocol.layout import Layout
@@ -175,13 +175,11 @@ class VllmNode:
     def _crash(self, error: Exception) -> None:
         """It reports its own death, so that the faults and marks of this last turn are not lost with it."""
         self._crashed = True
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        file, root = Path(frame.filename), Path(vllm.__file__).parents[1]
-        if file.parent == Path(__file__).parent:
+        if Path(traceback.extract_tb(error.__traceback__)[-1].filename).parent == Path(__file__).parent:
             self._out.mark("model_raised")
-        place = (
-            f"{file.relative_to(root) if file.is_relative_to(root / 'vllm') else file.name}:{frame.lineno}"
+        home = Path(vllm.__file__).parent
+        cause = crash_in_words(
+            error, lambda file: file.relative_to(home.parent) if file.is_relative_to(home) else file.name
         )
-        cause = f"{type(error).__name__} at {place} in {frame.name}: {str(error) or frame.line}"
         me = self._out.me
         self._out.send(DRIVER, Found(Violation("crash", f"{me} died: {cause}", worker=me.name)))

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config, Engine, Offload, Vllm
 from cluster.protocol.errors import InputError
-from cluster.protocol.faults import KINDS
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import Violation
@@ -77,9 +76,7 @@ class VllmRules(Rules):
             if offload.blocks and rng.random() < 0.5:
                 extra = {"offload_prompt_only": False, **options.extra_config}
                 options = replace(options, extra_config=extra)
-        kinds = config.search.faults
-        if kinds is None:
-            kinds = tuple(kind for kind in KINDS if kind != "corrupt")
+        kinds = config.search.kinds
         return replace(
             config,
             vllm=options,

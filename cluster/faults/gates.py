@@ -6,8 +6,8 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cluster.driver.mishaps import Mishaps
-from cluster.driver.track import Numbered, Track
+from cluster.faults.mishaps import Mishaps
+from cluster.faults.track import Numbered, Track
 from cluster.protocol.commands import Chunk, Command, Copy, Forward, Hold, Poll, Send, SetTimer
 from cluster.protocol.config import Config
 from cluster.protocol.events import ComputeDone, CopyDone, Event, Received, TimerFired

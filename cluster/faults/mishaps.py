@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from cluster.driver.track import Track
+from cluster.faults.track import Track
 from cluster.protocol.commands import Copy
 from cluster.protocol.events import CopyDone, Event, Received
 from cluster.protocol.faults import Target
@@ -17,7 +17,7 @@ from cluster.protocol.messages import PushDone
 from cluster.protocol.recent import Recent
 
 if TYPE_CHECKING:
-    from cluster.driver.gates import Gates
+    from cluster.faults.gates import Gates
 
 
 @dataclass
@@ -78,18 +78,24 @@ class Mishaps:
             gates.deliver(event)
             return
         self._last_completion.put(track, event)
-        if not self.tamper(track, "completion", lambda: gates.deliver(event)) and isinstance(event, CopyDone):
+        if isinstance(event, CopyDone):
             self._withheld[event.transfer] = event
+        self.tamper(track, "completion", lambda: self._let_through(event))
+
+    def _let_through(self, event: CopyDone | Received) -> None:
+        if isinstance(event, CopyDone):
+            self._withheld.pop(event.transfer, None)
+        self._gates.deliver(event)
 
     def poll(self, transfer: TransferId) -> None:
         """A runtime loses no completion, so only one withheld here needs to be repeated."""
         if done := self._withheld.pop(transfer, None):
             self._gates.later(0, lambda: self._gates.deliver(replace(done, resend=True)))
 
-    def tamper(self, track: Track, target: Target, deliver: Callable[[], None]) -> bool:
-        """Deliver a message as the request's faults have it. Returns whether it went through at once."""
+    def tamper(self, track: Track, target: Target, deliver: Callable[[], None]) -> None:
+        """Deliver a message as the request's faults have it."""
         if target == "heartbeat" and track.mute:
-            return False
+            return
         track.repeat[target] = deliver
         numbered = track.take_armed(("duplicate", "delay", "drop"), target)
         if numbered is None:
@@ -101,7 +107,7 @@ class Mishaps:
                 track.late.append(deliver)
             else:
                 deliver()
-            return not late
+            return
         fault = numbered[1]
         self._gates.fire(track, numbered)
         if fault.kind == "duplicate":
@@ -110,7 +116,6 @@ class Mishaps:
             track.mute |= target == "heartbeat"  # one lost heartbeat does nothing, so all the rest go too
         else:
             self._gates.later(fault.duration_ns, deliver)
-        return fault.kind == "duplicate"
 
     def decoding(self, track: Track, stores: bool) -> None:
         """Its hand-off is over, so what lands now is late: a held message, a repeat, a failure report."""

@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from cluster.protocol.faults import WHENS, Fault, FaultKind, Target, When
+from cluster.protocol.faults import ARMED_KINDS, WHENS, Fault, FaultKind, Target, When
 from cluster.protocol.ids import Address, TransferId
 from cluster.protocol.messages import Request
 
 Numbered = tuple[int, Fault]
-
-ARMED_KINDS: tuple[FaultKind, ...] = ("transfer_fail", "duplicate", "delay", "drop", "corrupt")
-"""These are armed at their point, and fire on the request's next operation that they fit."""
 
 
 @dataclass(eq=False)
