@@ -59,7 +59,7 @@ def measure(config: Config, requests: int, repeats: int, on_progress: Progress) 
     rates = {name: [requests * OUTPUT_TOKENS / took for took in times] for name, times in seconds.items()}
     same = sum(ours == theirs for ours, theirs in zip(kvrig.outputs, generate.outputs, strict=True))
     device = torch.cuda.get_device_name() if like.is_cuda else f"CPU, {torch.get_num_threads()} threads"
-    device += ", attention in C" if kvrig.runner.kernel else ", attention in torch"
+    device += ", C kernels" if kvrig.runner.kernels else ", torch alone"
     return Measured(device, rates, same)
 
 

@@ -1,4 +1,4 @@
-// Paged attention for float32 on a CPU, over the tiles that pages.py lays out. compiled.py builds it with
+// Paged attention for float32 on a CPU, over the tiles that pages.py lays out. kernels.py builds it with
 // HEADS, KV_HEADS, HEAD_DIM, BLOCK and PAGE (in floats) defined. It must keep NaNs, so no -ffast-math.
 
 #include <math.h>
@@ -36,7 +36,7 @@ typedef struct {
     int64_t table;     // where its blocks start in `tables`
 } Request;
 
-// One group's part of a pass. compiled.py has the same fields.
+// One group's part of a pass. compiled_attention.py has the same fields.
 typedef struct {
     int64_t tokens;
     const int64_t *blocks, *slots;  // where each token's KV goes

@@ -1,4 +1,4 @@
-"""Matrix products with packed weights, and the norm whose gain is folded into them."""
+"""Matrix products with packed weights."""
 
 import torch
 from torch import Tensor
@@ -49,15 +49,3 @@ def fuse(*parts: Projection) -> Projection:
     """One projection whose output is that of the parts, side by side."""
     biases = [part.bias for part in parts if part.bias is not None]
     return Projection(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
-
-
-class Norm:
-    """RMS norm in three operations. The rest of it is `gain`, for the product that follows to take in."""
-
-    def __init__(self, weight: Tensor, eps: float, like: Tensor) -> None:
-        self.gain = weight.float() * len(weight) ** 0.5
-        self._floor = like.new_tensor([(eps * len(weight)) ** 0.5], dtype=torch.float32)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        return (x / length.hypot_(self._floor)).to(x.dtype)

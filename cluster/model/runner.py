@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cluster.model.allocator import keep_freed_memory
-from cluster.model.compiled import build
 from cluster.model.describe import ModelInfo
+from cluster.model.kernels import build
 from cluster.model.pages import Pages, indices
 from cluster.model.plan import Span, lay_out, ranges
 from cluster.model.sampling import sample
@@ -28,8 +28,8 @@ class Runner:
     def __init__(self, config: Config, info: ModelInfo, pool: Tensor) -> None:
         self._replay_tokens = info.layout.replay_tokens
         self._pages = Pages(pool, info.architecture, info.layout.block_size, getattr(torch, config.dtype))
-        self.kernel = None if info.builtin else build(self._pages)  # a tiny model would not win the time back
-        self._model = Transformer(load_weights(info), self._pages, self.kernel)
+        self.kernels = None if info.builtin else build(self._pages)  # a tiny model would not repay the wait
+        self._model = Transformer(load_weights(info), self._pages, self.kernels)
         self._tags = TagReader(self._pages.tags)
         if pool.is_cpu:
             keep_freed_memory()
@@ -54,8 +54,8 @@ class Runner:
         spans = lay_out(pieces, bounds, [end - start for start, end in bounds])
         capture = any(piece.experts for piece in pieces)
         wanted = spans if capture else lay_out(pieces, bounds, [piece.samples for piece in pieces])
-        hidden, choices = self._model.run(spans, wanted, replay=False)
-        tokens, logprobs = self._sample(hidden, wanted)
+        normed, choices = self._model.run(spans, wanted, replay=False)
+        tokens, logprobs = self._sample(normed, wanted)
         rows = torch.stack(choices, dim=1).to("cpu", torch.int16).numpy() if capture else None
 
         results, first = [], 0
@@ -74,7 +74,7 @@ class Runner:
     def corrupt(self, block: int, slot: int) -> None:
         self._pages.corrupt(block, slot)
 
-    def _sample(self, hidden: Tensor, spans: Sequence[Span]) -> tuple[list[int], list[float]]:
+    def _sample(self, normed: Tensor, spans: Sequence[Span]) -> tuple[list[int], list[float]]:
         draws = [
             (span.piece.sampling, position + 1)
             for span in spans
@@ -83,5 +83,5 @@ class Runner:
         if not draws:
             return [], []
         firsts = [span.query_row + span.queries - span.piece.samples for span in spans]
-        rows = indices(ranges(firsts, [span.piece.samples for span in spans]), hidden.device)
-        return sample(self._model.logits(hidden[rows]), draws)
+        rows = indices(ranges(firsts, [span.piece.samples for span in spans]), normed.device)
+        return sample(self._model.logits(normed[rows]), draws)

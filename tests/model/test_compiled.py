@@ -1,4 +1,4 @@
-"""The C kernel against the plain reference, and what happens where it cannot be built."""
+"""The C kernels against the plain reference, and what happens where they cannot be built."""
 
 import math
 import platform
@@ -7,7 +7,8 @@ import shutil
 import pytest
 import torch
 
-from cluster.model import compiled, runner
+from cluster.model import runner
+from cluster.model.compiled_attention import CompiledAttention
 from cluster.protocol.layout import NO_BLOCK
 from tests.support.checkpoints import write_checkpoint
 from tests.support.paging import Paged, random_tokens
@@ -23,8 +24,8 @@ PROMPTS = [random_tokens(length, seed=length) for length in (1, 15, 16, 17, 90)]
 @pytest.fixture
 def calls(monkeypatch):
     """Has an entry for each layer that the kernel has run."""
-    seen, run = [], compiled.CompiledAttention.__call__
-    monkeypatch.setattr(compiled.CompiledAttention, "__call__", lambda *given: seen.append(1) or run(*given))
+    seen, run = [], CompiledAttention.__call__
+    monkeypatch.setattr(CompiledAttention, "__call__", lambda *given: seen.append(1) or run(*given))
     return seen
 
 
@@ -61,6 +62,12 @@ def test_any_chunking_of_a_mixed_batch_gives_the_reference_output(paged, calls, 
 def test_other_shapes_give_the_reference_output(tmp_path, calls, heads, kv_heads, head_dim, block_size):
     write_checkpoint(tmp_path, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=head_dim)
     assert worst_error(Paged(tmp_path, block_size), chunk=29) < EXACT
+    assert calls
+
+
+def test_routed_layers_and_packed_weights_give_the_reference_output(tmp_path, calls):
+    write_checkpoint(tmp_path, "mixtral", hidden_size=192, intermediate_size=352, head_dim=32)
+    assert worst_error(Paged(tmp_path, block_size=16), chunk=29) < EXACT
     assert calls
 
 

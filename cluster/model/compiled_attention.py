@@ -1,14 +1,8 @@
-"""Builds attention.c for one model and this CPU, and calls it."""
+"""Lays one pass out for attention.c, and calls it."""
 
 import ctypes
-import logging
-import os
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,39 +13,6 @@ from torch import Tensor
 from cluster.model.pages import LayerCache, Pages
 from cluster.model.plan import Span, entries_read, plan_writes
 from cluster.protocol.tags import MAX_POSITIONS
-
-log = logging.getLogger("kvrig")
-
-_SOURCE = Path(__file__).with_name("attention.c")
-_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
-_BUILD_SECONDS = 60
-
-
-def build(pages: Pages) -> ctypes.CDLL | None:
-    """None if the kernel does not suit the pool, or cannot be built here. It takes under a second, so
-    nothing is kept that could go stale or meet another CPU."""
-    shape, size = pages.shape, pages.block_size
-    if pages.device.type != "cpu" or pages.dtype != torch.float32 or size % 8 or shape.head_dim % 16:
-        return None
-    constants = {
-        "HEADS": shape.heads,
-        "KV_HEADS": shape.kv_heads,
-        "HEAD_DIM": shape.head_dim,
-        "BLOCK": size,
-        "PAGE": shape.tiles_per_page * size * shape.head_dim,
-    }
-    try:
-        with tempfile.TemporaryDirectory(prefix="kvrig-") as folder:
-            target = os.path.join(folder, "attention.so")
-            command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, str(_SOURCE), "-o", target]
-            command += [f"-D{name}={value}" for name, value in constants.items()]
-            subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
-            kernel = ctypes.CDLL(target)
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        log.warning("attention runs in torch, which is slower, since its kernel did not build: %s", error)
-        return None
-    kernel.attend.argtypes = (ctypes.POINTER(_Pass), c_void_p, *(c_void_p, c_int64) * 3, c_void_p)
-    return kernel
 
 
 class _Pass(ctypes.Structure):
@@ -73,7 +34,7 @@ class _Pass(ctypes.Structure):
 class CompiledAttention:
     """A `GroupAttention` for a group that is not a ring, in a pass that is not a replay."""
 
-    def __init__(self, kernel: ctypes.CDLL, pages: Pages, index: int, spans: Sequence[Span]) -> None:
+    def __init__(self, kernels: ctypes.CDLL, pages: Pages, index: int, spans: Sequence[Span]) -> None:
         group, size, threads = pages.shape.groups[index], pages.block_size, torch.get_num_threads()
         writes = plan_writes(spans, index, group, size, replay=False)
         asking, widest = [], 0
@@ -90,7 +51,7 @@ class CompiledAttention:
             if ((used < 0) | (used >= len(pages.tags))).any():
                 raise IndexError(f"a {group.kind} table has a block that is not in the pool")
         pages.write_tags(writes)
-        room = widest * size * c_int64.in_dll(kernel, "scores_per_slot").value
+        room = widest * size * c_int64.in_dll(kernels, "scores_per_slot").value
         self._arrays: dict[str, NDArray[Any]] = {  # kept, since `_pass` has only their addresses
             "blocks": writes.blocks,
             "slots": writes.slots,
@@ -98,7 +59,7 @@ class CompiledAttention:
             "tables": blocks,
             "scratch": np.empty(threads * room, dtype=np.float32),
         }
-        self._attend = kernel.attend
+        self._attend = kernels.attend
         self._pass = _Pass(
             tokens=len(writes.blocks),
             requests=len(asking),
@@ -113,5 +74,5 @@ class CompiledAttention:
         """Each tensor is [token, head, dimension], and only its tokens may lie apart."""
         mixed = queries.new_empty(queries.shape)
         inputs = [part for rows in (queries, keys, values) for part in (rows.data_ptr(), rows.stride(0))]
-        self._attend(self._pass, cache.keys.data_ptr(), *inputs, mixed.data_ptr())
+        self._attend(ctypes.addressof(self._pass), cache.keys.data_ptr(), *inputs, mixed.data_ptr())
         return mixed
