@@ -77,6 +77,8 @@ def _find(name_or_path: str | Path) -> Path:
     path = Path(os.path.expanduser(name))
     if name in shipped and not os.path.isfile(path):
         return shipped[name]
+    if os.path.isfile(path / "config.yaml"):
+        raise InputError(f"{name} is a folder; did you mean {path / 'config.yaml'}?")
     if os.path.exists(path):
         return path
     close = difflib.get_close_matches(path.stem, shipped, n=1)

@@ -121,6 +121,8 @@ class Planner:
     def _shortage(self, nodes: Sequence[RayNode], on_gpu: bool) -> str:
         workers, placement = len(self._roles), self._config.placement
         gpus_needed, gpus = 1 if placement.share_gpu else workers, sum(node.gpus for node in nodes)
+        if placement.roles == "different_nodes" and len(nodes) == 1 and len(set(self._roles.values())) > 1:
+            return "placement.roles: different_nodes needs two nodes, and there is one"
         if on_gpu and gpus < gpus_needed:
             hint = "; placement.share_gpu lets workers share one" if gpus else ""
             return f"{gpus_needed} GPU{'s' * (gpus_needed > 1)} needed, {gpus} free{hint}"

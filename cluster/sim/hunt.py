@@ -65,7 +65,7 @@ class Hunt:
 
 
 def cause_of(violation: Violation) -> str:
-    return f"{_symptom(violation)} {violation.note}".rstrip()
+    return f"{_symptom(violation)}. {violation.note}" if violation.note else _symptom(violation)
 
 
 def _symptom(violation: Violation) -> str:

@@ -31,7 +31,8 @@ class FirstPromptCache(Connector):
 
     def offer(self, seq: Sequence, hit: int) -> Offer | None:
         count = len(self.tokens)
-        return Offer(count) if hit < count < len(seq.tokens) and seq.tokens[:count] == self.tokens else None
+        useful = hit < count < len(seq.tokens) and count <= seq.hit_limit
+        return Offer(count) if useful and seq.tokens[:count] == self.tokens else None
 
     def admitted(self, seq: Sequence, load: Load | None) -> None:
         if load:

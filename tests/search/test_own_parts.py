@@ -88,3 +88,8 @@ def test_a_connector_that_copies_for_ever_is_reported_however_quick_its_copies_a
     settings = [f"parts=['{__name__}:Restless']", "engine.blocks=64", "checks=false"]
     (violation,) = api.run(CONFIG, settings, out=tmp_path).summary["violations"]
     assert violation["check"] == "progress" and "producing a token" in violation["message"]
+
+
+def test_the_example_connector_keeps_within_the_stored_routed_experts(tmp_path):
+    settings = ["model=tiny-moe", "groups=[{kind: full}]", "capture_experts=true"]
+    assert api.hunt(CONFIG, settings, out=tmp_path, scenarios=300).ok

@@ -77,7 +77,7 @@ def test_roles_are_kept_on_different_nodes():
         "decode-1": "large",
         "decode-2": "large",
     }
-    with pytest.raises(RunError, match="different_nodes cannot be met on 1 node"):
+    with pytest.raises(RunError, match="different_nodes needs two nodes, and there is one"):
         apart.plan([node("a")])
 
 

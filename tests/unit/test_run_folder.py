@@ -128,3 +128,9 @@ def test_a_lease_too_short_for_the_simulated_latency_is_a_warning(lease_s, warne
     found = launch(prepared)
     assert bool(found.violations) == warned
     assert any("transfer.lease_s" in line for line in summarize(prepared, found, 1)["warnings"]) == warned
+
+
+def test_a_run_folder_given_as_a_config_points_to_its_config(tmp_path):
+    write_run(tmp_path, experiment(), result(), wall_s=1)
+    with pytest.raises(InputError, match=r"is a folder; did you mean .*config\.yaml"):
+        load_config(tmp_path)
