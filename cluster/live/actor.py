@@ -67,18 +67,19 @@ class WorkerActor:
     def store_model_piece(self, name: str, offset: int, piece: bytes) -> None:
         self._depot.store(name, offset, piece)
 
-    def equip(self, spec: WorkerSpec) -> tuple[Card, WorkerInfo]:
-        from cluster.live.equipment import (
-            equip,
-        )  # the driver imports this module, and should not wait for torch
+    def equip(self, spec: WorkerSpec) -> tuple[Card, WorkerInfo, list[str]]:
+        # The driver imports this module, and should not wait for torch.
+        from cluster.live.equipment import equip
 
         with self._depot.lend(spec.info) as info:
-            worker, self._endpoint, on_gpu = on_passing_thread(lambda: equip(replace(spec, info=info)))
+            worker, self._endpoint, on_gpu, notices = on_passing_thread(
+                lambda: equip(replace(spec, info=info))
+            )
         self._address = spec.address
         self._host = WorkerHost(worker, self._endpoint, self._send, self._crashed)
         self._inbox = Inbox(self._host.post)
         about = WorkerInfo(spec.address.name, spec.role, os.getpid(), spec.seat.node.ip, _device_name(on_gpu))
-        return self._endpoint.card, about
+        return self._endpoint.card, about, notices
 
     def meet(self, card: Card, actor: Any) -> str:
         """Returns the name of the transport that leads to this peer."""

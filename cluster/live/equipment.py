@@ -17,6 +17,7 @@ class Equipment(NamedTuple):
     worker: Worker
     endpoint: Endpoint
     on_gpu: bool
+    notices: list[str]
 
 
 def equip(spec: WorkerSpec) -> Equipment:
@@ -42,4 +43,5 @@ def equip(spec: WorkerSpec) -> Equipment:
         offload = Pool.allocate(config.offload.blocks, layout.page_bytes, pinned=on_gpu)
     me = Identity(spec.address, spec.signature, spec.seat.node.ip, spec.secret)
     endpoint = Endpoint(me, None if spec.role == "colocated" else config.transfer.transport, pool, offload)
-    return Equipment(Worker(config, layout, spec.address, spec.role, runner), endpoint, on_gpu)
+    worker = Worker(config, layout, spec.address, spec.role, runner)
+    return Equipment(worker, endpoint, on_gpu, runner.notices)

@@ -121,7 +121,8 @@ class Fleet:
             for piece in self._manifest.pieces():
                 ray.get(actor.store_model_piece.remote(*piece))
         spec = WorkerSpec(self._config, self._info, address, seat, self._secret)
-        card, self.workers[address.name] = ray.get(actor.equip.remote(spec))
+        card, self.workers[address.name], notices = ray.get(actor.equip.remote(spec))
+        self.notices += [f"{address}: {notice}" for notice in notices]
         return _Life(spec, actor, card, Line(DRIVER, actor))
 
     def _introduce(self, new: _Life) -> None:

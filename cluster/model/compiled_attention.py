@@ -63,7 +63,7 @@ class CompiledAttention:
         self._pass = _Pass(
             tokens=len(writes.blocks),
             requests=len(asking),
-            window=group.window or MAX_POSITIONS,
+            window=min(group.window or MAX_POSITIONS, MAX_POSITIONS),  # C counts ages in 32 bits
             threads=threads,
             room=room,
             scale=pages.shape.attention_scale,

@@ -1,7 +1,6 @@
 """Builds the C kernels for one model and this CPU."""
 
 import ctypes
-import logging
 import os
 import shlex
 import subprocess
@@ -13,16 +12,18 @@ import torch
 
 from cluster.model.pages import Pages
 
-log = logging.getLogger("kvrig")
-
 _SOURCES = [str(Path(__file__).with_name(name)) for name in ("attention.c", "norm.c")]
 _FLAGS = ("-O3", "-fno-math-errno", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 _BUILD_SECONDS = 60
 
 
+class BuildError(Exception):
+    """This machine cannot build or load the kernels."""
+
+
 def build(pages: Pages) -> ctypes.CDLL | None:
-    """None if they do not suit the pool, or cannot be built here. It takes under a second, so
-    nothing is kept that could go stale or meet another CPU."""
+    """None if they do not suit the pool. It takes under a second, so nothing is kept that could go stale
+    or meet another CPU."""
     shape, size = pages.shape, pages.block_size
     if pages.device.type != "cpu" or pages.dtype != torch.float32 or size % 8 or shape.head_dim % 16:
         return None
@@ -40,9 +41,11 @@ def build(pages: Pages) -> ctypes.CDLL | None:
             command += [f"-D{name}={value}" for name, value in constants.items()]
             subprocess.run(command, check=True, capture_output=True, timeout=_BUILD_SECONDS)
             kernels = ctypes.CDLL(target)
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        log.warning("the model runs in torch alone, since its kernels did not build: %s", error)
-        return None
+    except subprocess.CalledProcessError as error:
+        said = [line for line in error.stderr.decode(errors="replace").splitlines() if "error" in line]
+        raise BuildError(said[0] if said else f"{error.cmd[0]} exited with {error.returncode}") from error
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise BuildError(str(error)) from error
     kernels.attend.argtypes = (c_void_p, c_void_p, *(c_void_p, c_int64) * 3, c_void_p)
     kernels.add_and_norm.argtypes = (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float, c_int64)
     return kernels

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cluster.model.allocator import keep_freed_memory
 from cluster.model.describe import ModelInfo
-from cluster.model.kernels import build
+from cluster.model.kernels import BuildError, build
 from cluster.model.pages import Pages, indices
 from cluster.model.plan import Span, lay_out, ranges
 from cluster.model.sampling import sample
@@ -28,7 +28,13 @@ class Runner:
     def __init__(self, config: Config, info: ModelInfo, pool: Tensor) -> None:
         self._replay_tokens = info.layout.replay_tokens
         self._pages = Pages(pool, info.architecture, info.layout.block_size, getattr(torch, config.dtype))
-        self.kernels = None if info.builtin else build(self._pages)  # a tiny model would not repay the wait
+        self.kernels = None
+        self.notices: list[str] = []
+        try:
+            if not info.builtin:  # a tiny model would not repay the wait
+                self.kernels = build(self._pages)
+        except BuildError as error:
+            self.notices.append(f"the C kernels did not build, so the model ran more slowly: {error}")
         self._model = Transformer(load_weights(info), self._pages, self.kernels)
         self._tags = TagReader(self._pages.tags)
         if pool.is_cpu:

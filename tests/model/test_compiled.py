@@ -109,9 +109,25 @@ def test_a_block_outside_the_pool_is_an_error_and_no_stray_access(paged, entry, 
         paged.runner.forward([paged.piece(random_tokens(17), 16, tables)])
 
 
-@pytest.mark.parametrize("compiler", ["false", "no-such-compiler", "'"])
-def test_without_a_compiler_torch_attends_and_a_warning_says_so(folder, calls, monkeypatch, caplog, compiler):
+def test_a_window_too_large_for_32_bits_hides_nothing(tmp_path, calls):
+    write_checkpoint(tmp_path, "mistral", head_dim=16, sliding_window=2**32)
+    assert worst_error(Paged(tmp_path, block_size=16), chunk=29) < EXACT
+    assert calls
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [
+        ("false", "exited with 1"),
+        ("cc -mno-such", "-mno-such"),
+        ("absent", "No such file"),
+        ("'", "quotation"),
+    ],
+)
+def test_without_a_compiler_torch_attends_and_a_notice_says_why(folder, calls, monkeypatch, compiler, cause):
     monkeypatch.setenv("CC", compiler)
-    assert worst_error(Paged(folder, block_size=16), chunk=29) < EXACT
+    paged = Paged(folder, block_size=16)
+    assert worst_error(paged, chunk=29) < EXACT
     assert not calls
-    assert "did not build" in caplog.text
+    (notice,) = paged.runner.notices
+    assert cause in notice
