@@ -72,7 +72,16 @@ def shrink(config: Config, same: Callable[[Violation], bool]) -> Config:
                 if found is None:
                     break
                 config, level, improved = found, sturdiness(found), True
-    return config
+    in_turn = _one_at_a_time(config)
+    return in_turn if in_turn != config and fails(in_turn) and sturdiness(in_turn) >= level else config
+
+
+def _one_at_a_time(config: Config) -> Config:
+    """In place of gaps between arrivals, which a busy machine can close however wide they are."""
+    if not any(request.at_ms for request in _requests(config)):
+        return config
+    requests = tuple(replace(request, at_ms=0) for request in _requests(config))
+    return replace(config, workload=replace(config.workload, requests=requests, concurrency=1))
 
 
 def _for_another_model(config: Config) -> Config:

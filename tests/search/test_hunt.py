@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from cluster import api
+from cluster.inputs.config_file import load_config
 from cluster.protocol.faults import KINDS, points
 from cluster.protocol.results import Violation
 from cluster.sim.hunt import cause_of
@@ -133,3 +134,9 @@ def test_groups_that_need_more_blocks_than_the_config_has_raise_no_alarm(tmp_pat
         "workload.synthetic.requests=1",
     ]
     assert api.hunt("everything", settings, out=tmp_path, scenarios=5).ok
+
+
+def test_a_repro_that_needs_one_request_after_another_waits_for_it_and_not_for_a_time(tmp_path):
+    found = api.hunt("everything", ["bugs=[zero-by-token-range]"], out=tmp_path)
+    workload = load_config(found.folder / "repro.yaml").workload
+    assert (workload.concurrency, [request.at_ms for request in workload.requests]) == (1, [0, 0])
