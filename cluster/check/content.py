@@ -1,14 +1,14 @@
 """`content` and `zeroing`, which judge tags and not the floats. Every slot read for a request holds that
 request's KV, and a masked slot beside it is zero, or was written for this request or its prefix."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from cluster.protocol import tags
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import Check, Violation
 
 
-class Slot(NamedTuple):
+class Slot(Struct, frozen=True, gc=False):
     """One slot of a block that attention read."""
 
     request: int

@@ -5,7 +5,8 @@ worker is not to blame. A message that was merely late is reported as a cause, f
 """
 
 import heapq
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cluster.protocol.commands import Command, Expired, LoadEnded, Send, SetTimer
 from cluster.protocol.events import Event, Received, TimerFired
@@ -29,7 +30,7 @@ _OUTLIVED = 1.5  # by when a silent lease must have ended
 _FULL_WAIT = 0.75  # a timeout may come this early, as leases are counted in ticks
 
 
-class Renewal(NamedTuple):
+class Renewal(Struct, frozen=True, gc=False):
     """The last sign of life of a lease."""
 
     request: int

@@ -23,9 +23,9 @@ class GroupReads:
         self._layout, self._number, self._group = layout, number, layout.groups[number]
         self._stamps, self._drafts = stamps, drafts
         self._zeroed = zeroed  # whether the subject promises zeros under the mask
-        # Full pages found right before, by entry: an equal page needs no second look.
-        self._good: list[PageTags | None] = []
-        self._wanted: list[int] = []  # the tag of each position
+        # By entry, a page that needs no closer look: its own tags and then zeros, or a full one that passed.
+        self._right: list[PageTags] = []
+        self._covered = 0  # the positions in those
         self._size, self._bits = layout.block_size, tags.group_bits(number)
 
     @staticmethod
@@ -34,16 +34,22 @@ class GroupReads:
         return 0
 
     @classmethod
+    def written(cls, group: Group, chunk: Chunk, size: int) -> slice:
+        """The entries that a chunk writes, whatever its start turns out to be."""
+        start = chunk.start - chunk.unsure
+        if chunk.replay and not group.cacheable:
+            start = cls.oldest(group, start)
+        return slice(start // size, (chunk.start + len(chunk.tokens) - 1) // size + 1)
+
+    @classmethod
     def touched(cls, group: Group, table: Table, chunk: Chunk, size: int) -> tuple[Table, Table]:
-        """The blocks that a chunk only reads and those that it writes, whatever its start turns out to be."""
-        start, stop = chunk.start - chunk.unsure, (chunk.start + len(chunk.tokens) - 1) // size + 1
-        first = cls.oldest(group, start) // size
-        written = first if chunk.replay and not group.cacheable else start // size
-        return table[first:written], table[written:stop]
+        """The blocks that a chunk only reads, and those that it writes."""
+        written = cls.written(group, chunk, size)
+        return table[cls.oldest(group, chunk.start - chunk.unsure) // size : written.start], table[written]
 
     def entries(self, piece: Piece) -> tuple[int, int]:
         """The slice of its table that the piece reads."""
-        return self.oldest(self._group, piece.start) // self._size, (len(piece.tokens) - 1) // self._size + 1
+        return 0, (len(piece.tokens) - 1) // self._size + 1
 
     def missing_block(self, piece: Piece, first: int, stop: int) -> Violation:
         """For a table that lacks one of those entries."""
@@ -57,35 +63,46 @@ class GroupReads:
 
     def check(self, piece: Piece, first: int, pages: list[PageTags]) -> Violation | None:
         """The pass has run, so its own new slots are checked too."""
-        size, good, wanted, bits = self._size, self._good, self._wanted, self._bits
-        del wanted[piece.start :]  # rejected drafts
-        for stamp in self._stamps[len(wanted) :]:
-            wanted.append(stamp | bits)
-        if len(good) < first:
-            good.extend([None] * (first - len(good)))
-        seen = good[first : first + len(pages)]
-        known = len(seen) if seen == pages[: len(seen)] else 0
-        for entry in range(first + known, first + len(pages)):
-            page, low = pages[entry - first], entry * size
-            if page != wanted[low : low + size] + [tags.ZERO] * (low + size - len(wanted)):
-                attended = range(self.oldest(self._group, piece.start), len(piece.tokens))
-                for position, slot in enumerate(self._slots(piece, entry, page), low):
-                    if violation := self._judge(slot, position, position in attended):
-                        return violation
-            if low + size <= piece.start:  # no draft is left in it
-                good[entry : entry + 1] = [page]
+        size, right, start, stamps = self._size, self._right, piece.start, self._stamps
+        slot = start % size
+        if slot and start == self._covered == len(stamps) - 1:  # most steps: one more token in a page
+            right[-1][slot] = stamps[start] | self._bits
+            self._covered += 1
+            if pages == right[first:]:
+                return None
+        else:
+            self._expect_from(min(start, self._covered) // size)  # `start` is the lower after rejected drafts
+        if pages != right[first:]:
+            attended = range(self.oldest(self._group, start), len(piece.tokens))
+            for entry, page in enumerate(pages, first):
+                if page != right[entry] and (violation := self._judge_page(piece, entry, page, attended)):
+                    return violation
+        full = start // size  # no draft is left in these
+        right[first:full] = pages[: full - first]
+        return None
+
+    def _expect_from(self, entry: int) -> None:
+        size, bits = self._size, self._bits
+        wanted = [stamp | bits for stamp in self._stamps[entry * size :]]
+        wanted += [tags.ZERO] * (-len(wanted) % size)
+        self._right[entry:] = [wanted[low : low + size] for low in range(0, len(wanted), size)]
+        self._covered = len(self._stamps)
+
+    def _judge_page(self, piece: Piece, entry: int, page: PageTags, attended: range) -> Violation | None:
+        for position, slot in enumerate(self._slots(piece, entry, page), entry * self._size):
+            if position in attended:
+                violation = check_content(self._layout, slot, position, self._stamps)
+            elif self._zeroed:
+                violation = check_zeroing(self._layout, slot, position, self._stamps, self._drafts)
+            else:
+                continue
+            if violation:
+                return violation
         return None
 
     def _slots(self, piece: Piece, entry: int, page: PageTags) -> Iterator[Slot]:
         block = piece.tables[self._number][entry]
         return (Slot(piece.request, self._number, block, offset, tag) for offset, tag in enumerate(page))
-
-    def _judge(self, slot: Slot, position: int, attended: bool) -> Violation | None:
-        if attended:
-            return check_content(self._layout, slot, position, self._stamps)
-        return (
-            check_zeroing(self._layout, slot, position, self._stamps, self._drafts) if self._zeroed else None
-        )
 
 
 class WindowReads(GroupReads):
@@ -93,30 +110,38 @@ class WindowReads(GroupReads):
     def oldest(group: Group, start: int) -> int:
         return max(0, start - group.window + 1)
 
+    def entries(self, piece: Piece) -> tuple[int, int]:
+        return self.oldest(self._group, piece.start) // self._size, (len(piece.tokens) - 1) // self._size + 1
+
 
 class RingReads(WindowReads):
     before_pass = True  # a chunk attends to its fresh KV before it writes the ring
 
     @classmethod
-    def touched(cls, group: Group, table: Table, chunk: Chunk, size: int) -> tuple[Table, Table]:
-        return (), table
+    def written(cls, group: Group, chunk: Chunk, size: int) -> slice:
+        return slice(0, None)
 
     def entries(self, piece: Piece) -> tuple[int, int]:
         return 0, max(1, len(piece.tables[self._number]))
 
     def check(self, piece: Piece, first: int, pages: list[PageTags]) -> Violation | None:
-        layout = self._layout
-        slots = [slot for entry, page in enumerate(pages) for slot in self._slots(piece, entry, page)]
+        layout, stamps, bits = self._layout, self._stamps, self._bits
+        held = [tag for page in pages for tag in page]
         attended = range(self.oldest(self._group, piece.start), piece.start)
         for position in attended:
-            if violation := check_content(layout, slots[position % len(slots)], position, self._stamps):
-                return violation
-        for index in range(piece.start, piece.start + len(slots) - len(attended)) if self._zeroed else ():
-            if violation := check_zeroing(
-                layout, slots[index % len(slots)], None, self._stamps, self._drafts
-            ):
-                return violation
+            if held[position % len(held)] != stamps[position] | bits:
+                return check_content(layout, self._ring_slot(piece, held, position), position, stamps)
+        for index in range(piece.start, piece.start + len(held) - len(attended)) if self._zeroed else ():
+            if held[index % len(held)] != tags.ZERO:
+                slot = self._ring_slot(piece, held, index)
+                if violation := check_zeroing(layout, slot, None, stamps, self._drafts):
+                    return violation
         return None
+
+    def _ring_slot(self, piece: Piece, held: list[int], position: int) -> Slot:
+        place = position % len(held)
+        entry, offset = divmod(place, self._size)
+        return Slot(piece.request, self._number, piece.tables[self._number][entry], offset, held[place])
 
 
 class RecurrentReads(GroupReads):

@@ -45,10 +45,10 @@ class WriteHistory:
         """Of a request's steps in a row, the last says enough."""
         size = self._layout.block_size
         for number, group in enumerate(self._layout.groups):
-            touched = READS[group.kind].touched
+            written = READS[group.kind].written
             for chunk in step.chunks:
                 write = Write(place, words, chunk.request.id, True)
-                for block in touched(group, chunk.tables[number], chunk, size)[1]:
+                for block in chunk.tables[number][written(group, chunk, size)]:
                     if block == NO_BLOCK:
                         continue
                     earlier = self._writes[block]

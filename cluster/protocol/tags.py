@@ -16,6 +16,7 @@ _SLICE_BITS = 7
 _POSITION_BITS = 21
 _DIGEST_MASK = (1 << _DIGEST_BITS) - 1
 _POSITION_SHIFT = _DIGEST_BITS + _SLICE_BITS
+_NEXT_POSITION = 1 << _POSITION_SHIFT
 _GROUP_SHIFT = _POSITION_SHIFT + _POSITION_BITS
 MAX_SLICES = 1 << _SLICE_BITS
 MAX_POSITIONS = 1 << _POSITION_BITS
@@ -25,10 +26,12 @@ def extend_stamps(stamps: list[int], tokens: Iterable[int], head_slice: int = 0)
     """Append the stamps of `tokens`, which follow the tokens already stamped."""
     bits = head_slice << _DIGEST_BITS
     stamp = stamps[-1] ^ bits if stamps else 0
-    for position, token in enumerate(tokens, len(stamps)):
+    position = len(stamps) << _POSITION_SHIFT
+    for token in tokens:
         # Python hashes a tuple of ints the same way in every process.
-        stamp = position << _POSITION_SHIFT | hash((stamp, token)) & _DIGEST_MASK
-        stamps.append(stamp | bits)
+        stamp = position | hash((stamp, token)) & _DIGEST_MASK
+        stamps.append(stamp | bits if bits else stamp)
+        position += _NEXT_POSITION
 
 
 def group_bits(group: int) -> int:

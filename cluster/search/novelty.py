@@ -1,7 +1,8 @@
 """Names the states that a run reached, so that the corpus can keep the runs that reached a new one."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cluster.protocol.commands import Forward
 from cluster.protocol.config import Config
@@ -12,7 +13,7 @@ from cluster.search.steps import OPERATIONS, Step
 State = tuple[object, ...]
 
 
-class Moment(NamedTuple):
+class Moment(Struct, frozen=True, gc=False):
     """When a state first held, and for whom."""
 
     at_ms: float

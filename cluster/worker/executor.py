@@ -70,9 +70,8 @@ class Executor:
         return run
 
     def _prepare(self, step: Forward, pieces: list[Piece]) -> None:
-        special = [
-            pair for pair in zip(step.chunks, pieces, strict=True) if pair[0].replay or pair[0].corrupt
-        ]
+        chunks = step.chunks
+        special = [(chunk, pieces[n]) for n, chunk in enumerate(chunks) if chunk.replay or chunk.corrupt]
         if replays := [piece for chunk, piece in special if chunk.replay]:
             self._device.replay(replays)
         for chunk, piece in special:

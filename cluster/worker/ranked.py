@@ -46,7 +46,7 @@ class RankedWorker(Worker):
             if isinstance(command, Hold):
                 ranks = range(self._ranks) if command.rank is None else [command.rank]
                 commands.append(OnRanks(tuple([RankOp(-1, rank, command) for rank in ranks])))
-            elif not isinstance(command, Zero | Forward | Copy):
+            elif not isinstance(command, (Forward, Zero, Copy)):
                 commands.append(command)
             elif not stopped:
                 parts = self._group.spread(command)

@@ -29,6 +29,8 @@ from cluster.worker.faults.injector import FaultInjector
 from cluster.worker.monitor import Monitor, Tap
 from cluster.worker.timeline import Timeline
 
+_NOT_FOR_THE_RUNTIME = frozenset([Preempted, Poll, LoadEnded, PeerWrite])
+
 
 class Worker:
     """One thread calls `handle`, and one calls `compute`. They share nothing."""
@@ -58,7 +60,7 @@ class Worker:
         passed: list[Event] = []
         probes: list[Probe] = []
         for event in events:
-            if isinstance(event, ComputeDone | CopyDone):
+            if isinstance(event, (ComputeDone, CopyDone)):
                 commands += self._ended(event)
             elif isinstance(event, Received) and isinstance(event.message, Probe):
                 probes.append(event.message)
@@ -67,12 +69,12 @@ class Worker:
         faults = self._faults
         if passed and not self._halted and not (faults and faults.dead):
             for command in (faults or self._monitor).handle(now_ns, passed):
-                if isinstance(command, Zero | Forward | Copy):
+                if isinstance(command, (Forward, Zero, Copy)):
                     self._timeline.began(command)
-                if isinstance(command, Preempted):
-                    self._preemptions += 1
-                elif not isinstance(command, Poll | LoadEnded | PeerWrite):
-                    commands.append(command)
+                elif type(command) in _NOT_FOR_THE_RUNTIME:
+                    self._preemptions += isinstance(command, Preempted)
+                    continue
+                commands.append(command)
             if faults and faults.dead:
                 commands.insert(0, Send(DRIVER, self.last_report()))
         commands += [Send(DRIVER, self._report(probe)) for probe in probes]

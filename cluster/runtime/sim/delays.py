@@ -31,11 +31,11 @@ class Delays:
 
     def _about(self, message: Message) -> Iterator[int]:
         """The workload's requests that it concerns. Most messages name only an attempt or a transfer."""
-        if isinstance(message, Submit | PushRequest):
+        if isinstance(message, (Submit, PushRequest)):
             self._requests.put(message.request.attempt, message.request.id % self._requests_per_pass)
         for part in message.outputs if isinstance(message, Outputs) else [message]:
             keys = [getattr(part, name, None) for name in ("attempt", "lease", "load")]
-            if isinstance(part, Submit | PushRequest):
+            if isinstance(part, (Submit, PushRequest)):
                 keys.append(part.request.attempt)
             if handoff := getattr(part, "handoff", None):
                 keys.append(handoff.lease)

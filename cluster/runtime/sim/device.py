@@ -71,8 +71,7 @@ class TagDevice:
                     self._fold(piece, piece.stamps, number, len(piece.tokens))
 
     def read_tags(self, blocks: Sequence[int]) -> Callable[[], list[list[int]]]:
-        pages = self.pages
-        snapshot = [pages[block] for block in blocks]
+        snapshot = list(map(self.pages.__getitem__, blocks))
         return lambda: snapshot
 
     def corrupt(self, block: int, slot: int) -> None:
@@ -90,9 +89,12 @@ class TagDevice:
 
     def _write(self, piece: Piece, stamps: list[int], group: int, start: int, end: int) -> None:
         size, table, bits = self._layout.block_size, piece.tables[group], self._bits[group]
-        for position in range(start, end):
-            slot = position % size
-            if not slot or position == start:
-                block = table[position // size % len(table)]  # only a ring wraps
-                self.pages[block] = page = self.pages[block].copy()
-            page[slot] = stamps[position] | bits
+        while start < end:
+            slot, block = start % size, table[start // size % len(table)]  # only a ring wraps
+            self.pages[block] = page = self.pages[block].copy()
+            if start + 1 == end:
+                page[slot] = stamps[start] | bits
+                return
+            stop = min(end, start - slot + size)
+            page[slot : slot + stop - start] = [stamp | bits for stamp in stamps[start:stop]]
+            start = stop

@@ -110,11 +110,11 @@ class Simulation:
         """The digest covers each turn's time, place and kinds, and the blocks that it zeroes or copies."""
         entry: list[object] = [now_ns, who.name, type(events[0]).__name__]
         for command in commands:
-            entry.append(command if isinstance(command, Zero | Copy) else type(command).__name__)
+            entry.append(command if isinstance(command, (Zero, Copy)) else type(command).__name__)
             if isinstance(command, Forward):
                 entry.append(len(command.chunks))
             elif isinstance(command, OnRanks):
-                entry += [part.op for part in command.parts if isinstance(part.op, Zero | Copy)]
+                entry += [part.op for part in command.parts if isinstance(part.op, (Zero, Copy))]
         self._log.update(msgspec.msgpack.encode(entry))
         if self._listener:
             self._listener(now_ns, who, events, commands)
