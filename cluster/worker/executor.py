@@ -8,6 +8,7 @@ from cluster.protocol.commands import PENDING, Chunk, Forward
 from cluster.protocol.device import Device, Piece
 from cluster.protocol.events import ComputeDone, Sampled
 from cluster.protocol.layout import Layout
+from cluster.protocol.results import Violation
 from cluster.protocol.tags import extend_stamps
 
 
@@ -27,10 +28,13 @@ class Executor:
         self._layout, self._device, self._checks = layout, device, checks
         self._unzeroed, self._has_state = unzeroed, layout.has_state
         self._runs: dict[int, Run] = {}
+        self._holes: tuple[Violation, ...] = ()  # that kept a step from running
         self._judged_before = [n for n, group in enumerate(layout.groups) if READS[group.kind].before_pass]
         self._judged_after = [n for n in range(len(layout.groups)) if n not in self._judged_before]
 
     def forward(self, step: Forward) -> ComputeDone:
+        if self._holes:  # this step would start from tokens that the other never gave
+            return ComputeDone(step.op, violations=self._holes)
         for ended in step.ended:
             self._runs.pop(ended, None)
         runs = [self._runs.get(chunk.run) or self._begin(chunk) for chunk in step.chunks]
@@ -39,7 +43,8 @@ class Executor:
             readers = [(run.reads, piece) for run, piece in zip(runs, pieces, strict=True) if run.reads]
             before, after = StepReads(readers, self._judged_before), StepReads(readers, self._judged_after)
             if holes := before.holes + after.holes:
-                return ComputeDone(step.op, violations=tuple(holes))
+                self._holes = tuple(holes)
+                return ComputeDone(step.op, violations=self._holes)
             self._prepare(step, pieces)
             tags_before = self._device.read_tags(before.blocks) if before.blocks else list
             finish = self._device.launch(pieces)

@@ -114,3 +114,11 @@ def test_a_table_that_lacks_a_block_of_the_window_is_a_violation():
 
     assert Run().step(tables=trimmed(2)) == ()
     assert where(Run().step(tables=trimmed(3))) == [("content", 7, "window", None, 11)]
+
+
+def test_a_step_queued_behind_one_that_could_not_run_repeats_its_violation():
+    run = Run()
+    holed = ((NO_BLOCK, *TABLES[FULL][1:]), *TABLES[WINDOW:])
+    found = run.step((*PROMPT[20:21], 98, 99), tables=holed, drafts=2)
+    assert where(found) == [("content", 7, "full", None, 0)]
+    assert run.step(PROMPT[21:22]) == found
