@@ -86,6 +86,7 @@ class Subject:
     unzeroed: tuple[str, ...] = ()  # group kinds that it leaves as they are, even when it `zeroes`
     runtimes: tuple[str, ...] = ("ray", "sim")
     shrink_trials = 2000  # the most scenarios to run for one finding's repro
+    busy_opening = 30  # most of a hunt's first so many are busy: any that touches a shallow bug shows it
     scenarios_per_process: int | None = None  # past this many a hunt moves to a fresh one, to free memory
     transparent = False  # its leases, caches and offload tier are kvrig's, so checkers can follow them
     always_pushes = False  # each request goes to a prefill and a decode worker at once, as in push mode

@@ -14,13 +14,13 @@ from cluster.subjects.registry import subject_for
 _SHAPES: dict[Shape, float] = {
     "tiny": 79, "busy": 3, "crowded": 5, "real": 6, "wide": 3, "long": 3, "many": 1,
 }  # fmt: skip
-_OPENING = 30  # most of these are busy, since any scenario that touches a shallow bug shows it
 
 
 def scenario(base: Config, number: int, attempt: int = 0) -> Config:
     """`base` has its requests inline, unless they may vary. Each `attempt` gives another for the number."""
     rng, vary = Random(f"{base.seed}/{number}/{attempt}"), base.search.vary
-    shapes: dict[Shape, float] = {**_SHAPES, "busy": 200} if number < _OPENING else _SHAPES
+    opening = number < subject_for(base).busy_opening
+    shapes: dict[Shape, float] = {**_SHAPES, "busy": 200} if opening else _SHAPES
     shape: Shape = rng.choices(list(shapes), list(shapes.values()))[0] if "workload" in vary else "tiny"
     config = replace(base, runtime="sim", checks=True)
     if "layout" in vary:

@@ -31,6 +31,7 @@ from cluster.subjects.vllm.subject import VllmSubject, layout_refusals
 
 class RealVllmSubject(VllmSubject):
     shrink_trials = 200
+    busy_opening = 0  # a busy scenario would spend those trials, and minutes, and still not be small
     longest_wait_leases = 5  # a lease runs out, and then Mooncake's reader waits for three
 
     @staticmethod
