@@ -70,7 +70,7 @@ def _sizes(config: Config, layout: Layout) -> str:
     engine = config.engine
     groups = ", ".join(f"{g.kind} of {g.window}" if g.window else g.kind for g in layout.groups)
     parts = [
-        f"Each pool has {engine.blocks} blocks of {engine.block_size} tokens",
+        f"Each pool has {engine.blocks} block{'s' * (engine.blocks > 1)} of {engine.block_size} tokens",
         f"groups: {groups}",
         f"steps of at most {engine.max_batched_tokens} tokens, {engine.steps_in_flight} in flight",
         f"up to {engine.draft_tokens} drafts" if engine.draft_tokens else "",
@@ -111,7 +111,7 @@ def _words(step: Step) -> str | None:
             pool, tier = [block for block in blocks if block >= 0], [~block for block in blocks if block < 0]
             parts = [f"{_blocks(pool)} from the prefix cache"] * bool(pool)
             return "evicts " + " and ".join(parts + [f"{_blocks(tier)} from the offload tier"] * bool(tier))
-        case Zero(op, blocks):
+        case Zero(op, blocks) if blocks:  # one with none carries the first layers of a step
             return f"queues zeroing (op {op}) of {_blocks(blocks)}"
         case Forward(op, chunks):
             parts = [f"request {c.request.id} at {c.start}..{c.start + len(c.tokens) - 1}" for c in chunks]

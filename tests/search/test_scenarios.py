@@ -3,12 +3,17 @@
 from collections import Counter, defaultdict
 from itertools import combinations, islice
 from random import Random
+from statistics import median
 
 import pytest
 from msgspec.structs import replace
 
 from cluster.config.file import dump_config, load_config
 from cluster.config.rules import check_rules
+from cluster.model.describe import describe
+from cluster.protocol.commands import Zero
+from cluster.protocol.ids import Address
+from cluster.protocol.results import Violation
 from cluster.search import edits, plan
 from cluster.search.hunt import hunt
 from cluster.search.novelty import Moment, features
@@ -17,6 +22,8 @@ from cluster.search.runner import trials
 from cluster.search.scenarios import scenario
 from cluster.search.scenarios.boundary import boundary_scenarios
 from cluster.search.scenarios.mutate import mutate
+from cluster.search.steps import Step
+from cluster.search.story import tell
 from cluster.search.trial import try_scenario
 from cluster.subjects.builtin import BuiltinSubject
 
@@ -110,3 +117,19 @@ def test_a_story_has_the_sizes_the_preemption_the_free_and_the_racing_steps():
     ]
     assert places == sorted(places) and len(story) <= 25
     assert any("evicts block" in line for line in story)
+
+
+def test_a_story_leaves_out_zeroing_of_no_block():
+    config = load_config("store-after-preempt")
+    steps = [Step(0, Address("decode-0"), "zero", (), Zero(op, (4,) * op, ((0, 0),) * op)) for op in (0, 1)]
+    story = tell(config, describe(config).layout, steps, Violation("leak", "a block is held"))
+    assert [line.partition(": ")[2] for line in story[1:-1]] == ["queues zeroing (op 1) of block 4"]
+
+
+def test_a_subject_with_no_busy_opening_begins_with_smaller_scenarios(monkeypatch):
+    def requests():
+        return median(len(edits.requests_of(scenario(EVERYTHING, number))) for number in range(30))
+
+    usual = requests()
+    monkeypatch.setattr(BuiltinSubject, "busy_opening", 0)
+    assert requests() < usual

@@ -46,6 +46,7 @@ def steps(repeats: int, on_progress: Progress) -> None:
             contestants[_VLLM] = _vllm_steps(config)
         gc.freeze()  # as vLLM's engine does: one collection over its imports would outlast a whole round
         print_ratios(f"{running} running", "steps/s", interleave(contestants, repeats, on_progress), peer)
+    gc.unfreeze()  # or Triton would list its objects as leaked, at exit
     if not peer:
         say("The peer is not installed: run this in a vLLM environment (docs/vllm.md) to compare.")
 
