@@ -1,6 +1,7 @@
 """The connectors on Mooncake, MoRI and LMCache: each loads, repeats, and has a planted bug found."""
 
 import gc
+from types import CoroutineType
 
 import pytest
 
@@ -44,6 +45,13 @@ def test_a_shipped_connector_loads_under_its_faults_repeats_and_leaves_nothing(n
     assert run(name).digest == result.digest
     gc.collect()
     assert {type(each).__name__ for each in gc.get_objects()}.isdisjoint(["EngineCore", "StorageManager"])
+
+
+def test_a_run_leaves_no_coroutine_of_mooncakes_to_complain_at_exit():
+    for _ in range(2):  # what the first leaves is frozen with its imports
+        run("vllm-mooncake", "workload.limit=1")
+    waiting = [each for each in gc.get_objects() if type(each) is CoroutineType and each.cr_frame]
+    assert [each for each in waiting if "mooncake" in each.cr_code.co_filename] == []
 
 
 def leaves_out_the_last_range(patch):

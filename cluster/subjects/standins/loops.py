@@ -1,11 +1,23 @@
 """asyncio's own event loop, waiting in virtual time and serving on simulated ports."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from cluster.subjects.standins.tcp import Listener, Socket
 from cluster.subjects.standins.world import polled, this_thread, unsupported, wait_until
+
+
+class Coroutines(list[Coroutine[Any, Any, Any]]):
+    """Those of one run's tasks."""
+
+    def close_all(self) -> None:
+        """Left to the garbage collector, one that awaits in a `finally` would print an error."""
+        for coroutine in self * 2:  # the second time ends that await
+            with suppress(Exception):
+                coroutine.close()
+        self.clear()
 
 
 class OrderedTask(asyncio.Task[Any]):
@@ -14,6 +26,7 @@ class OrderedTask(asyncio.Task[Any]):
     def __init__(self, loop: Any, coroutine: Any, **options: Any) -> None:
         self._number = loop.world.new_ident()
         super().__init__(coroutine, loop=loop, **options)
+        loop.world.shared(Coroutines).append(coroutine)
 
     def __hash__(self) -> int:
         return int(self._number)

@@ -25,6 +25,7 @@ from cluster.protocol.subject import OwnsMemory
 from cluster.subjects.blame import engine_crash
 from cluster.subjects.lanes import CopyOwner, Job, Lanes
 from cluster.subjects.standins import outside
+from cluster.subjects.standins.loops import Coroutines
 from cluster.subjects.standins.memory import Location
 from cluster.subjects.standins.process import HeartbeatPacket, Packet, ReleasePacket, SimProcess
 from cluster.subjects.standins.world import World
@@ -156,8 +157,10 @@ class RealNode(OwnsMemory):
         if not hasattr(self, "process"):
             return
         with _quietly():
-            nodes = list(self.process.world.shared(RealNodes).values())
-            self.process.world.close()
+            world = self.process.world
+            nodes, coroutines = list(world.shared(RealNodes).values()), world.shared(Coroutines)
+            world.close()
+            coroutines.close_all()
             generation = max(node.generation_to_collect() for node in [self, *nodes])
             for node in nodes:
                 vars(node).clear()
