@@ -1,13 +1,14 @@
 """What the prefix cache serves, for each kind of group, and what it forgets."""
 
-from itertools import product
+from itertools import compress, product
 
 import pytest
 
 from cluster.engine.kv.groups import WindowManager
+from cluster.engine.sequence import Sequence
 from cluster.protocol.config import Engine
 from cluster.protocol.layout import NO_BLOCK, Group
-from cluster.protocol.messages import Evict, Reset
+from cluster.protocol.messages import Evict, Reset, Submit
 from tests.support.stations import FULL, HYBRID, RING, WINDOW, Pair, Station, reference, request, text
 
 PROMPT = text(26)
@@ -55,6 +56,22 @@ def test_a_window_hit_is_the_longest_whose_whole_window_is_cached(window):
             if all(present[p // 4] for p in range(max(4 * have, 4 * blocks - window + 1), 4 * blocks))
         ]
         assert manager.longest_hit(cached, list(range(6)), have, 6) == max(usable)
+
+
+@pytest.mark.parametrize("other", [Group("recurrent"), Group("window", 7)], ids=lambda group: group.kind)
+def test_a_hit_is_the_longest_at_which_every_window_is_cached(other):
+    kv = Station(groups=(Group("window", 9), other)).node.kv
+    seq = Sequence(Submit(request=request(1, text(17))), 0)
+    kv.refresh_hashes(seq)
+    keys = list(product(range(2), seq.hashes))
+    for present in product([False, True], repeat=len(keys)):
+        cached = set(compress(keys, present))
+        usable = [
+            tokens
+            for tokens in range(0, 17, 4)
+            if all((m.number, seq.hashes[n]) in cached for m in kv.managers for n in m.needed(tokens, tokens))
+        ]
+        assert kv.longest_hit(seq, cached) == max(usable)
 
 
 def test_a_hit_needs_every_cacheable_group():

@@ -38,8 +38,11 @@ class KvCache:
         """How many tokens the first `have` and `cached` cover together, leaving one to compute."""
         self.refresh_hashes(seq)
         blocks = min(len(seq.tokens) - 1, seq.hit_limit) // self.block_size if self._shared else 0
-        for manager in self._shared:
-            blocks = manager.longest_hit(cached, seq.hashes, have // self.block_size, blocks)
+        asked = None
+        while blocks != asked:  # when one group shortens the hit, another's window moves and may have a gap
+            asked = blocks
+            for manager in self._shared:
+                blocks = manager.longest_hit(cached, seq.hashes, have // self.block_size, blocks)
         return blocks * self.block_size
 
     def refresh_hashes(self, seq: Sequence) -> None:
