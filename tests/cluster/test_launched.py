@@ -12,7 +12,7 @@ import pytest
 from cluster.transport.tcp.link import SILENCE_S
 from tests.support.checkpoints import write_checkpoint
 from tests.support.command import kvrig, read_lines, read_summary
-from tests.support.hosts import Hosts, skip_unless_hosts_can_be_built
+from tests.support.hosts import CHECKOUT, Hosts, skip_unless_hosts_can_be_built
 from tests.support.live import PATIENCE_S, wait_for
 
 LAUNCHER = "configs/ray/on-premises.yaml"
@@ -46,7 +46,12 @@ def hosts(experiment, tmp_path_factory):
     with closing(Hosts(tmp_path_factory.mktemp("hosts"))) as hosts:
         hosts.up("laptop", *NODES)
         shutil.copytree(experiment, hosts.path("head", "/tmp/experiment"))
-        hosts.run("laptop", "ray", "up", "--yes", LAUNCHER)
+        # `ray up` hashes every file in its folder, and the environments in this one are gigabytes.
+        clone = hosts.path("laptop", "/tmp/clone")
+        shutil.copytree(CHECKOUT, clone, ignore=shutil.ignore_patterns(".venv*", ".git", ".*_cache", "runs"))
+        (clone / ".venv").mkdir()
+        (clone / ".venv/pyvenv.cfg").touch()
+        hosts.run("laptop", "env", "--chdir=/tmp/clone", "ray", "up", "--yes", LAUNCHER)
         hosts.start("laptop", "ray", "dashboard", LAUNCHER)  # it ends with its host
         yield hosts
 
@@ -95,6 +100,11 @@ def cut_in_mid_transfer(hosts, name):
     for node in NODES:
         hosts.do("throttle", node, "off")
     return job, victim
+
+
+def test_the_head_gets_the_checkout_without_its_environment(hosts):
+    copied = {each.name for each in hosts.path("head", "/run/home/kvrig").iterdir()}
+    assert {"pyproject.toml", "cluster"} <= copied and ".venv" not in copied
 
 
 def test_a_job_on_two_hosts_goes_over_tcp_and_gives_the_same_tokens(hosts, tokens_on_one_machine):
