@@ -48,6 +48,7 @@ def warnings(config: Config, result: RunResult) -> list[str]:
             f"{name} stored KV and never loaded any, so what it stored was never checked"
             for name in sorted(key.removeprefix("stores.") for key in counters if key.startswith("stores."))
             if counters[f"stores.{name}"] and not counters[f"loads.{name}"]
+            if name != "PushWriter"  # its stores are its reader's loads
         ]
     if result.findings is not None:  # a hunt draws its own faults
         return found

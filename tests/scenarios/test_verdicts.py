@@ -146,6 +146,11 @@ def test_a_tier_that_the_workload_never_comes_back_to_is_a_warning(run):
     assert outcome.ok and "OffloadConnector stored KV and never loaded" in outcome.summary["warnings"][0]
 
 
+def test_a_push_is_not_taken_for_a_tier_that_nobody_reads(run):
+    summary = run("transfer.mode=push").summary
+    assert summary["exercised"]["stores.PushWriter"] and not summary["warnings"]
+
+
 def test_a_section_for_another_subject_is_a_warning(run):
     assert "the `sglang` section was not used" in run("sglang.allow_untested=true").summary["warnings"][0]
 
