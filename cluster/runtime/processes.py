@@ -54,7 +54,10 @@ def map_in_processes(
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             while True:
                 for value in islice(remaining, _AHEAD * jobs - len(pending)):
-                    pending.append(pool.schedule(function, [value]))
+                    try:
+                        pending.append(pool.schedule(function, [value]))
+                    except RuntimeError as error:  # pebble's, once a process has died between two inputs
+                        raise BrokenExecutor from error
                 if not pending:
                     return
                 left_s = None if deadline is None else deadline - time.monotonic()

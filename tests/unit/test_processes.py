@@ -1,8 +1,10 @@
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from operator import call
 
@@ -11,6 +13,7 @@ import pytest
 
 from cluster.protocol.errors import RunError
 from cluster.runtime.processes import map_in_processes
+from tests.support.live import wait_for
 
 
 def test_endless_inputs_come_back_in_order():
@@ -32,6 +35,22 @@ def test_closing_does_not_wait_for_work_under_way():
 def test_a_process_that_dies_is_an_error():
     with pytest.raises(RunError, match="helper process died"):
         list(map_in_processes(os._exit, [1], jobs=1))
+
+
+def test_a_process_that_dies_between_two_inputs_is_the_same_error():
+    others = set(threading.enumerate())
+    results = map_in_processes(abs, itertools.count(), jobs=1)
+    next(results)
+    pool_threads = set(threading.enumerate()) - others
+
+    def the_pool_gave_up():
+        for child in multiprocessing.active_children():
+            child.kill()
+        return not all(thread.is_alive() for thread in pool_threads)
+
+    wait_for(the_pool_gave_up, "a broken pool")
+    with pytest.raises(RunError, match="helper process died"):
+        next(results)
 
 
 def test_a_busy_process_ends_with_a_parent_that_is_killed():
