@@ -1,5 +1,8 @@
 """`progress`: once faults stop, every request ends. Slowness is no violation; only standing still is.
-`leak`: at rest, every block, pin, lease and slot is back."""
+`leak`: at rest, every block, pin, lease and slot is back.
+
+A round of reports waits for its slowest worker, so a report may be as old as the round's `asked_ns`.
+"""
 
 from collections.abc import Collection, Iterable
 
@@ -27,12 +30,12 @@ class Stillness:
     def moved(self, now_ns: int) -> None:
         self._since_ns = now_ns
 
-    def is_final(self, now_ns: int, reports: dict[str, Report]) -> bool:
+    def is_final(self, asked_ns: int, now_ns: int, reports: dict[str, Report]) -> bool:
         operations = sum(report.operations for report in reports.values())
         if operations != self._operations or any(report.busy for report in reports.values()):
             self._operations, self._since_ns = operations, now_ns
         waiting = any(report.timers for report in reports.values())
-        return now_ns - self._since_ns > self._grace_ns + (self._timeouts_ns if waiting else 0)
+        return asked_ns - self._since_ns > self._grace_ns + (self._timeouts_ns if waiting else 0)
 
 
 class Livelock:
@@ -44,17 +47,19 @@ class Livelock:
         # What requests that have ended may still cost: their steps in flight, and storing their blocks.
         self._spare_tokens = workers * engine.steps_in_flight * engine.max_batched_tokens
         self._spare_operations = workers * _OPERATIONS_PER_TOKEN * engine.blocks
-        self._longest = 0
+        self._longest = self._moved_ns = 0
         self._baseline: tuple[int, int] | None = None
 
     def submitted(self, tokens: int) -> None:
         """A prefill worker may go on with a whole prompt before it hears of an abort."""
         self._longest = max(self._longest, tokens)
 
-    def moved(self) -> None:
-        self._baseline = None
+    def moved(self, now_ns: int) -> None:
+        self._baseline, self._moved_ns = None, now_ns
 
-    def is_spinning(self, reports: dict[str, Report], open_lengths: Iterable[int]) -> bool:
+    def is_spinning(self, asked_ns: int, reports: dict[str, Report], open_lengths: Iterable[int]) -> bool:
+        if asked_ns < self._moved_ns:  # it may leave out work that has come to something since
+            return False
         computed = sum(report.computed_tokens for report in reports.values())
         operations = sum(report.operations for report in reports.values())
         if self._baseline is None:

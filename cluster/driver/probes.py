@@ -16,11 +16,12 @@ class Probes:
         self.spans: list[Span] = []
         self.reports: dict[str, Report] = {}  # of the latest round
         self.open = False
-        self._number = self._asked_ns = 0
+        self.asked_ns = 0  # when the latest round began
+        self._number = 0
         self._awaited: set[Address] = set()
 
     def begin(self, workers: Iterable[Address], now_ns: int, explain: bool = False) -> list[Send]:
-        self._number, self._asked_ns = self._number + 1, now_ns
+        self._number, self.asked_ns = self._number + 1, now_ns
         probes = [Send(worker, Probe(self._number, explain)) for worker in workers]
         self._awaited = {probe.to for probe in probes}
         self.reports, self.open = {}, True
@@ -35,7 +36,7 @@ class Probes:
             return None
         self.reports[worker.name] = report
         self._awaited.discard(worker)
-        return self._asked_ns
+        return self.asked_ns
 
     def lost(self, worker: Address) -> None:
         self._awaited.discard(worker)

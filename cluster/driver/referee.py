@@ -78,19 +78,21 @@ class Referee:
         if self._config.runtime != "sim" and now_ns - asked_ns > _UNREACHABLE_NS:
             self.causes.unreachable(worker, asked_ns, now_ns)
 
-    def check_progress(self, now_ns: int, reports: dict[str, Report], open_tokens: Mapping[int, int]) -> None:
+    def check_progress(
+        self, asked_ns: int, now_ns: int, reports: dict[str, Report], open_tokens: Mapping[int, int]
+    ) -> None:
         """`open_tokens` has the length of each request that has not ended."""
-        if self._stillness.is_final(now_ns, reports):
+        if self._stillness.is_final(asked_ns, now_ns, reports):
             self._add(never_ends(open_tokens, STILL, reports))
-        elif self._livelock.is_spinning(reports, open_tokens.values()):
+        elif self._livelock.is_spinning(asked_ns, reports, open_tokens.values()):
             self._add(never_ends(open_tokens, SPINNING, reports))
 
-    def at_rest(self, now_ns: int, reports: dict[str, Report]) -> bool:
+    def at_rest(self, asked_ns: int, now_ns: int, reports: dict[str, Report]) -> bool:
         """Whether all is back, once every request has ended."""
-        if self._stillness.is_final(now_ns, reports):
+        if self._stillness.is_final(asked_ns, now_ns, reports):
             for leak in leaks(reports):
                 self._add(leak)
-        elif self._livelock.is_spinning(reports, ()):
+        elif self._livelock.is_spinning(asked_ns, reports, ()):
             self._add(Violation("progress", f"every request has ended, but {SPINNING}", rule="livelock"))
         return not any(report.busy or held(report) for report in reports.values())
 
@@ -113,7 +115,7 @@ class Referee:
 
     def _moved(self, now_ns: int) -> None:
         self._stillness.moved(now_ns)
-        self._livelock.moved()
+        self._livelock.moved(now_ns)
 
     def _add(self, violation: Violation | None, final: bool = True) -> None:
         """No run goes on past a `final` one. In a run that goes on, one check does not crowd out another."""

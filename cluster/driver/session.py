@@ -240,15 +240,16 @@ class Session:
 
     def _judge_round(self, now_ns: int, over: bool) -> None:
         """Every worker has reported. `over` says that no request is open or yet to come."""
-        referee, reports = self._referee, self._probes.reports
+        referee, reports, asked_ns = self._referee, self._probes.reports, self._probes.asked_ns
         if self._stopping:
             self.done = True
         elif referee.down or len(reports) < len(self._dispatcher.up):
             self._rounds_at_rest = 0
         elif self._dispatcher.flights:
-            referee.check_progress(now_ns, reports, self._dispatcher.open_tokens)
+            referee.check_progress(asked_ns, now_ns, reports, self._dispatcher.open_tokens)
         elif over:
-            self._rounds_at_rest = self._rounds_at_rest + 1 if referee.at_rest(now_ns, reports) else 0
+            at_rest = referee.at_rest(asked_ns, now_ns, reports)
+            self._rounds_at_rest = self._rounds_at_rest + 1 if at_rest else 0
             if self._rounds_at_rest == 2:
                 referee.close()
                 self.done = True

@@ -268,15 +268,37 @@ def seconds_until_a_violation(look):
 )
 def test_slowness_is_no_violation_but_standing_still_and_spinning_are(fields, expected):
     def look(referee, second):
-        referee.check_progress(second * SECOND, reports(**fields(second)), {7: 10})
+        referee.check_progress(second * SECOND, second * SECOND, reports(**fields(second)), {7: 10})
 
     assert seconds_until_a_violation(look) == expected
+
+
+def test_work_that_a_late_round_missed_is_no_spinning():
+    """One worker answers at once and then ends every request, while the other is cut off for a minute."""
+    referee = Referee(small_config())
+    referee.event(Received(WORKER, Outputs(())), 59 * SECOND)
+    referee.at_rest(0, 60 * SECOND, reports())
+    referee.at_rest(61 * SECOND, 61 * SECOND, reports(operations=1, computed_tokens=10**5))
+    assert referee.violations == []
+    referee.at_rest(62 * SECOND, 62 * SECOND, reports(operations=2, computed_tokens=2 * 10**5))
+    assert [violation.rule for violation in referee.violations] == ["livelock"]
+
+
+def test_the_wait_for_a_late_round_is_no_standing_still():
+    referee = Referee(small_config())
+    referee.check_progress(0, 0, reports(timers=True), {7: 10})
+    referee.check_progress(SECOND, 60 * SECOND, reports(timers=True), {7: 10})
+    assert referee.violations == []
+    referee.check_progress(61 * SECOND, 61 * SECOND, reports(timers=True), {7: 10})
+    assert [violation.check for violation in referee.violations] == ["progress"]
 
 
 def test_any_output_is_progress():
     def look(referee, second):
         referee.event(Received(WORKER, Outputs(())), second * SECOND)
-        referee.check_progress(second * SECOND, reports(computed_tokens=100 * second), {7: 10})
+        referee.check_progress(
+            second * SECOND, second * SECOND, reports(computed_tokens=100 * second), {7: 10}
+        )
 
     assert seconds_until_a_violation(look) is None
 
@@ -292,6 +314,6 @@ def test_any_output_is_progress():
 )
 def test_what_is_held_at_rest_is_a_leak_once_nothing_can_bring_it_back(fields, expected):
     def look(referee, second):
-        assert referee.at_rest(second * SECOND, reports(**fields)) == (not fields)
+        assert referee.at_rest(second * SECOND, second * SECOND, reports(**fields)) == (not fields)
 
     assert seconds_until_a_violation(look) == expected
