@@ -60,7 +60,7 @@ class Session:
         # No message between workers can slip past two rounds that lie this far apart.
         self._least_rest_ns = round(sum(delay.ms for delay in config.cost.delays) * 1e6)
         self._rest_ns = _FIRST_REST_NS
-        self._rounds_at_rest = 0
+        self._at_rest_since_ns: int | None = None  # when the first of the clean rounds in a row ended
         self._stopping = False
 
     @property
@@ -244,13 +244,15 @@ class Session:
         if self._stopping:
             self.done = True
         elif referee.down or len(reports) < len(self._dispatcher.up):
-            self._rounds_at_rest = 0
+            self._at_rest_since_ns = None
         elif self._dispatcher.flights:
             referee.check_progress(asked_ns, now_ns, reports, self._dispatcher.open_tokens)
         elif over:
-            at_rest = referee.at_rest(asked_ns, now_ns, reports)
-            self._rounds_at_rest = self._rounds_at_rest + 1 if at_rest else 0
-            if self._rounds_at_rest == 2:
+            if not referee.at_rest(asked_ns, now_ns, reports):
+                self._at_rest_since_ns = None
+            elif self._at_rest_since_ns is None:
+                self._at_rest_since_ns = now_ns
+            elif asked_ns - self._at_rest_since_ns >= self._least_rest_ns:  # an old timer can ask sooner
                 referee.close()
                 self.done = True
 

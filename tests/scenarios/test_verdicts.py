@@ -128,6 +128,16 @@ def test_a_lease_that_the_set_up_cannot_keep_is_a_warning(run, policy):
     assert outcome.ok and "came late" in warning
 
 
+@pytest.mark.parametrize("at_ms", range(0, 1000, 100))
+def test_a_run_waits_for_a_slow_message_however_its_end_falls_between_probes(run, at_ms):
+    """The heartbeat that explains the second request's failure comes seconds after it has failed."""
+    requests = [{"prompt_token_ids": [1], "max_tokens": 2, "at_ms": ms} for ms in (0, at_ms)]
+    delays = "[{message: heartbeat, request: 1, ms: 5000}, {sender: decode-0, receiver: driver, ms: 300}]"
+    outcome = run(f"workload={{requests: {requests}}}", f"cost.delays={delays}", "transfer.on_failure=fail")
+    (warning,) = outcome.summary["warnings"]
+    assert outcome.ok and "came late" in warning
+
+
 class NeverOffers(OffloadConnector):
     def offer(self, seq, hit):
         super().offer(seq, hit)
