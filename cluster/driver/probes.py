@@ -27,16 +27,16 @@ class Probes:
         self.reports, self.open = {}, True
         return probes
 
-    def heard(self, worker: Address, report: Report) -> int | None:
-        """Returns when it was asked, unless it answers an earlier round."""
+    def heard(self, worker: Address, report: Report) -> bool:
+        """False if it answers an earlier round."""
         self.counters.update(report.counters)
         self.busy_ns[worker.name] += report.busy_ns
         self.spans += report.spans[: MAX_SPANS - len(self.spans)]
         if report.number != self._number:
-            return None
+            return False
         self.reports[worker.name] = report
         self._awaited.discard(worker)
-        return self.asked_ns
+        return True
 
     def lost(self, worker: Address) -> None:
         self._awaited.discard(worker)

@@ -168,8 +168,8 @@ class Session:
                 for output in outputs:
                     self._dispatcher.output(output)
             case Report():
-                if (asked_ns := self._probes.heard(sender, message)) is not None:
-                    self._referee.answered(sender, asked_ns, now_ns)
+                if self._probes.heard(sender, message):
+                    self._referee.answered(sender, self._probes.asked_ns, now_ns)
             case Strike():
                 self._dispatcher.strike(message)
             case Fired(index, request):
