@@ -66,18 +66,13 @@ def test_zeroing_by_token_range_is_caught_with_its_block_and_load(run):
     assert "zero" in message and "load" in message
 
 
-def held_open(fault):
-    """A load that an error or abort strikes stays half done until the violation ends the run. After the
-    default 50 ms, a starved worker can hear of the fault and the load's end together: then nothing races."""
-    strikes_a_load = fault["kind"] in ("error", "abort") and fault.get("when") == "loading"
-    return {**fault, "ms": 60_000} if strikes_a_load else fault
-
-
 @pytest.mark.parametrize("bug", ["zero-by-token-range", "free-on-abort-mid-load", "unconfirmed-lease"])
 def test_a_repro_from_the_simulator_fails_on_real_tensors_too(address, tmp_path, bug):
     found = api.hunt("everything", [f"bugs=[{bug}]"], out=tmp_path / "hunt")
     faults = yaml.safe_load((found.folder / "repro.yaml").read_text()).get("faults", [])
-    settings = overrides("runtime=ray", "device=cpu", f"faults={json.dumps(list(map(held_open, faults)))}")
+    # A starved worker can sleep through the default 50 ms of a stall or a held load. Then nothing races.
+    held = json.dumps([{**fault, "ms": 5000} for fault in faults])
+    settings = overrides("runtime=ray", "device=cpu", f"faults={held}")
     done = kvrig(
         "run", found.folder / "repro.yaml", *settings, "--address", address, "--out", tmp_path / "run"
     )
