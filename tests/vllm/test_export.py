@@ -11,11 +11,12 @@ import pytest
 
 from cluster import api
 from cluster.config.file import load_config
+from cluster.driver.experiment import prepare
 from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.results import Violation
 from cluster.search import export
 from cluster.search.enlarge import enlarge
-from cluster.search.trial import Trial
+from cluster.search.trial import Trial, with_inline_requests
 from cluster.search.watchdog import NEVER_RETURNS, OutOfTime
 from cluster.subjects.exporting import paste_together
 from tests.support.vllm import needs_vllm, release
@@ -47,6 +48,25 @@ def test_a_finding_becomes_a_failing_test_at_real_sizes_and_a_measured_report(tm
         r"On prefill-0, block \d+ is freed at .*scheduler.py:\d+` in `_connector_finished`", report
     )
     assert "\nraise SystemExit" not in report
+
+
+TAKES_THE_PORT = """
+def EngineCore(*arguments, real=EngineCore):
+    import errno, socket, pytest
+    with socket.socket() as other, pytest.raises(OSError, match=f"Errno {errno.EADDRINUSE}"):
+        other.bind(("127.0.0.1", int(os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"])))
+    return real(*arguments)
+"""
+
+
+@needs_vllm
+def test_nixls_port_stays_reserved_while_an_exported_test_builds_its_engines(monkeypatch):
+    run = export._failure_of
+    monkeypatch.setattr(export, "_failure_of", lambda source, name: run(source + TAKES_THE_PORT, name))
+    repro = prepare(load_config("vllm-window-hole", ["search.vary=[]"]))
+    config, _ = export._on_real_code(with_inline_requests(repro))
+    *_, failure = export._first_failing_test([config], "test_it.py")
+    assert "the KV cache is corrupted" in failure
 
 
 @needs_vllm

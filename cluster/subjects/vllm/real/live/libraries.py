@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Protocol
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Layout
 from cluster.subjects.vllm.real.connectors import Settings, extra_config
-from cluster.subjects.vllm.real.live.servers import HOST, free_port, running
+from cluster.subjects.vllm.real.live.servers import HOST, free_port, reserve_port, running
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 
@@ -53,7 +53,7 @@ class Nixl(Library):
     can_fail = True
 
     def set_up(self, settings: Settings, config: Config, sabotage: Sabotage) -> None:
-        os.environ.update(VLLM_NIXL_SIDE_CHANNEL_HOST=HOST, VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port()))
+        os.environ.update(VLLM_NIXL_SIDE_CHANNEL_HOST=HOST, VLLM_NIXL_SIDE_CHANNEL_PORT=str(reserve_port()))
         os.environ.setdefault("UCX_TLS", "tcp,self,sm")
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         extra_config(settings).setdefault("kv_lease_duration", round(config.transfer.lease_s))
@@ -73,7 +73,7 @@ class Mooncake(Library):
     can_fail = True
 
     def set_up(self, settings: Settings, config: Config, sabotage: Sabotage) -> None:
-        port, extra = free_port(), extra_config(settings)
+        port, extra = reserve_port(), extra_config(settings)
         os.environ["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(port)
         os.environ["VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT"] = str(round(config.transfer.lease_s))
         extra.setdefault("mooncake_protocol", "tcp")

@@ -15,12 +15,24 @@ from cluster.protocol.errors import RunError
 HOST = "127.0.0.1"
 _START_S = 300
 _PR_SET_PDEATHSIG = 1
+_RESERVED: list[socket.socket] = []
 
 
 def free_port() -> int:
     with socket.create_server((HOST, 0)) as probe:
         port: int = probe.getsockname()[1]
         return port
+
+
+def reserve_port() -> int:
+    """For a listener that a worker opens late, with `SO_REUSEADDR`. Until the process ends, no one who asks
+    for any port gets this one. Gloo asks for a dozen while an engine is built."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((HOST, 0))
+    _RESERVED.append(holder)
+    port: int = holder.getsockname()[1]
+    return port
 
 
 @contextmanager

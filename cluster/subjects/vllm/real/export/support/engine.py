@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import tempfile
 import threading
 import time
@@ -14,7 +15,6 @@ from vllm import SamplingParams, envs
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.engine.arg_utils import EngineArgs
-from vllm.utils.network_utils import get_open_port
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
@@ -30,7 +30,10 @@ class Engine:
         self.copies, self.failing, self.open, self.ended, ACTIVE[:] = [], set(), set(), {}, [self]
         self.stream = THREAD.stream = Stream()
         envs.disable_envs_cache()
-        os.environ.update(env, VLLM_NIXL_SIDE_CHANNEL_PORT=str(get_open_port()))
+        self.reserved = socket.socket()  # or gloo may draw the port first, and NIXL's start then hangs
+        self.reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.reserved.bind(("127.0.0.1", 0))
+        os.environ.update(env, VLLM_NIXL_SIDE_CHANNEL_PORT=str(self.reserved.getsockname()[1]))
         os.environ["VLLM_RPC_BASE_PATH"] = tempfile.mkdtemp(dir=MODEL.name)
         kv_transfer_state._KV_CONNECTOR_AGENT = None  # vLLM keeps one worker half for the process
         model = {"architectures": ["HashModel"], "model_type": "llama", "max_position_embeddings": 1 << 20}
