@@ -15,16 +15,23 @@ pytestmark = needs_vllm
 
 FAILURES = "{kind: transfer_fail, rate: 0.3}, {kind: error, when: decode, request: 1}"
 MID_LOAD = "{kind: abort, when: loading, request: 2}, {kind: delay, request: 3}"
+IN_DECODE = "{kind: abort, when: decode, rate: 0.2}"
+# Whether a shared prefix is loaded depends on who computed it first. Here each prompt has six blocks of its
+# own, and a pool keeps three such prompts. So the second pass loads at least 14 of the 20.
+OUTGROWS_THE_POOLS = (
+    "workload={passes: 2, concurrency: 2, synthetic: "
+    "{requests: 20, prefixes: 2, prefix_tokens: 8, prompt_tokens: [25, 28], output_tokens: [2, 4]}}"
+)
 
 
 @pytest.fixture
 def run(tmp_path):
-    def summary(config, library, faults):
+    def summary(config, library, faults, *more):
         if not PathFinder.find_spec(library):  # on disk: `sys.modules` may hold a stand-in
             pytest.skip(f"{library} is not installed")
         if set(psutil.net_if_addrs()) != {"lo"}:
             pytest.skip("these libraries open ports of their own, so this needs a loopback-only namespace")
-        settings = ["--set", "runtime=ray", "--set", f"faults=[{faults}]"]
+        settings = [f"--set={each}" for each in ("runtime=ray", f"faults=[{faults}]", *more)]
         done = kvrig("run", config, *settings, "--out", tmp_path, timeout=900)
         assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
         found = read_summary(tmp_path)
@@ -58,8 +65,9 @@ def test_lmcache_loads_from_a_server_that_ends_with_the_run(run):
     if release() > 33:
         pytest.skip("LMCache does not support this vLLM")
     shared_memory = set(Path("/dev/shm").glob("lmcache*"))
-    summary = run("vllm-lmcache", "lmcache", f"{FAILURES}, {{kind: abort, when: decode, rate: 0.2}}")
-    assert failed_loads(summary, "LMCacheMPConnector") >= summary["faults"]["transfer_fail"]
+    faults = "{kind: transfer_fail, rate: 0.5}, {kind: error, when: decode, request: 1}"
+    summary = run("vllm-lmcache", "lmcache", f"{faults}, {IN_DECODE}", OUTGROWS_THE_POOLS)
+    assert failed_loads(summary, "LMCacheMPConnector") >= summary["faults"]["transfer_fail"] > 1
     assert set(Path("/dev/shm").glob("lmcache*")) <= shared_memory
     programs = [" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])]
     assert not [program for program in programs if "lmcache.v1.multiprocess.server" in program]
@@ -67,7 +75,7 @@ def test_lmcache_loads_from_a_server_that_ends_with_the_run(run):
 
 @pytest.mark.slow
 def test_mooncakes_store_loads_through_its_master(run):
-    summary = run("vllm-mooncake-store", "mooncake", "{kind: abort, when: decode, rate: 0.2}")
+    summary = run("vllm-mooncake-store", "mooncake", IN_DECODE, OUTGROWS_THE_POOLS)
     assert summary["exercised"]["loads.MooncakeStoreConnector"] > 0
 
 
