@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from cluster.engine.connector import Connector, NodeView, Offer
 from cluster.engine.copies import Copies
 from cluster.engine.loads import Load
-from cluster.engine.outbox import HEARTBEATS_PER_LEASE
 from cluster.engine.sequence import Sequence
 from cluster.protocol.commands import Copy
 from cluster.protocol.events import CopyDone, Event, Received
 from cluster.protocol.ids import Memory, TransferId
 from cluster.protocol.messages import Handoff, Heartbeat, Heartbeats, PeerDied, Release, Released
+from cluster.protocol.outbox import HEARTBEATS_PER_LEASE
 
 _LONG_QUEUE = 16
 

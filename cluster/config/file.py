@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from cluster.config.migrations import migrated
 from cluster.config.overrides import set_key
 from cluster.config.profiles import configs_folder, shipped_profiles, with_profile_values
 from cluster.config.rules import check_rules
@@ -123,7 +124,7 @@ def _absolute_paths(value: Any, path: KeyPath, base: Path) -> Any:
 
 
 def _validated(data: dict[str, Any]) -> Config:
-    data = _without_nulls(data)
+    data = migrated(_without_nulls(data))
     workers = data.get("workers")
     if isinstance(workers, dict) and not workers.get("colocated"):
         if "colocated" in workers and len(workers) == 1:

@@ -25,6 +25,12 @@ def check_rules(config: Config) -> None:
     for index, fault in enumerate(config.faults):
         _check_fault(index, fault)
         _check_rank(index, fault, config)
+        breaks = fault.kind == "error" or (fault.kind, fault.aim) == ("duplicate", "completion")
+        if fault.breaks_contract and not (breaks and (config.subject, config.runtime) == ("vllm", "sim")):
+            raise BadKey(
+                ("faults", index, "breaks_contract"),
+                "is for an `error`, or a `duplicate` of a completion, on vLLM in the simulator",
+            )
     parties = {"driver": "driver", **config.workers.roles()}
     for index, delay in enumerate(config.cost.delays):
         for key, name in ("sender", delay.sender), ("receiver", delay.receiver):

@@ -36,8 +36,10 @@ def split_key(key: str) -> KeyPath:
 
 
 def to_config(data: dict[str, Any]) -> Config:
-    if isinstance(version := data.get("version"), int) and version > 1:
-        raise BadKey(("version",), f"this kvrig reads version 1; upgrade kvrig to read version {version}")
+    if isinstance(version := data.get("version"), int) and version > 2:
+        raise BadKey(
+            ("version",), f"this kvrig reads versions 1 and 2; upgrade kvrig to read version {version}"
+        )
     try:
         config = msgspec.convert(data, FullConfig, strict=False)  # a quoted number is still a number
     except msgspec.ValidationError as refusal:

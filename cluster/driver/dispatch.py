@@ -12,7 +12,7 @@ from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Abort, Handoff, Output, PeerDied, Request, Strike, Submit
 from cluster.protocol.results import RequestRecord, Status
 from cluster.protocol.workload import WorkItem
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class Dispatcher:
         self.open_tokens: dict[int, int] = {}  # the most that each of them can grow to
         self.records: list[RequestRecord] = []
         self.just_ended: list[RequestRecord] = []  # the session empties it
-        self._config = config
+        self._config, self._always_pushes = config, contract_for(config).always_pushes
         self._row_bytes = layout.row_bytes
         roles = config.workers.roles()
         self.up = {name: Address(name) for name in roles}
@@ -184,7 +184,7 @@ class Dispatcher:
             return
         prefills = flight.handoff is None and bool(self._prefill.workers)
         pushes = self._config.transfer.mode == "push" and item.max_tokens - len(tokens) > 1
-        pushes = prefills and (pushes or subject_for(self._config).always_pushes)
+        pushes = prefills and (pushes or self._always_pushes)
         routers = [self._prefill, self._decode] if pushes else [self._prefill if prefills else self._decode]
         choices = [[name for name in router.workers if name in self.up] for router in routers]
         if not all(choices):

@@ -8,9 +8,9 @@ from cluster.check.progress import SPINNING, STILL, Livelock, Stillness, held, l
 from cluster.protocol.config import Config
 from cluster.protocol.events import ClientAbort, Event, OutputWrong, Received, WorkerLost, WorkerReady
 from cluster.protocol.ids import Address
-from cluster.protocol.messages import Anomaly, CopyFailed, Fired, Found, Outputs, Report, Submit
+from cluster.protocol.messages import Anomaly, CopyFailed, Excuse, Fired, Found, Outputs, Report, Submit
 from cluster.protocol.results import Violation
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for
 
 _MAX_VIOLATIONS = 20
 _UNREACHABLE_NS = 3_000_000_000
@@ -23,13 +23,14 @@ class Referee:
         self.violations: list[Violation] = []
         self.stopped = False  # by a violation
         self.misread: set[int] = set()  # requests that read wrong KV
-        self._stalls_stop_heartbeats = not subject_for(config).transparent  # they ride on its steps
-        self.causes = Causes(config, subject_for(config).transparent)
+        contract = contract_for(config)
+        self._stalls_stop_heartbeats = not contract.shows_leases  # they ride on its steps
+        self.causes = Causes(config, contract.shows_leases)
         self.down: set[Address] = set()  # killed or lost, and not yet replaced
         self._config = config
         self._outcome = OutcomeCheck(self.causes) if config.checks else None
-        self._stillness = Stillness(config, subject_for(config).longest_wait_leases)
-        self._livelock = Livelock(config, subject_for(config).most_recomputes(config))
+        self._stillness = Stillness(config, contract.longest_wait_leases)
+        self._livelock = Livelock(config, contract.most_recomputes)
 
     def submitted(self, worker: Address, submit: Submit, now_ns: int) -> None:
         request = submit.request
@@ -55,7 +56,7 @@ class Referee:
                     self.misread.add(violation.request)
             case Received(message=Anomaly("late", request)):
                 self.causes.came_late(request)
-            case Received(message=Anomaly("wire", int(request))):
+            case Received(message=Excuse(_, request)):
                 self.causes.excuse(request, {"failure"})
             case Received(sender, Anomaly("stray" | "expiry" as kind, request, message)):
                 self.causes.saw(kind, request, sender.name, message, now_ns)

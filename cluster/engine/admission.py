@@ -3,12 +3,12 @@
 from cluster.engine.chain import Chain
 from cluster.engine.kv.cache import KvCache
 from cluster.engine.loads import Load, Loads
-from cluster.engine.outbox import Outbox
 from cluster.engine.policy import Policy
 from cluster.engine.queues import Queues
 from cluster.engine.sequence import Sequence
 from cluster.protocol.commands import Admitted
 from cluster.protocol.messages import Admission
+from cluster.protocol.outbox import Outbox
 
 
 class Admitter:

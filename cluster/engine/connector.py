@@ -4,13 +4,13 @@ from typing import NamedTuple, Protocol
 
 from cluster.engine.kv.cache import KvCache
 from cluster.engine.loads import Lifecycle, Load, Loads
-from cluster.engine.outbox import Outbox
 from cluster.engine.sequence import Sequence
 from cluster.parts import Stackable
 from cluster.protocol.commands import Chunk
 from cluster.protocol.config import Config
 from cluster.protocol.events import ComputeDone, Event
 from cluster.protocol.layout import Layout
+from cluster.protocol.outbox import Outbox
 
 Batch = list[tuple[Sequence, Chunk]]
 

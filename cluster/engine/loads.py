@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from cluster.engine.kv.cache import KvCache
 from cluster.engine.kv.zeroing import Page
-from cluster.engine.outbox import Outbox
 from cluster.engine.queues import Queues
 from cluster.engine.sequence import Sequence, State
 from cluster.protocol.commands import Admitted, LoadEnded
@@ -17,6 +16,7 @@ from cluster.protocol.events import Sampled
 from cluster.protocol.ids import TransferId
 from cluster.protocol.layout import NO_BLOCK
 from cluster.protocol.messages import Finish
+from cluster.protocol.outbox import Outbox
 
 
 @dataclass(frozen=True)

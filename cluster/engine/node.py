@@ -9,7 +9,6 @@ from cluster.engine.connector import Connector
 from cluster.engine.kv.cache import KvCache
 from cluster.engine.kv.zeroing import Zeroing
 from cluster.engine.loads import Loads
-from cluster.engine.outbox import Outbox
 from cluster.engine.policy import Policy
 from cluster.engine.queues import Queues
 from cluster.engine.scheduler import Scheduler
@@ -24,6 +23,7 @@ from cluster.protocol.events import ComputeDone, CopyDone, Event, Received, Time
 from cluster.protocol.ids import Address, TransferId
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Abort, Evict, Fail, Finish, PushDone, Release, Released, Reset, Submit
+from cluster.protocol.outbox import Outbox
 
 
 class RoleParts(NamedTuple):

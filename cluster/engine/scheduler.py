@@ -5,7 +5,6 @@ from cluster.engine.chain import Chain
 from cluster.engine.connector import Batch
 from cluster.engine.kv.cache import KvCache
 from cluster.engine.loads import Loads
-from cluster.engine.outbox import Outbox
 from cluster.engine.policy import Policy
 from cluster.engine.queues import Queues
 from cluster.engine.sequence import Sequence, State
@@ -13,6 +12,7 @@ from cluster.protocol.commands import PENDING, Chunk, Forward, Preempted
 from cluster.protocol.config import Config
 from cluster.protocol.events import ComputeDone, Sampled
 from cluster.protocol.messages import Finish, Output
+from cluster.protocol.outbox import Outbox
 
 
 class Scheduler:

@@ -116,8 +116,15 @@ class Search(Section, frozen=True, kw_only=True):
         return tuple(kind for kind in KINDS if kind != "corrupt") if self.faults is None else self.faults
 
 
+class KnownFailure(Section, frozen=True, kw_only=True):
+    """What a shipped repro records of itself."""
+
+    check: str
+    releases: tuple[str, ...]  # of the engine, among those that it was tried on
+
+
 class Config(Section, frozen=True, kw_only=True):
-    version: Literal[1] = 1
+    version: Literal[2] = 2  # `config.migrations` brings older files up to it
     seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 0
     runtime: Literal["ray", "sim"] = "ray"
     subject: str = "builtin"  # `subjects.registry` has the names, and adds each one's own section
@@ -144,6 +151,7 @@ class Config(Section, frozen=True, kw_only=True):
     search: Search = Search()
     sweep: dict[str, list[Any]] | None = None
     repeats: Annotated[int, Meta(ge=1, le=1000)] = 1  # seeds at each point of a sweep
+    fails: KnownFailure | None = None
 
     @property
     def rank_counts(self) -> dict[Role, int]:

@@ -61,6 +61,7 @@ class Fault(Section, frozen=True, kw_only=True, omit_defaults=True):
     after: Annotated[int, Meta(ge=0)] = 0  # how often the request may pass the point first: see `COUNTED`
     after_others: bool = False  # wait until the request's faults that are listed before it have fired
     ms: Annotated[float, Meta(ge=-3_600_000, le=3_600_000)] = 50  # how long it lasts; a clock's offset
+    breaks_contract: bool = False  # do to vLLM what none of its own parts does; a hunt never draws it
 
     @property
     def point(self) -> When | Literal["timed"]:

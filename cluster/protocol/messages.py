@@ -63,6 +63,7 @@ class Fail(Message, frozen=True):
     """The request hits an error inside the worker."""
 
     attempt: int
+    breaks_contract: bool = False  # as the fault has it
 
 
 class Reset(Message, frozen=True):
@@ -201,12 +202,18 @@ class Found(Message, frozen=True):
 
 
 class Anomaly(Message, frozen=True):
-    """Something that is fine only with a cause, or a cause. `late`: a lease's message came too late.
-    `wire`: the request may fail, since a stand-in gave up or lost a message, or as its engine documents."""
+    """Something that is fine only with a cause, or a cause. `late`: a lease's message came too late."""
 
-    kind: Literal["stray", "expiry", "late", "wire"]
+    kind: Literal["stray", "expiry", "late"]
     request: int | None
     message: str
+
+
+class Excuse(Message, frozen=True):
+    """The request may fail, by no fault of its engine's. `check.excuses` has the reasons."""
+
+    reason: str
+    request: int
 
 
 class CopyFailed(Message, frozen=True):

@@ -132,7 +132,6 @@ class Finding(Struct):
     saved: Config | None = None  # the repro that is on disk; a large one takes seconds to write
     shrunk: bool = False  # as far as the shrinker could take it
     confirmed: bool | None = None  # whether it showed again with nothing modelled, if that was tried
-    unconfirmable: str = ""  # why that could not be tried
 
 
 class Hunt(Struct, kw_only=True):

@@ -1,18 +1,19 @@
 """What kvrig needs of the engine under test, whether kvrig's own or another project's."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from cluster.protocol.commands import Command, Copy
 from cluster.protocol.config import Config, Engine
 from cluster.protocol.device import Device
-from cluster.protocol.errors import InputError
 from cluster.protocol.events import Event
 from cluster.protocol.ids import Address, Role
-from cluster.protocol.layout import Layout
+from cluster.protocol.layout import GroupKind, Layout
 from cluster.protocol.results import Violation
 from cluster.protocol.workload import Section
 
@@ -55,12 +56,23 @@ class OwnsMemory(WorkerNode):
         """Whether the engine knew that this step would read a failed load there, and drops its result."""
         return False
 
+    def last_checks(self) -> list[Violation]:
+        """Once the run has ended: what only the whole of it shows."""
+        return []
+
     def kill(self) -> None:
         raise NotImplementedError
 
     def close(self) -> None:
         """The run is over."""
         raise NotImplementedError
+
+
+Listener = Callable[[int, Address, Sequence[Event], list[Command]], None]
+"""Is told of each turn in the simulator: its time, whose it was, and what went in and came out."""
+
+Replay = Callable[[Listener], object]
+"""Runs one scenario in the simulator."""
 
 
 class ExportedTest(NamedTuple):
@@ -70,56 +82,98 @@ class ExportedTest(NamedTuple):
     fails_with: str = "AssertionError"  # any other failure is the test's own
 
 
-def refuse_first(refusals: Mapping[str, object]) -> None:
-    """Each message comes with whether it applies."""
-    for message, applies in refusals.items():
-        if applies:
-            raise InputError(message)
+class Contract(Struct, frozen=True, kw_only=True):
+    """What an engine promises and shows, and so how it is judged. The defaults are the built-in engine's."""
+
+    shows_caches: bool = True  # each block that enters a cache is seen, whichever code puts it there
+    shows_leases: bool = True  # its leases and heartbeats are kvrig's messages, on timers of their own
+    ranks_share_operations: bool = True  # kvrig spreads each over the ranks; otherwise each rank copies alone
+    runs_the_model: bool = True  # the config's, and gives logprobs; otherwise a model that only writes tags
+    uses_kvrigs_transports: bool = True  # on Ray; otherwise it has its own pool and transfers, on loopback
+    always_pushes: bool = False  # each request goes to a prefill and a decode worker at once, as in push mode
+    unzeroed: tuple[GroupKind, ...] = ()  # the groups in which it promises no zeros under the mask
+    longest_wait_leases: int = 2  # how long its timeouts, one after another, can keep a request waiting
+    most_recomputes: int | None = None  # of a token before any request gets one, if it has a small bound
+
+
+class SearchSpace:
+    """How a hunt draws and shrinks scenarios for an engine."""
+
+    shrink_trials = 2000  # the most scenarios to run for one finding's repro
+    busy_opening = 30  # most of a hunt's first so many are busy: any that touches a shallow bug shows it
+
+    def nearest_supported(self, config: Config, rng: Random) -> Config:
+        """The nearest set-up to a scenario's that it can run, with its own options drawn."""
+        return config
+
+    def suit_workload(self, config: Config, rng: Random) -> Config:
+        """A scenario whose requests were just drawn, with more or fewer of them as this engine needs."""
+        return config
+
+    def simpler(self, config: Config) -> Iterator[Config]:
+        """For the shrinker: the config with one of its own options made plainer."""
+        yield from ()
+
+
+class Exporter:
+    """Writes a finding as a test that needs only the engine."""
+
+    def least_pool(self, config: Config) -> int:
+        """The fewest blocks with which the engine would start outside kvrig, for the longest request."""
+        return 0
+
+    def export(self, config: Config, violation: Violation, replay: Replay) -> ExportedTest:
+        raise NotImplementedError
+
+    def passed_on(self, section: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The mappings of free settings in the data of its config section, which a test would show."""
+        raise NotImplementedError
 
 
 class Subject:
-    """An engine that kvrig can test. Most of these defaults are the built-in engine's."""
+    """An engine that kvrig can test."""
 
     package = "cluster"  # the engine's import name
     options: type[Section] | None = None  # of the config section that has the subject's name
     strict_options: tuple[str, ...] = ()  # of those, the ones that are refused under another subject
-    unzeroed: tuple[str, ...] = ()  # group kinds that it leaves as they are, even when it `zeroes`
     runtimes: tuple[str, ...] = ("ray", "sim")
-    shrink_trials = 2000  # the most scenarios to run for one finding's repro
-    busy_opening = 30  # most of a hunt's first so many are busy: any that touches a shallow bug shows it
-    scenarios_per_process: int | None = None  # past this many a hunt moves to a fresh one, to free memory
-    transparent = False  # its leases, caches and offload tier are kvrig's, so checkers can follow them
-    always_pushes = False  # each request goes to a prefill and a decode worker at once, as in push mode
-    longest_wait_leases = 2  # how long its timeouts, one after another, can keep a request waiting
+    space = SearchSpace()
+    exporter: Exporter | None = None
 
-    def most_recomputes(self, config: Config) -> int | None:
-        """How often it may compute a token again before any request gets one, if it has a small bound."""
-        return None
+    def contract(self, config: Config) -> Contract:
+        raise NotImplementedError
 
-    def lacks(self, config: Config) -> set[str]:
-        """Which of "ranks" and "recurrent" it cannot run. A run refuses those, and a hunt leaves them out."""
-        return {"ranks", "recurrent"}
+    def version(self, config: Config) -> str:
+        """Of the engine that runs."""
+        return metadata.version("kvrig")
 
     def settled(self, config: Config) -> Config:
         """The config with whatever its own section says about the other sections."""
         return config
 
-    def servers(self, config: Config, layout: Layout) -> AbstractContextManager[Config]:
-        """For a live run: keeps up what its workers need, and gives the config that says where that is."""
-        return nullcontext(config)
+    def lacks(self, config: Config) -> set[str]:
+        """Which of "ranks" and "recurrent" it cannot run. A run refuses those, and a hunt leaves them out."""
+        return set()
 
-    def version(self, config: Config) -> str:
-        """Of the engine that runs."""
-        return metadata.version("kvrig")
+    def check(self, config: Config, layout: Layout) -> None:
+        """Raises `InputError` for what it cannot run."""
+
+    def sizing(self, config: Config) -> Engine:
+        """The settings under which `capacity` tells how many blocks it needs."""
+        return config.engine
+
+    def notices(self, config: Config) -> list[str]:
+        """What the user should know of how it takes a config that passed `check`."""
+        return []
 
     def named_connectors(self, config: Config) -> list[str]:
         """Those that the user chose, as in the counters `loads.<name>`, `stores.<name>` and `hits.<name>`.
         A run in which one of them moves no KV has not tested it."""
         return []
 
-    def notices(self, config: Config) -> list[str]:
-        """What the user should know of how it takes a config that passed `check`."""
-        return []
+    def servers(self, config: Config, layout: Layout) -> AbstractContextManager[Config]:
+        """For a live run: keeps up what its workers need, and gives the config that says where that is."""
+        return nullcontext(config)
 
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:
         raise NotImplementedError
@@ -127,49 +181,13 @@ class Subject:
     def narrate(self, node: Any) -> None:
         """Called in a hunt. From now on the node may also say `Freed` and `Evicted`, which cost time."""
 
-    def check(self, config: Config, layout: Layout) -> None:
-        """Raises `InputError` for what it cannot run."""
-
-    def zeroes(self, config: Config, layout: Layout) -> bool:
-        """Whether it promises zeros under the mask. If not, the `zeroing` check does not apply."""
-        return True
-
-    def sizing(self, config: Config) -> Engine:
-        """The settings under which `capacity` tells how many blocks it needs."""
-        return config.engine
-
-    def narrow(self, config: Config, rng: Random) -> Config:
-        """The nearest set-up to a scenario's that it can run, with its own options drawn."""
-        return config
-
-    def suit_workload(self, config: Config, rng: Random) -> Config:
-        """A scenario whose requests were just drawn, with more or fewer of them as this subject needs."""
-        return config
-
-    def simpler(self, config: Config) -> Iterator[Config]:
-        """For the shrinker: the config with one of its own options made plainer."""
-        yield from ()
-
     def waits(self, node: Any) -> dict[int, str]:
         """For a hang: what each of a node's requests waits for, in words that complete "it waits for"."""
-        return {}
+        return dict(node.waits())
 
     def held_blocks(self, node: Any) -> list[int]:
         """For a leak: the blocks of a node's pool that are not free."""
-        return []
-
-    def on_real_code(self, config: Config) -> Config | None:
-        """The same scenario with no part of the engine modelled. None if it has no such form."""
-        return config
-
-    def least_pool(self, config: Config) -> int:
-        """The fewest blocks with which the engine would start outside kvrig, for the longest request."""
-        return 0
-
-    def export(self, config: Config, violation: Violation, replay: Callable[[], object]) -> ExportedTest:
-        """A test that shows the violation of a scenario on real code, and needs only the engine.
-        `replay` runs the scenario in the simulator."""
-        raise NotImplementedError
+        return list(node.held_blocks())
 
     def explain(self, violation: Violation, counters: Mapping[str, int]) -> str:
         return ""

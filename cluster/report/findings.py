@@ -111,11 +111,6 @@ def _warnings(hunt: Hunt) -> list[str]:
         )
     if 2 * sum(finding.count for finding in hunt.findings.values() if finding.known) > hunt.scenarios:
         warnings.append("most scenarios ended in a known finding, so they tested nothing past it")
-    warnings += [
-        f"{finding.id} was not replayed on the real worker: {finding.unconfirmable}"
-        for finding in hunt.findings.values()
-        if finding.unconfirmable
-    ]
     if all(finding.known for finding in hunt.findings.values()):
         warnings += [
             f"known finding {name} was not seen" for name in sorted(hunt.expected - set(hunt.findings))

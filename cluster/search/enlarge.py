@@ -24,7 +24,8 @@ def enlarge(config: Config, still_fails: Callable[[Config], bool]) -> Config:
 
 
 def _least(config: Config) -> int:
-    return max(least_blocks(config), subject_for(config).least_pool(config))
+    exporter = subject_for(config).exporter
+    return max(least_blocks(config), exporter.least_pool(config) if exporter else 0)
 
 
 def _with_pool(config: Config, blocks: int) -> Config:

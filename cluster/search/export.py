@@ -15,13 +15,13 @@ from xml.etree import ElementTree
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.results import Violation
-from cluster.protocol.subject import ExportedTest
+from cluster.protocol.subject import ExportedTest, Exporter
 from cluster.report.bug_report import BugReport
 from cluster.report.folder import write_file
-from cluster.search.confirm import on_real_code
 from cluster.search.edits import fits, requests_of
 from cluster.search.enlarge import enlarge
 from cluster.search.neighbours import lines_of_failures, other_lengths, without_each_condition
+from cluster.search.private import without_private_settings
 from cluster.search.trial import Trial, run_scenario, try_scenario
 from cluster.search.watchdog import NEVER_RETURNS
 from cluster.subjects.registry import subject_for
@@ -34,27 +34,30 @@ _FRAMES = 3
 
 def export_finding(repro: Config, out: Path, say: Callable[[str], None]) -> Path:
     """Returns the test's path. Nothing is written unless the test fails as the repro does."""
-    if subject_for(repro).package == "cluster":
+    if subject_for(repro).exporter is None:
         raise InputError(f"kvrig export is for vLLM and SGLang, but the repro's subject is {repro.subject}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder; give --out a new one")
     if find_spec("pytest") is None:
         raise InputError("kvrig export runs the test that it writes, so it needs pytest installed")
-    small, finding = _on_real_code(repro)
-    subject, name = subject_for(small), f"test_{re.sub(r'[^a-z0-9]+', '_', finding.lower())}.py"
-    failed = _failed_request(try_scenario(small))
+    finding = _finding_of(repro)
+    subject, name = subject_for(repro), f"test_{re.sub(r'[^a-z0-9]+', '_', finding.lower())}.py"
+    failed = _failed_request(try_scenario(repro))
+    repro = without_private_settings(
+        repro, _exporter(repro), lambda each: try_scenario(each).finding == finding
+    )
 
     def strikes(config: Config) -> bool:
-        if config.engine.blocks < subject.least_pool(config) or not fits(config):
+        if config.engine.blocks < _exporter(config).least_pool(config) or not fits(config):
             return False
         trial = try_scenario(config, time.monotonic() + _TRIAL_TIMEOUT_S)
         return trial.finding == finding and _failed_request(trial) == failed
 
-    say(f"Found {finding} on real code. Growing it to real sizes...")
-    large = enlarge(small, strikes)
+    say(f"Found {finding}. Growing it to real sizes...")
+    large = enlarge(repro, strikes)
     say("Running its test...")
     config, violation, test, failure = _first_failing_test(
-        [large] if large == small else [large, small], name
+        [large] if large == repro else [large, repro], name
     )
     say("It fails. Measuring how often it strikes...")
     around = [(other, try_scenario(other)) for other in other_lengths(config)]
@@ -91,11 +94,14 @@ def _failed_request(trial: Trial) -> int | None:
     return trial.violation.request if trial.violation and trial.violation.check == "outcome" else None
 
 
-def _on_real_code(repro: Config) -> tuple[Config, str]:
+def _exporter(config: Config) -> Exporter:
+    exporter = subject_for(config).exporter
+    assert exporter
+    return exporter
+
+
+def _finding_of(repro: Config) -> str:
     subject = subject_for(repro)
-    real = subject.on_real_code(repro)
-    if real is None:
-        raise InputError("the repro models a connector's worker half, so there is no real code to export")
     engine = f"{subject.package} {subject.version(repro)}"
     trial = try_scenario(repro)
     if trial.refusal:
@@ -104,17 +110,14 @@ def _on_real_code(repro: Config) -> tuple[Config, str]:
         raise InputError("the repro's engine never returns from a call, so its test would never end")
     if (finding := trial.finding) is None:
         raise InputError(f"the repro passes on {engine}, so there is nothing to export")
-    found = on_real_code(repro, finding)
-    if found is None:
-        raise InputError(f"{finding} shows only with the modelled worker, not on the real one of {engine}")
-    return found[0], finding
+    return finding
 
 
 def _first_failing_test(configs: list[Config], name: str) -> tuple[Config, Violation, ExportedTest, str]:
     failures = []
     for config in configs:
         violation = run_scenario(config).violations[0]
-        test = subject_for(config).export(config, violation, partial(run_scenario, config))
+        test = _exporter(config).export(config, violation, partial(run_scenario, config))
         failure = _failure_of(test.source, name)
         if test.fails_with in failure:
             return config, violation, test, failure
@@ -127,7 +130,7 @@ def _check_control(configs: list[Config], violation: Violation, name: str) -> No
     """A test that can only fail shows a flaw of its own stand-ins. One scenario does not settle that, since
     the simulator may have passed it by a lucky order."""
     for config in configs:
-        test = subject_for(config).export(config, violation, partial(run_scenario, config))
+        test = _exporter(config).export(config, violation, partial(run_scenario, config))
         if not (failure := _failure_of(test.source, name)):
             return
     raise RunError(f"nothing was exported, since the test also fails where the simulator passes: {failure}")

@@ -9,13 +9,11 @@ from contextlib import closing
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError, cause_in_words
 from cluster.protocol.results import Finding, Hunt, Progress
-from cluster.search.confirm import confirm
 from cluster.search.plan import Planner
 from cluster.search.runner import trials
 from cluster.search.shrink import Shrinker
 from cluster.search.trial import Trial
 from cluster.search.watchdog import OutOfTime
-from cluster.subjects.registry import subject_for
 
 _GRACE_S = 1  # past `seconds`, for the scenario or the shrinking under way
 _SAVE_EVERY_S = 1
@@ -35,7 +33,7 @@ def hunt(
     result = Hunt(coverage=Counter(), refusals=Counter(), expected=frozenset(known))
     end = time.monotonic() + seconds if seconds else math.inf
     deadline = end + _GRACE_S if seconds else None
-    per_process = subject_for(base).scenarios_per_process
+    per_process = None
     try:
         with closing(trials(Planner(base), scenarios or math.inf, jobs, per_process, deadline)) as results:
             for config, trial in results:
@@ -82,7 +80,7 @@ def _count(result: Hunt, config: Config, trial: Trial) -> Finding | None:
 
 
 def _shrink(finding: Finding, trial: Trial, deadline: float | None, save: Callable[[], None]) -> None:
-    saved, first = time.monotonic(), finding.repro
+    saved = time.monotonic()
 
     def on_better(config: Config, better: Trial) -> None:
         nonlocal saved
@@ -94,8 +92,6 @@ def _shrink(finding: Finding, trial: Trial, deadline: float | None, save: Callab
 
     Shrinker(finding.repro, trial, deadline, on_better).run()
     finding.shrunk = True
-    save()
-    confirm(finding, first, deadline)
     save()
 
 

@@ -74,7 +74,7 @@ def simpler_layout(config: Config) -> Iterator[Config]:
     yield replace(config, offload=Offload())
     yield replace(config, offload=Offload(blocks=config.offload.blocks))
     yield replace(config, transfer=replace(config.transfer, mode="pull"))
-    yield from subject_for(config).simpler(config)
+    yield from subject_for(config).space.simpler(config)
 
 
 def simpler_model(config: Config) -> Iterator[Config]:

@@ -1,24 +1,24 @@
 """Measures a finding by the scenarios around it: how many fail, what it needs, and which lines it takes."""
 
+import ast
 import linecache
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from random import Random
-from types import FrameType
-from typing import Any
 
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config
 from cluster.search.edits import least_blocks, requests_of, with_engine, with_fault, with_requests
 from cluster.search.trial import run_scenario
+from cluster.subjects.export.tracing import lines_run
 
 _TRACED = 6  # runs of each outcome, since tracing is slow
 _MOST_FUNCTIONS = 8
 
-SourceLine = tuple[str, str, int]  # file, function and number
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def other_lengths(config: Config) -> Iterator[Config]:
@@ -60,12 +60,15 @@ def lines_of_failures(package: str, failing: list[Config], passing: list[Config]
     if not passing:
         return []
     home = Path(import_module(package).__file__ or "").parent
-    lines = set.intersection(*[_lines_run(config, str(home)) for config in failing[:_TRACED]])
+    lines = set.intersection(*[_lines_run(config, home) for config in failing[:_TRACED]])
     for config in passing[:_TRACED]:
-        lines -= _lines_run(config, str(home))
+        lines -= _lines_run(config, home)
     functions: dict[tuple[str, str], list[int]] = {}
-    for file, function, number in sorted(lines):
-        if not linecache.getline(file, number).lstrip().startswith("except"):  # a failed run is unwound
+    for file, number in sorted(lines):
+        function = _functions_of(file).get(number)
+        if function and not linecache.getline(file, number).lstrip().startswith(
+            "except"
+        ):  # a failed run is unwound
             functions.setdefault((file, function), []).append(number)
     return [
         f"`{Path(file).relative_to(home.parent)}:{numbers[0]}` in `{function}`: "
@@ -74,21 +77,14 @@ def lines_of_failures(package: str, failing: list[Config], passing: list[Config]
     ]
 
 
-def _lines_run(config: Config, home: str) -> set[SourceLine]:
-    lines: set[SourceLine] = set()
+def _lines_run(config: Config, home: Path) -> set[tuple[str, int]]:
+    return {
+        (file, n) for file, lines in lines_run(partial(run_scenario, config), home).items() for n in lines
+    }
 
-    def trace(frame: FrameType, event: str, _: Any) -> Callable[..., Any] | None:
-        code = frame.f_code
-        if not code.co_filename.startswith(home):
-            return None
-        if event == "line" and not code.co_name.startswith("<"):
-            lines.add((code.co_filename, code.co_name, frame.f_lineno))
-        return trace
 
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        run_scenario(config)
-    finally:
-        sys.settrace(before)
-    return lines
+@cache
+def _functions_of(file: str) -> dict[int, str]:
+    """By line, the innermost one."""
+    found = [each for each in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(each, _FUNCTIONS)]
+    return {n: each.name for each in found for n in range(each.body[0].lineno, (each.end_lineno or 0) + 1)}

@@ -44,7 +44,7 @@ class Shrinker:
     ) -> None:
         self._best, self._first = replace(config, search=Search()), trial
         self._deadline, self._on_better = deadline, on_better
-        self._budget = subject_for(config).shrink_trials
+        self._budget = subject_for(config).space.shrink_trials
         self._tried: dict[bytes, Trial] = {}
         self._taken = {_key(self._best)}  # so that two moves cannot undo each other for ever
         self._level = 0  # at how many other timings the best must fail

@@ -13,8 +13,8 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import RunResult, Violation
+from cluster.protocol.subject import Listener
 from cluster.protocol.workload import InlineRequest, Workload
-from cluster.runtime.sim.machine import Listener
 from cluster.runtime.sim.runtime import Simulation
 from cluster.search.identity import finding_id
 from cluster.search.novelty import Moment, State, moments
@@ -92,7 +92,7 @@ def _traced(config: Config, layout: Layout, deadline: float | None) -> tuple[Tra
 
 def with_inline_requests(experiment: Experiment) -> Config:
     """The same experiment in a form that needs no file, and that can be shrunk."""
-    config = with_pool(experiment.config, experiment.layout)
+    config = replace(with_pool(experiment.config, experiment.layout), fails=None)
     if "workload" in config.search.vary:
         return replace(config, workload=Workload())
     requests = tuple(

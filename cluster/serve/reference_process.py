@@ -11,7 +11,7 @@ from cluster.model.reference import Reference
 from cluster.protocol.errors import cause_in_words
 from cluster.runtime.live.verdict import judge
 from cluster.runtime.sim.oracle import check_record
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for
 
 _NICENESS = 5  # the workers come first, but it must not starve
 
@@ -26,7 +26,7 @@ def main() -> None:
             torch.set_num_threads(1)
         try:
             # Another engine runs the tag model, whose tokens need no reference.
-            reference = Reference(config, info) if subject_for(config).transparent else None
+            reference = Reference(config, info) if contract_for(config).runs_the_model else None
             while True:
                 record, item = pickle.load(requests)
                 if reference:

@@ -16,13 +16,15 @@ from cluster.protocol.commands import Cached, Command, Evicted, Freed
 from cluster.protocol.config import Config
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
-from cluster.protocol.subject import Subject, WorkerNode
+from cluster.protocol.subject import Contract, Subject, WorkerNode
 
+_CONTRACT = Contract()
 _ROLES = {"prefill": "prefill:ROLE", "decode": "decode:ROLE", "colocated": "decode:ROLE"}
 
 
 class BuiltinSubject(Subject):
-    transparent = True
+    def contract(self, config: Config) -> Contract:
+        return _CONTRACT
 
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:
         parts = parts_for(config)
@@ -32,9 +34,6 @@ class BuiltinSubject(Subject):
         if config.checks:
             watch_caches(node)
         return node
-
-    def lacks(self, config: Config) -> set[str]:
-        return set()
 
     def named_connectors(self, config: Config) -> list[str]:
         """A part in the place of a built-in connector that loads is counted under that one's name."""

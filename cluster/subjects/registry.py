@@ -5,15 +5,14 @@ from typing import Literal, cast
 from msgspec import defstruct
 
 from cluster.protocol.config import Config
-from cluster.protocol.subject import Subject
+from cluster.protocol.subject import Contract, Subject
 from cluster.subjects.builtin import BuiltinSubject
 from cluster.subjects.sglang.subject import SglangSubject
-from cluster.subjects.vllm.real.live.subject import LiveVllmSubject
-from cluster.subjects.vllm.real.subject import RealVllmSubject
+from cluster.subjects.vllm.live.subject import LiveVllmSubject
 from cluster.subjects.vllm.subject import VllmSubject
 
 SUBJECTS: dict[str, Subject] = {"builtin": BuiltinSubject(), "vllm": VllmSubject(), "sglang": SglangSubject()}
-_REAL_VLLM, _LIVE_VLLM = RealVllmSubject(), LiveVllmSubject()
+_LIVE_VLLM = LiveVllmSubject()
 
 FullConfig = cast(
     type[Config],
@@ -35,4 +34,8 @@ FullConfig = cast(
 def subject_for(config: Config) -> Subject:
     if config.subject == "vllm" and config.runtime == "ray":
         return _LIVE_VLLM
-    return _REAL_VLLM if _REAL_VLLM.is_chosen(config) else SUBJECTS[config.subject]
+    return SUBJECTS[config.subject]
+
+
+def contract_for(config: Config) -> Contract:
+    return subject_for(config).contract(config)

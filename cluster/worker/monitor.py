@@ -32,7 +32,7 @@ from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Anomaly, Found, Message
 from cluster.protocol.results import Violation
-from cluster.protocol.subject import WorkerNode
+from cluster.protocol.subject import Contract, WorkerNode
 
 log = logging.getLogger("kvrig")
 log.addHandler(logging.NullHandler())
@@ -58,21 +58,23 @@ class Monitor:
         config: Config,
         layout: Layout,
         me: Address,
-        transparent: bool,
+        contract: Contract,
         tap: Tap | None = None,
     ) -> None:
         self._node, self._me, self._tap = node, me, tap
-        self.race = RaceCheck(layout, me, copies_by_rank=config.has_ranks and not transparent)
+        self.race = RaceCheck(
+            layout, me, copies_by_rank=config.has_ranks and not contract.ranks_share_operations
+        )
         self._checks: list[WorkerCheck] = []
         self._leases: LeaseCheck | None = None
         if not config.checks:
             return
-        if transparent:  # under `capture_experts` a hit is cut to the rows that are stored
+        if contract.shows_caches:  # under `capture_experts` a hit is cut to the rows that are stored
             self._checks.append(CacheCheck(layout, me, expects_reuse=not config.capture_experts))
-        if config.capture_experts or not transparent:
+        if config.capture_experts or not contract.shows_caches:
             self._checks.append(PublishCheck(layout))
         self._checks += [self.race, CompletionCheck()]
-        if transparent and config.transfer.mode == "pull" and not config.workers.colocated:
+        if contract.shows_leases and config.transfer.mode == "pull" and not config.workers.colocated:
             self._leases = LeaseCheck(config.transfer.lease_ns)
 
     def handle(self, now_ns: int, events: Sequence[Event], skew_ns: int = 0) -> list[Command]:

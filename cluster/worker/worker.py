@@ -44,9 +44,9 @@ class Worker:
             subject.narrate(self.node)
         self._me = me
         self._device = device = self.node.device if isinstance(self.node, OwnsMemory) else device
-        unzeroed = subject.unzeroed if subject.zeroes(config, layout) else [g.kind for g in layout.groups]
-        self._executor = Executor(layout, device, config.checks, unzeroed)
-        self._monitor = Monitor(self.node, config, layout, me, subject.transparent, tap)
+        contract = subject.contract(config)
+        self._executor = Executor(layout, device, config.checks, contract.unzeroed)
+        self._monitor = Monitor(self.node, config, layout, me, contract, tap)
         self._faults = FaultInjector(config, role, self._monitor.handle) if config.faults else None
         workers = config.workers
         self._timeline = Timeline(me, MAX_SPANS // (workers.prefill + workers.decode + workers.colocated))

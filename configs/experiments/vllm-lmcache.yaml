@@ -1,12 +1,11 @@
 # Two vLLM workers that share an LMCache server. It needs the `lmcache` package, and vLLM 0.33.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 workers: {colocated: 2}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated: {kv_connector: LMCacheMPConnector, kv_role: kv_both}
 engine: {block_size: 4, blocks: 24, max_seqs: 4, max_batched_tokens: 64}

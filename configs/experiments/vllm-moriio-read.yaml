@@ -1,12 +1,11 @@
 # vLLM's MoRIIO connector in read mode.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 workers: {prefill: 1, decode: 1}
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer, kv_connector_extra_config: {read_mode: true}}
     decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer, kv_connector_extra_config: {read_mode: true}}

@@ -1,7 +1,7 @@
 # vLLM's NixlPushConnector, with which the prefill worker writes the decode worker's blocks.
 # `kvrig run vllm-nixl-push` runs it with aborts; `kvrig hunt vllm-nixl-push` searches.
 # It does not survive a failed transfer: see vllm-push-lost-write.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -9,7 +9,6 @@ workers: {prefill: 1, decode: 1}
 engine: {block_size: 4, blocks: 24, max_batched_tokens: 32}
 transfer: {lease_s: 3}
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: NixlPushConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlPushConnector, kv_role: kv_consumer}

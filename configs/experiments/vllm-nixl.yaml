@@ -1,6 +1,6 @@
 # vLLM's NixlConnector, with which the decode worker reads the prefill worker's blocks.
 # `kvrig run vllm-nixl` runs it with aborts and failed transfers; `kvrig hunt vllm-nixl` searches.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -8,7 +8,6 @@ workers: {prefill: 1, decode: 1}
 engine: {block_size: 4, blocks: 24, max_batched_tokens: 32}
 transfer: {lease_s: 3}
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlConnector, kv_role: kv_consumer}

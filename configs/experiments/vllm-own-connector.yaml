@@ -1,5 +1,5 @@
-# A search over a connector of your own: `kvrig hunt vllm-own-connector`. See docs/vllm-modelled.md.
-version: 1
+# A search over a connector of your own: `kvrig hunt vllm-own-connector`. See docs/vllm.md.
+version: 2
 runtime: sim
 subject: vllm
 vllm:
@@ -10,4 +10,3 @@ workers: {colocated: 1}
 engine: {block_size: 4}
 search:
   vary: [pool, policies, workload, faults, timing]
-  faults: [abort, error, transfer_fail, delay, drop, stall, evict, reset]

@@ -1,6 +1,6 @@
 # Both halves of a connector from outside vLLM, named by its module path.
 # `kvrig run vllm-real-own-connector` runs it with aborts and failed transfers; `kvrig hunt vllm-real-own-connector` searches.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -8,7 +8,6 @@ workers: {colocated: 1}
 engine: {block_size: 4, blocks: 24, max_batched_tokens: 32}
 transfer: {lease_s: 3}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: PinnedPromptStore

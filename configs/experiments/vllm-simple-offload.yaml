@@ -1,6 +1,6 @@
 # vLLM's SimpleCPUOffloadConnector, with room for 64 blocks in host memory.
 # `kvrig run vllm-simple-offload` runs it with aborts and failed transfers; `kvrig hunt vllm-simple-offload` searches.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -8,7 +8,6 @@ workers: {colocated: 1}
 engine: {block_size: 4, blocks: 24, max_batched_tokens: 32}
 transfer: {lease_s: 3}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: SimpleCPUOffloadConnector

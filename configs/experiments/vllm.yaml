@@ -1,5 +1,5 @@
-# The general search, on the installed vLLM's scheduler: `kvrig hunt vllm`. See docs/vllm-modelled.md.
-version: 1
+# The general search, on the installed vLLM's whole engine: `kvrig hunt vllm`. It draws the connectors too.
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,5 @@
 # A failed load is recomputed from its first block, and the window of that block was never loaded.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -7,7 +7,6 @@ groups: [{kind: window, window: 4}]
 engine: {block_size: 4, blocks: 8}
 transfer: {on_failure: recompute, lease_s: 0.5}
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MooncakeConnector, kv_role: kv_producer}
     decode: {kv_connector: MooncakeConnector, kv_role: kv_consumer}

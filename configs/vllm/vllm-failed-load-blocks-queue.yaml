@@ -1,5 +1,5 @@
 # A request whose load failed waits for blocks that the request behind it holds. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense

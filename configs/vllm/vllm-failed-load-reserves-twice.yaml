@@ -1,5 +1,5 @@
 # After a failed load, a request's own reservation keeps its next load from starting. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,5 @@
 # A request that fails in mid-prompt offloads a block that it had only begun. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -14,7 +14,7 @@ workload:
   - prompt_token_ids: [1, 3, 1, 0, 5, 4, 6]
     max_tokens: 1
 faults:
-- {kind: error, when: prefill, request: 0}
+- {kind: error, when: prefill, request: 0, breaks_contract: true}
 cost:
   prefill_ms: [3, 0, 0]
   decode_ms: [3, 0, 0]

@@ -1,11 +1,10 @@
 # Heartbeats are lost during a slow read. Decode counts them as renewals, and accepts KV from freed blocks.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlConnector, kv_role: kv_consumer}

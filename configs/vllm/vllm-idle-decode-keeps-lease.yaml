@@ -1,6 +1,6 @@
 # A refused request's release waits for the first handshake. By then the decode engine is idle, and sends none.
 # See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -17,7 +17,6 @@ cost:
   decode_ms: [3, 0, 0]
   latency_ms: 1
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlConnector, kv_role: kv_consumer}

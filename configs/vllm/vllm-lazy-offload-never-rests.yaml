@@ -1,6 +1,6 @@
 # With a tier smaller than the blocks that lazy offload covers, two stores evict each other's copies for ever.
 # See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -15,7 +15,6 @@ workload:
     at_ms: 9
 cost: {link_gbps: 0.0003}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: SimpleCPUOffloadConnector

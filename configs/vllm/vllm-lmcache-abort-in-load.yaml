@@ -1,12 +1,11 @@
 # A request that is aborted while it loads is freed twice, the first time under the load.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 workers: {colocated: 1}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated: {kv_connector: LMCacheMPConnector, kv_role: kv_both}
 engine: {block_size: 4, blocks: 8, prefix_cache: false, max_seqs: 4, max_batched_tokens: 16}

@@ -1,12 +1,11 @@
 # A store reads window blocks that vLLM has freed and given out again.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: window, window: 8}]
 workers: {colocated: 1}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated: {kv_connector: LMCacheMPConnector, kv_role: kv_both}
 engine: {block_size: 4, blocks: 5, max_seqs: 4, max_batched_tokens: 4}

@@ -1,5 +1,5 @@
 # On vLLM 0.32, a NIXL load overwrites a block that the offload tier is still saving. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 vllm:

@@ -1,11 +1,10 @@
 # With a window of one token a load may need no block, and such a load is never reported.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: window, window: 1}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MooncakeConnector, kv_role: kv_producer}
     decode: {kv_connector: MooncakeConnector, kv_role: kv_consumer}

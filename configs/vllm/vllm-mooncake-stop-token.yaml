@@ -1,11 +1,10 @@
 # A prompt whose first token is a stop token is never sent, and its decode worker waits until it times out.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MooncakeConnector, kv_role: kv_producer}
     decode: {kv_connector: MooncakeConnector, kv_role: kv_consumer}

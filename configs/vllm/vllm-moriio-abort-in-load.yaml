@@ -1,11 +1,10 @@
 # A prefill request that is aborted while it loads from a store is freed twice, the first time under the load.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill:
       kv_connector: MultiConnector

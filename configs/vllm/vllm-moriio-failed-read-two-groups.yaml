@@ -1,11 +1,10 @@
 # MoRIIO reports a failed read by block, which vLLM refuses for a model with several groups.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}, {kind: window, window: 8}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer, kv_connector_extra_config: {read_mode: true}}
     decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer, kv_connector_extra_config: {read_mode: true}}

@@ -1,11 +1,10 @@
 # The decode worker is never told that a write failed, and waits for ever.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer}
     decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer}

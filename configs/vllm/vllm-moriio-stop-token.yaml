@@ -1,11 +1,10 @@
 # A prompt whose first token is a stop token frees its blocks before they are written to the decode worker.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer}
     decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer}

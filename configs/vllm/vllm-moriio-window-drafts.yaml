@@ -1,11 +1,10 @@
 # Room for drafts lengthens the decode worker's window table, so each block is read into the next one's place.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: window, window: 7}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer, kv_connector_extra_config: {read_mode: true}}
     decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer, kv_connector_extra_config: {read_mode: true}}

@@ -1,11 +1,10 @@
 # Decode's scheduler asks for a write into blocks that a store to its offload tier still reads.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer}
     decode:

@@ -1,11 +1,10 @@
 # A retry takes the end of the first attempt's write for its own, and reads blocks that nothing has written.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 groups: [{kind: full}]
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer}
     decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer}

@@ -1,5 +1,5 @@
 # The scheduler cuts an offload hit back to a block's edge, and the window there is not in the tier.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -7,7 +7,6 @@ groups: [{kind: full}, {kind: window, window: 2}, {kind: private_window, window:
 workers: {colocated: 1}
 engine: {block_size: 2, blocks: 16, steps_in_flight: 1}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: OffloadingConnector

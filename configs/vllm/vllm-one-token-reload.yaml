@@ -1,12 +1,11 @@
 # A prompt of one token is loaded whole. That leaves no token computed, so it is looked up and loaded again.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
 workers: {colocated: 1}
 engine: {block_size: 1, blocks: 8}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: OffloadingConnector

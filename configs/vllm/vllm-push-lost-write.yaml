@@ -1,6 +1,6 @@
 # A WRITE fails, nothing tells the decode worker, and its heartbeats keep the lease alive for ever.
 # See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -19,7 +19,6 @@ cost:
   decode_ms: [3, 0, 0]
   latency_ms: 1
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: NixlPushConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlPushConnector, kv_role: kv_consumer}

@@ -1,12 +1,11 @@
 # Four decode ranks share two KV heads, and a push writes attention's KV to only one rank of each pair.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-mamba
 ranks: {prefill: 1, decode: 4}
 engine: {block_size: 4, blocks: 12}
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: NixlPushConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlPushConnector, kv_role: kv_consumer}

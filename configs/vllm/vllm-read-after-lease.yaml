@@ -1,5 +1,5 @@
 # A lease runs out during a long step, and the late read returns another request's KV. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,5 @@
 # A load that is reported again, after its request has ended, kills the engine. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -12,7 +12,7 @@ workload:
   - prompt_token_ids: [1]
     max_tokens: 3
 faults:
-- {kind: duplicate, when: decode, request: 0, target: completion}
+- {kind: duplicate, when: decode, request: 0, target: completion, breaks_contract: true}
 cost:
   prefill_ms: [3, 0, 0]
   decode_ms: [3, 0, 0]

@@ -1,8 +1,7 @@
 # A reset that preempts a running request kills an engine that returns routed experts. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
-vllm: {worker: real}
 model: tiny-moe
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # An aborted attempt releases its hand-off. A retry with the same one then reads the next request's KV.
 # See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -23,7 +23,6 @@ cost:
   decode_ms: [3, 0, 0]
   latency_ms: 5
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlConnector, kv_role: kv_consumer}

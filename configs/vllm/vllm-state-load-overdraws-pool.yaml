@@ -1,12 +1,11 @@
 # A synchronous load takes two blocks for a Mamba state where the scheduler counted one, and the pool runs out.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-mamba
 workers: {colocated: 1}
 engine: {block_size: 4, blocks: 6, max_batched_tokens: 4, steps_in_flight: 1}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: OffloadingConnector

@@ -1,13 +1,12 @@
 # vLLM 0.35: the runner moves a Mamba state to its next block before a synchronous load has brought that state.
 # It fails the `content` check, and passes without `sync_load_budget_bytes`.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-mamba
 workers: {colocated: 1}
 engine: {block_size: 4, blocks: 12, max_batched_tokens: 4, steps_in_flight: 1}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: OffloadingConnector

@@ -1,13 +1,12 @@
 # vLLM 0.35: the runner moves a Mamba state into a preempted request's block before that block is stored.
 # It fails the `content` check, and passes with one more block, since nothing is then preempted.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-mamba
 workers: {colocated: 1}
 engine: {block_size: 4, blocks: 6, max_batched_tokens: 8, steps_in_flight: 1}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: OffloadingConnector

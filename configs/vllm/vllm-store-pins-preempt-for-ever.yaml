@@ -1,5 +1,5 @@
 # A request lacks the blocks that its own stores pin, so it preempts itself, and does the same on every try.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -7,7 +7,6 @@ groups: [{kind: window, window: 4}, {kind: private_window, window: 2}, {kind: ri
 workers: {colocated: 1}
 engine: {block_size: 2, blocks: 8, max_batched_tokens: 3, steps_in_flight: 1}
 vllm:
-  worker: real
   kv_transfer_config:
     colocated:
       kv_connector: MooncakeStoreConnector

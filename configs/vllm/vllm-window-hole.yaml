@@ -1,5 +1,5 @@
 # After a hand-off, the token that decode runs again needs a window block that it never got. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,5 @@
 # Two loads fill the pool, since nothing was reserved for the next block of a long request's window.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 model: tiny-dense
@@ -8,7 +8,6 @@ workers: {prefill: 2, decode: 1}
 engine: {block_size: 4, blocks: 11, max_batched_tokens: 4, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
 vllm:
-  worker: real
   kv_transfer_config:
     prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlConnector, kv_role: kv_consumer}

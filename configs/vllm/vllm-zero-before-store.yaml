@@ -1,5 +1,5 @@
 # A freed block is zeroed for its next owner before the offload tier has read it. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 vllm: {mixed_precision: true}

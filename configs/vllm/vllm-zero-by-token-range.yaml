@@ -1,5 +1,5 @@
 # On vLLM 0.31, a window block before the loaded token range is zeroed under its load. See docs/vllm-findings.md.
-version: 1
+version: 2
 runtime: sim
 subject: vllm
 vllm: {mixed_precision: true}

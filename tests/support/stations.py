@@ -4,7 +4,6 @@ from collections import deque
 
 from cluster.config.file import with_values
 from cluster.engine.node import Node
-from cluster.engine.outbox import TICK
 from cluster.parts import Parts
 from cluster.protocol.commands import Copy, Forward, Send, SetTimer, Zero
 from cluster.protocol.config import Config
@@ -12,6 +11,7 @@ from cluster.protocol.events import ComputeDone, CopyDone, Received, TimerFired
 from cluster.protocol.ids import DRIVER, Address, Memory
 from cluster.protocol.layout import NO_BLOCK, Group, Layout
 from cluster.protocol.messages import Found, Outputs, Request, Submit
+from cluster.protocol.outbox import TICK
 from cluster.runtime.sim.device import TagDevice, poisoned
 from cluster.runtime.sim.oracle import next_token
 from cluster.subjects.builtin import watch_caches

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from cluster.engine.outbox import Outbox
 from cluster.engine.stores.experts.capture import Capture
 from cluster.engine.stores.experts.store import CaptureError, RowStore, Writer
 from cluster.engine.stores.experts.updates import Routed, Rows, Share, Update
 from cluster.protocol.config import Config
 from cluster.protocol.ids import Address
 from cluster.protocol.layout import Group
+from cluster.protocol.outbox import Outbox
 from tests.support.experts import moe_layout, row_array, rows
 
 

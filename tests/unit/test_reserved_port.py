@@ -5,8 +5,7 @@ import socket
 import sys
 
 import pytest
-
-from cluster.subjects.vllm.real.live.servers import HOST, reserve_port
+from cluster.subjects.vllm.live.servers import HOST, reserve_port
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="SO_REUSEADDR means something else here")

@@ -18,7 +18,7 @@ from cluster.search import export
 from cluster.search.enlarge import enlarge
 from cluster.search.trial import Trial, with_inline_requests
 from cluster.search.watchdog import NEVER_RETURNS, OutOfTime
-from cluster.subjects.exporting import paste_together
+from cluster.subjects.export.source import paste_together
 from tests.support.vllm import needs_vllm, release
 from tests.vllm.test_findings import FINDINGS
 

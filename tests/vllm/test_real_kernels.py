@@ -57,7 +57,7 @@ def compare_kernels(monkeypatch, settings):
 
 def test_each_fast_kernel_leaves_memory_exactly_as_the_interpreter_does(monkeypatch):
     changed, differing = compare_kernels(monkeypatch, HYBRID)
-    from cluster.subjects.vllm.real.replaced import FAST_KERNELS
+    from cluster.subjects.vllm.model.edges import FAST_KERNELS
 
     modules = [module for name, module in sys.modules.items() if name.startswith("vllm.v1.worker.")]
     assert differing == set()
@@ -73,9 +73,10 @@ def test_the_kernels_that_move_mamba_states_do_too(monkeypatch):
 
 
 def test_a_kernel_that_needs_more_of_the_language_is_kvrigs_failure(monkeypatch):
+    from cluster.subjects.standins import kernels
+
     from cluster.protocol.errors import RunError
     from cluster.protocol.results import CutShort
-    from cluster.subjects.standins import kernels
 
     monkeypatch.delattr(kernels._LANGUAGE, "arange")
     with pytest.raises((RunError, CutShort), match=r"tl\.arange"):

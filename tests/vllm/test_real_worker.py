@@ -79,7 +79,7 @@ def test_a_connector_that_indexes_tensors_and_writes_files_runs_and_is_said_not_
 
 def test_a_replaced_name_that_has_moved_is_named_and_nothing_is_replaced():
     run("vllm-nixl", "workload.limit=1")
-    from cluster.subjects.vllm.real.replaced import find, replace
+    from cluster.subjects.vllm.model.edges import find, replace
 
     there, moved = "vllm.v1.engine.core:EngineCore.step", "vllm.v1.engine.core:EngineCore.stride"
     step = find(there)[2]

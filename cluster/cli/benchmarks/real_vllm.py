@@ -33,7 +33,7 @@ def measure(count: int, repeats: int, on_progress: Progress) -> None:
 
 
 def _interpreted(experiment: Experiment) -> float:
-    with patch("cluster.subjects.vllm.real.replaced.FAST_KERNELS", set()):
+    with patch("cluster.subjects.vllm.model.fast_kernels.FAST_KERNELS", set()):
         return steps_per_second(experiment)
 
 

@@ -104,8 +104,6 @@ def _scenarios(base: Config, count: int, jobs: int) -> int:
 def _vllm_steps(config: Config) -> Callable[[], float]:
     """Its synchronous scheduler, with its own block hashing."""
     experiment = prepare(replace(config, subject="vllm", engine=replace(config.engine, steps_in_flight=1)))
-    from cluster.subjects.vllm.modelled.bare_scheduler import (
-        bare_steps_per_second,
-    )  # `prepare` has set vLLM up
+    from cluster.subjects.vllm.bare_scheduler import bare_steps_per_second  # `prepare` has set vLLM up
 
     return partial(bare_steps_per_second, experiment.config, experiment.layout, experiment.items)

@@ -2,10 +2,10 @@
 
 from cluster.engine.kv.cache import KvCache
 from cluster.engine.kv.zeroing import Allocation, Page, Zeroing
-from cluster.engine.outbox import Outbox
 from cluster.engine.sequence import Sequence
 from cluster.parts import Bug
 from cluster.protocol.layout import NO_BLOCK, Layout
+from cluster.protocol.outbox import Outbox
 
 
 class ZeroByTokenRange(Zeroing, Bug):

@@ -5,11 +5,11 @@ from collections.abc import Container
 from cluster.engine.kv.groups import MANAGERS, WindowManager
 from cluster.engine.kv.pool import Key, Pool
 from cluster.engine.kv.zeroing import Allocation, Page, Zeroing
-from cluster.engine.outbox import Outbox
 from cluster.engine.sequence import Sequence
 from cluster.protocol.commands import Served
 from cluster.protocol.config import Engine
 from cluster.protocol.layout import NO_BLOCK, Layout
+from cluster.protocol.outbox import Outbox
 
 
 def held_blocks(seq: Sequence) -> list[int]:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from cluster.engine.outbox import Outbox
 from cluster.engine.sequence import Sequence
 from cluster.protocol.commands import Zero
 from cluster.protocol.layout import Layout
+from cluster.protocol.outbox import Outbox
 
 
 class Page(NamedTuple):

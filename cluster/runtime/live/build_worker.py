@@ -13,7 +13,7 @@ from cluster.runtime.live.host import Hosted
 from cluster.runtime.live.ranks import HostedFirstRank, HostedRank, rank_address
 from cluster.runtime.live.spec import WorkerSpec
 from cluster.runtime.sim.device import TagDevice
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for
 from cluster.transport.base import Identity
 from cluster.transport.endpoint import Endpoint
 from cluster.transport.pool import PageBuffer
@@ -34,7 +34,7 @@ def build_worker(spec: WorkerSpec, meeting: str = "") -> BuiltWorker:
     config, layout = spec.config, spec.info.layout
     # A built-in model's operations are over before a second thread has woken.
     torch.set_num_threads(1 if spec.info.builtin else spec.assignment.threads)
-    if not subject_for(config).transparent:  # its engine has its own pool, model and transfers
+    if not contract_for(config).uses_kvrigs_transports:
         me = Identity(spec.address, spec.signature, spec.assignment.node.ip, spec.secret)
         unused = Endpoint(me, None, PageBuffer.allocate(1, layout.page_bytes, "cpu"))
         return BuiltWorker(

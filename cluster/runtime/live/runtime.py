@@ -18,7 +18,7 @@ from cluster.runtime.live.reservations import Reservations
 from cluster.runtime.live.session_loop import SessionLoop
 from cluster.runtime.live.shipping import Manifest, code_paths
 from cluster.runtime.sim.oracle import check_record
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for, subject_for
 
 
 def run_live(
@@ -59,7 +59,7 @@ def drive(
     planner = PlacementPlanner(config, experiment.layout)
     address = address or job_address()
     subject = subject_for(config)
-    if address and not subject.transparent:
+    if address and not subject.contract(config).uses_kvrigs_transports:
         raise InputError(
             f"--address: {config.subject}'s workers talk over loopback, so they need one machine"
         )
@@ -115,7 +115,7 @@ def _fail_the_rest(result: RunResult, cause: str) -> None:
 
 
 def check_against_reference(experiment: Experiment, records: Sequence[RequestRecord]) -> Iterator[Violation]:
-    if not subject_for(experiment.config).transparent:  # it ran the tag model
+    if not contract_for(experiment.config).runs_the_model:
         yield from filter(
             None, (check_record(r, experiment.items[r.index], experiment.layout) for r in records)
         )

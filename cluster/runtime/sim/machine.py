@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cluster.protocol.commands import Command, Copy, Forward, Hold, Send, SetTimer, Zero
+from cluster.protocol.commands import Copy, Forward, Hold, Send, SetTimer, Zero
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, RunError, cause_in_words, crash_in_words
 from cluster.protocol.events import ComputeDone, Event, TimerFired
 from cluster.protocol.ids import DRIVER, Address, Memory, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.ranks import OnRanks
-from cluster.protocol.subject import OwnsMemory
+from cluster.protocol.subject import Listener, OwnsMemory
 from cluster.runtime.sim.device import TagDevice, poisoned
 from cluster.runtime.sim.lanes import SimLanes
 from cluster.runtime.sim.network import Network
@@ -20,8 +20,6 @@ from cluster.worker.monitor import Tap
 from cluster.worker.rank_executor import RankExecutor
 from cluster.worker.ranked import RankedWorker
 from cluster.worker.worker import Worker
-
-Listener = Callable[[int, Address, Sequence[Event], list[Command]], None]
 
 
 class Machine:

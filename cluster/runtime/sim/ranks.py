@@ -12,14 +12,14 @@ from cluster.protocol.ids import Address, Memory
 from cluster.protocol.layout import Layout
 from cluster.protocol.ranks import OnRanks, RankDone, RankOp
 from cluster.runtime.sim.lanes import SimLanes
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for
 
 
 def ranks_run_apart(config: Config) -> bool:
     """With no check, fault or part to tell them apart, one pair of lanes stands for all of a worker's ranks.
     So it does for another project's engine, whose ranks are inside its node."""
     watched = config.checks or config.faults or config.bugs or config.parts
-    return bool(watched) and config.has_ranks and subject_for(config).transparent
+    return bool(watched) and config.has_ranks and contract_for(config).ranks_share_operations
 
 
 class SimRanks:

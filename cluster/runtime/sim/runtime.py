@@ -17,13 +17,14 @@ from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Message
 from cluster.protocol.ranks import OnRanks
 from cluster.protocol.results import CutShort, Progress, RunResult
+from cluster.protocol.subject import Listener
 from cluster.protocol.workload import WorkItem
 from cluster.runtime.sim.cost import CostModel
 from cluster.runtime.sim.delays import Delays
-from cluster.runtime.sim.machine import Listener, Machine
+from cluster.runtime.sim.machine import Machine
 from cluster.runtime.sim.network import Network
 from cluster.runtime.sim.oracle import check_logprobs, check_record
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for
 from cluster.worker.monitor import Tap
 
 RESTART_NS = 100_000_000
@@ -87,7 +88,7 @@ class Simulation:
         result.wrong = set(self._session.misread)  # simulated tokens do not depend on the KV
         for record in result.records:
             violation = check_record(record, self._session.items[record.index], self.layout)
-            if not violation and subject_for(self.config).transparent:  # others are not asked for any
+            if not violation and contract_for(self.config).runs_the_model:  # others are not asked for any
                 violation = check_logprobs(record)
             if violation:
                 result.violations.append(violation)

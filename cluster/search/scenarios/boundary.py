@@ -85,7 +85,7 @@ def _scenarios(
     setup = _plain(base)
     for change in features:
         setup = change(setup)
-    setup = subject_for(setup).narrow(setup, rng)
+    setup = subject_for(setup).space.nearest_supported(setup, rng)
     edges = edges_of(describe(setup).layout, 3)
     lengths = sorted({1, *[max(1, edge + step) for edge in edges for step in (-1, 0, 1)]})
     cases = list(product(lengths, _PATTERNS))

@@ -19,7 +19,7 @@ from cluster.protocol.faults import (
 )
 from cluster.search.edits import requests_of
 from cluster.search.scenarios.setups import Shape
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for
 
 _COMMON_KINDS: tuple[FaultKind, ...] = ("abort", "error", "transfer_fail", "delay", "drop", "stall", "retry")
 _POINT_WEIGHTS: dict[When, float] = {"loading": 2.5, "preempted": 0.5, "recomputing": 0.5}
@@ -86,7 +86,7 @@ def draw_fault(config: Config, rng: Random, kind: FaultKind, request: int) -> Fa
         after_others=any(fault.request == request for fault in config.faults) and rng.random() < 0.25,
         ms=-ms if kind == "clock_skew" and rng.random() < 0.3 else ms,
     )
-    ranks = config.ranks_in_reach(fault) if subject_for(config).transparent else 1
+    ranks = config.ranks_in_reach(fault) if contract_for(config).ranks_share_operations else 1
     if ranks > 1 and kind in RANK_KINDS and rng.random() < 0.7:
         return replace(fault, rank=rng.randrange(ranks))
     return fault

@@ -130,7 +130,7 @@ def _setup(change: Callable[[Config, Random], Config]) -> Mutation:
     """The subject has the last word on a set-up."""
 
     def mutation(config: Config, rng: Random, *_: float) -> Config:
-        config = subject_for(config).narrow(change(config, rng), rng)
+        config = subject_for(config).space.nearest_supported(change(config, rng), rng)
         faults = config.faults
         if "faults" in config.search.vary:
             faults = tuple(fault for fault in faults if fault.kind in config.search.kinds)

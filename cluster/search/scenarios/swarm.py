@@ -19,7 +19,7 @@ _SHAPES: dict[Shape, float] = {
 def scenario(base: Config, number: int, attempt: int = 0) -> Config:
     """`base` has its requests inline, unless they may vary. Each `attempt` gives another for the number."""
     rng, vary = Random(f"{base.seed}/{number}/{attempt}"), base.search.vary
-    opening = number < subject_for(base).busy_opening
+    opening = number < subject_for(base).space.busy_opening
     shapes: dict[Shape, float] = {**_SHAPES, "busy": 200} if opening else _SHAPES
     shape: Shape = rng.choices(list(shapes), list(shapes.values()))[0] if "workload" in vary else "tiny"
     config = replace(base, runtime="sim", checks=True)
@@ -29,11 +29,11 @@ def scenario(base: Config, number: int, attempt: int = 0) -> Config:
         config = setups.draw_groups(config, rng, shape)
     if "policies" in vary:
         config = setups.draw_policies(config, rng, shape)
-    config = subject_for(config).narrow(config, rng)
+    config = subject_for(config).space.nearest_supported(config, rng)
     if "timing" in vary:
         config = setups.draw_timing(config, rng)
     if "workload" in vary:
-        config = subject_for(config).suit_workload(draw_workload(config, rng, shape), rng)
+        config = subject_for(config).space.suit_workload(draw_workload(config, rng, shape), rng)
     for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 1, 3]) if "timing" in vary else 0):
         config = setups.add_delay(config, rng)
     config = fitted(config)

@@ -4,20 +4,17 @@ The router sends a request to a prefill and a decode worker at once, answers fro
 up on either when the other fails. Here the decode worker's frontend does that job.
 """
 
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from sglang.srt.managers import io_struct
-from sglang.srt.sampling.sampling_params import SamplingParams
 
-from cluster.engine.outbox import Outbox
 from cluster.protocol.ids import DRIVER, Address, Role, TransferId
 from cluster.protocol.messages import (
     Abort,
     Admission,
-    Anomaly,
+    Excuse,
     Fail,
     Finish,
     Message,
@@ -29,8 +26,9 @@ from cluster.protocol.messages import (
     Request,
     Submit,
 )
+from cluster.protocol.outbox import Outbox
 from cluster.protocol.recent import Recent
-from cluster.subjects.sglang.server import Server
+from cluster.subjects.sglang.model.server import Server, generate_request, outputs_in, rid_of
 
 _PRIORITIES, _PRIORITY_STEP = 3, 20  # a step is more than it takes to preempt
 # The help of `disaggregation_decode_retraction_backup` says that a request may end so.
@@ -61,13 +59,11 @@ class RoutedRequest:
     reported: bool = False  # its transfer's outcome has been sent, or received
     prefilled: bool = False  # the prefill worker has answered that all went well
     hold_expired: bool = False  # decode held its pages until the hold's deadline
-    promised: int = 0
     places: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def rid(self) -> str:
-        """SGLang aborts by prefix, so no id may begin another."""
-        return f"{self.request.attempt}."
+        return rid_of(self.request.attempt)
 
 
 class Frontend:
@@ -108,12 +104,8 @@ class Frontend:
 
     def output(self, output: Any) -> None:
         """What the scheduler sends towards its clients."""
-        if isinstance(output, io_struct.AbortReq):
-            self._take(output.rid, (), output.finished_reason or {"type": "abort", "message": "aborted"})
-        elif isinstance(output, io_struct.BatchTokenIDOutput):
-            bounds = output.output_ids_offsets
-            for place, (rid, reason) in enumerate(zip(output.rids, output.finished_reasons, strict=True)):
-                self._take(rid, tuple(output.output_ids_flat[bounds[place] : bounds[place + 1]]), reason)
+        for each in outputs_in(output):
+            self._take(*each)
 
     def _begin(self, routed: RoutedRequest, refuse: bool) -> None:
         request = routed.request
@@ -122,37 +114,12 @@ class Frontend:
         if refuse:
             self._end(routed, (), "error", "rejected")
             return
-        params = SamplingParams(
-            max_new_tokens=request.max_tokens - routed.sent,
-            temperature=0,
-            stop_token_ids=list(request.stop_tokens) or None,
-            ignore_eos=not request.stop_tokens,
-        )
-        params.normalize(None)
-        bootstrap = {}
-        if routed.peer:
-            port = self._port_of(self._out.me if self._role == "prefill" else routed.peer)
-            bootstrap = {
-                "bootstrap_host": "127.0.0.1",
-                "bootstrap_port": port,
-                "bootstrap_room": request.attempt,
-            }
+        port = routed.peer and self._port_of(self._out.me if self._role == "prefill" else routed.peer)
         ranked = self._server.scheduler.enable_priority_scheduling
+        priority = request.id % _PRIORITIES * _PRIORITY_STEP if ranked else None
+        count = request.max_tokens - routed.sent
         self._server.send(
-            io_struct.TokenizedGenerateReqInput(
-                rid=routed.rid,
-                input_ids=array("q", routed.tokens),
-                sampling_params=params,
-                stream=True,
-                priority=request.id % _PRIORITIES * _PRIORITY_STEP if ranked else None,
-                return_logprob=False,
-                logprob_start_len=-1,
-                top_logprobs_num=0,
-                **dict.fromkeys(
-                    ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
-                ),
-                **bootstrap,
-            )
+            generate_request(request.attempt, routed.tokens, count, request.stop_tokens, priority, port)
         )
 
     def _hang_up(self, routed: RoutedRequest | None, finish: Finish, error: str = "") -> None:
@@ -179,7 +146,7 @@ class Frontend:
         elif reason["type"] == "abort":
             if reason["message"].startswith(_DOCUMENTED_REFUSALS):
                 self._out.mark("retraction_refused")
-                self._out.send(DRIVER, Anomaly("wire", routed.request.id, reason["message"]))
+                self._out.send(DRIVER, Excuse("retraction-refused", routed.request.id))
             self._end(routed, (), "error", reason["message"])
         else:
             self._end(routed, tokens, reason["type"], "")
@@ -217,4 +184,4 @@ class Frontend:
         those that wait for the pages time out with it."""
         self._lost_one |= any(each.prefilled and not each.reported for each in (routed, *self.open.values()))
         if (routed.prefilled and not routed.reported) or (self._lost_one and "timed out" in error):
-            self._out.send(DRIVER, Anomaly("wire", routed.request.id, "a transfer's outcome never came"))
+            self._out.send(DRIVER, Excuse("outcome-lost", routed.request.id))

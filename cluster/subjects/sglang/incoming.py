@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cluster.protocol.results import Violation
+from cluster.subjects.hosted.copies import AddressedJob
 from cluster.subjects.sglang.frontend import RoutedRequest
-from cluster.subjects.standins.copies import AddressedJob
 
 T_ERR_NS = 5 * 10**9
 HOLD_NS = 30 * 10**9  # how long SGLang waits for a writer to stop, by default

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from cluster.engine.outbox import Outbox
 from cluster.protocol.commands import ALL_LAYERS, Command, PeerWrite, PeerWriteEnded
 from cluster.protocol.ids import DRIVER, Address, TransferId
-from cluster.protocol.messages import Anomaly
-from cluster.subjects.lanes import Job
+from cluster.protocol.messages import Excuse
+from cluster.protocol.outbox import Outbox
+from cluster.standins.world import this_thread
+from cluster.subjects.hosted.copies import AddressedJob
+from cluster.subjects.hosted.lanes import Job
 from cluster.subjects.sglang.frontend import RoutedRequest
 from cluster.subjects.sglang.incoming import IncomingWrite, IncomingWrites
-from cluster.subjects.standins.copies import AddressedJob
-from cluster.subjects.standins.world import this_thread
 
 _MOONCAKE_TIMEOUT_NS = 30 * 10**9
 _SESSION_DOWN = "is not alive"
@@ -89,7 +89,7 @@ class OutgoingWrites:
         """After one failed copy, SGLang's Mooncake backend sends that peer nothing until it has probed it."""
         self.settle()
         if _SESSION_DOWN in reason and routed.peer in self._broken:
-            self._excuse(routed, reason)
+            self._excuse(routed, "session-down")
 
     def _note_timeouts(self) -> None:
         for job, (routed, began_ns) in self._running.items():
@@ -97,7 +97,7 @@ class OutgoingWrites:
             if late and self._backend == "mooncake" and job not in self._timed_out:
                 self._timed_out.add(job)
                 self._broken.add(job.target.owner)
-                self._excuse(routed, "its copy timed out")
+                self._excuse(routed, "copy-timed-out")
 
     def _excuse(self, routed: RoutedRequest, reason: str) -> None:
-        self._out.send(DRIVER, Anomaly("wire", routed.request.id, reason))
+        self._out.send(DRIVER, Excuse(reason, routed.request.id))

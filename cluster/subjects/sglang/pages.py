@@ -11,7 +11,7 @@ from cluster.protocol.device import Piece
 from cluster.protocol.events import Sampled
 from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.tokens import next_token
-from cluster.subjects.standins.memory import Region
+from cluster.standins.device.regions import Region
 
 
 class Layer(NamedTuple):

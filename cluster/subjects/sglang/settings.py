@@ -12,7 +12,8 @@ from sglang.srt.server_args import ServerArgs
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.subjects.sglang.arguments import FIXED, as_variable, backend
-from cluster.subjects.sglang.installed import READ_AT_IMPORT, SCHEDULER_CONSTANTS
+from cluster.subjects.sglang.installed import READ_AT_IMPORT
+from cluster.subjects.sglang.model.server import SCHEDULER_CONSTANTS
 from cluster.subjects.sglang.options import options_of
 
 _NOT_SIMULATED = (

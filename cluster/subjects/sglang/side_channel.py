@@ -6,20 +6,17 @@ A transfer's outcome is the `completion`, and a decode worker's abort is the `re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from cluster.engine.outbox import Outbox
-from cluster.protocol.messages import Message, PushDone, Release
+from cluster.protocol.messages import Message, PushDone
+from cluster.protocol.outbox import Outbox
+from cluster.standins.world import this_thread
+from cluster.subjects.hosted.host import ReleasePacket
 from cluster.subjects.sglang.frontend import RoutedRequest
-from cluster.subjects.standins.world import Process, this_thread
 
 Delivery = Callable[[], None]
 
 
 class TransferOutcome(PushDone, frozen=True, kw_only=True):
     attempt: int
-    deliver: Delivery
-
-
-class AbortNotice(Release, frozen=True, kw_only=True):
     deliver: Delivery
 
 
@@ -45,7 +42,7 @@ class SideChannel:
             return
         message: Message
         if ok is None:
-            message = AbortNotice(routed.load, deliver=deliver)
+            message = ReleasePacket(routed.load, deliver=deliver)
         else:
             routed.reported = True
             attempt = routed.request.attempt
@@ -53,8 +50,3 @@ class SideChannel:
                 load=routed.load, ok=ok, attempt=attempt, deliver=deliver, **routed.admission
             )
         self._out.send(routed.peer, message)
-
-
-def carry(sender: Process, frames: object, deliver: Delivery) -> None:
-    """For the stand-in's switchboard."""
-    sender.attached[SideChannel].carry(deliver)

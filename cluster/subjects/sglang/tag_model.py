@@ -11,10 +11,10 @@ from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.messages import Found
 from cluster.protocol.results import Violation
 from cluster.protocol.tokens import next_token
+from cluster.standins.device.streams import current_stream
+from cluster.subjects.hosted.host import SimHost
 from cluster.subjects.sglang.frontend import Frontend, RoutedRequest
 from cluster.subjects.sglang.pages import KvPages
-from cluster.subjects.standins.process import SimProcess
-from cluster.subjects.standins.streams import current_stream
 
 
 @dataclass
@@ -26,8 +26,8 @@ class _Stay:
 
 
 class TagModel:
-    def __init__(self, layout: Layout, pages: KvPages, frontend: Frontend, process: SimProcess) -> None:
-        self._layout, self._pages, self._frontend, self._process = layout, pages, frontend, process
+    def __init__(self, layout: Layout, pages: KvPages, frontend: Frontend, host: SimHost) -> None:
+        self._layout, self._pages, self._frontend, self._host = layout, pages, frontend, host
         self._stays: dict[RoutedRequest, _Stay] = {}
         self._ended: list[int] = []
         self._count = 0
@@ -55,11 +55,9 @@ class TagModel:
             chunks.append(self._chunk(routed, start, fed[at : at + count], tables))
             at += count
         ended, self._ended = tuple(self._ended), []
-        process = self._process
-        process.out.counters["steps"] += 1
-        current_stream().launch(
-            lambda: process.lanes.compute(Forward(process.out.next_op(), tuple(chunks), ended))
-        )
+        host = self._host
+        host.out.counters["steps"] += 1
+        current_stream().launch(lambda: host.lanes.compute(Forward(host.out.next_op(), tuple(chunks), ended)))
         return torch.tensor(
             [next_token(chunk.tokens[-1], end) for chunk, end in zip(chunks, ends, strict=True)]
         )
@@ -101,7 +99,7 @@ class TagModel:
         )
 
     def _note_admission(self, routed: RoutedRequest, start: int, tables: tuple[Table, ...]) -> None:
-        out, request = self._process.out, routed.request
+        out, request = self._host.out, routed.request
         hit, routed.hit = routed.hit, 0
         if start < len(request.prompt):
             hit = start
@@ -114,7 +112,7 @@ class TagModel:
             out.emit(Served("pool", request, blocks))
 
     def _report(self, routed: RoutedRequest, rule: str, text: str) -> None:
-        out, request = self._process.out, routed.request.id
+        out, request = self._host.out, routed.request.id
         out.send(
             DRIVER, Found(Violation("content", f"request {request} {text}", request, out.me.name, rule=rule))
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from cluster.subjects.lanes import CopyOwner
+from cluster.subjects.hosted.lanes import CopyOwner
 
 
 def holdings(scheduler: Any) -> dict[str, int]:

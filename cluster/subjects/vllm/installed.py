@@ -1,4 +1,4 @@
-"""Imports the installed vLLM, offline and without a GPU, and a user's connector."""
+"""Imports the installed vLLM, offline and without a GPU."""
 
 import importlib
 import importlib.util
@@ -9,9 +9,9 @@ from typing import Any
 
 from cluster.protocol.errors import InputError, RunError
 
-TESTED = ("0.31", "0.32", "0.33", "0.34", "0.35")
+TESTED = ("0.31", "0.33", "0.34", "0.35", "0.36")
 
-_OFFLINE = {
+OFFLINE = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -29,7 +29,7 @@ def import_vllm(allow_untested: bool) -> str:
             "subject: vLLM is not installed in this environment; install kvrig into your vLLM environment, "
             "or make a CPU-only one with `.ci/vllm-env` in kvrig's checkout (see docs/vllm.md)"
         )
-    os.environ.update(_OFFLINE)
+    os.environ.update(OFFLINE)
     # NIXL moves a Mamba layer's state only in this layout, and vLLM keeps the first value that it reads.
     os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
     # It would log every injected fault as an error, and a warning for each scheduler built.
@@ -38,15 +38,22 @@ def import_vllm(allow_untested: bool) -> str:
     version: str = _imported("vllm").__version__
     if ".".join(version.split(".")[:2]) not in TESTED and not allow_untested:
         raise InputError(
-            f"subject: kvrig is tested with vLLM {TESTED[0]} to {TESTED[-1]}, but this "
+            f"subject: kvrig is tested with vLLM {', '.join(TESTED)}, but this "
             f"is {version}; add `--set vllm.allow_untested=true` to try it anyway"
         )
-    _imported("cluster.subjects.vllm.modelled.engine_core")
+    _imported("vllm.v1.worker.cpu.shm")  # its own patches for a CPU, which must come first
+    if not importlib.util.find_spec("triton"):
+        raise InputError("subject: vLLM's worker needs `pip install triton`")
     return version
+
+
+def release_of(version: str) -> int:
+    """35 for 0.35.0."""
+    return int(version.split(".")[1])
 
 
 def _imported(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except Exception as error:
-        raise RunError(f"cannot import vLLM's scheduler: {type(error).__name__}: {error}") from error
+        raise RunError(f"cannot import vLLM's engine: {type(error).__name__}: {error}") from error

@@ -1,8 +1,9 @@
 """The `vllm` section of a config."""
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import field
+from msgspec.structs import replace
 
 from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
@@ -10,9 +11,7 @@ from cluster.protocol.workload import Section
 
 
 class VllmOptions(Section, frozen=True, kw_only=True):
-    worker: Literal["modelled", "real"] = "modelled"
     kv_transfer_config: dict[Role, dict[str, Any]] = field(default_factory=dict)  # vLLM's own
-    model_runner: Literal[1, 2] = 2
     mixed_precision: bool = False
     connector: str | None = None  # `module:Class` of a user's, in the offload tier's place
     copies: str | None = None  # `module:function` that turns its metadata into copies
@@ -22,3 +21,7 @@ class VllmOptions(Section, frozen=True, kw_only=True):
 
 def options_of(config: Config) -> VllmOptions:
     return getattr(config, "vllm", None) or VllmOptions()
+
+
+def with_options(config: Config, **changes: object) -> Config:
+    return replace(config, vllm=replace(options_of(config), **changes))

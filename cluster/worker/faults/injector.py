@@ -183,8 +183,9 @@ class FaultInjector:
                 self._agenda.emit(Send(pending.pushes_for, strike))
             elif pending.live:
                 self._agenda.fired(index, strike.request)
-                order = Fail if fault.kind == "error" else Abort
-                events.append(Received(DRIVER, order(pending.request.attempt)))
+                attempt = pending.request.attempt
+                order = Fail(attempt, fault.breaks_contract) if fault.kind == "error" else Abort(attempt)
+                events.append(Received(DRIVER, order))
         return events
 
     def _strike_worker(self, strike: Strike) -> list[Event]:

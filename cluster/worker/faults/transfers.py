@@ -12,7 +12,7 @@ from cluster.protocol.faults import Fault, Target
 from cluster.protocol.ids import TransferId
 from cluster.protocol.messages import PushDone
 from cluster.protocol.recent import Recent
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for
 from cluster.worker.faults.agenda import Agenda
 from cluster.worker.faults.pending import IndexedFault, PendingFaults
 
@@ -37,7 +37,7 @@ class TransferFaults:
     ) -> None:
         """`deliver` gives the node an event, and `land` fires the faults whose point is a copy's middle."""
         self._agenda, self._deliver, self._land = agenda, deliver, land
-        self._has_ranks = config.has_ranks and subject_for(config).transparent  # others copy rank by rank
+        self._has_ranks = config.has_ranks and contract_for(config).ranks_share_operations
         self._ranks = {name: config.ranks.of(role) for name, role in config.workers.roles().items()}
         self.owners: Recent[TransferId, PendingFaults] = Recent()  # by load, store or lease
         self._splits: dict[TransferId, HalvedCopy] = {}

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from cluster.engine.kv.cache import KvCache
-from cluster.engine.outbox import Outbox
 from cluster.engine.sequence import Sequence
 from cluster.engine.stores.experts.updates import Share, Update
 from cluster.protocol.commands import Chunk, Published
+from cluster.protocol.outbox import Outbox
 
 
 @dataclass(slots=True)

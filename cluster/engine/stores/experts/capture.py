@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cluster.engine.kv.groups import MANAGERS
-from cluster.engine.outbox import Outbox
 from cluster.engine.stores.experts.store import CaptureError, RowKey, RowStore
 from cluster.engine.stores.experts.updates import Routed, Rows, Share, Update
 from cluster.protocol.layout import Layout
+from cluster.protocol.outbox import Outbox
 
 
 class RowBuffer:

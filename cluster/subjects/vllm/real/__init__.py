@@ -1,1 +1,1 @@
-"""vLLM's whole engine, with both halves of its connectors, over a model that writes tags."""
+"""Holds `example`, whose module path stored configs name."""

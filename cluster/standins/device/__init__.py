@@ -1,0 +1,1 @@
+"""A GPU's streams, tensors and kernels."""

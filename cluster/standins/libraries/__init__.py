@@ -1,0 +1,1 @@
+"""The transfer libraries and stores that connectors call."""

@@ -1,0 +1,1 @@
+"""TCP ports, HTTP and ZeroMQ."""

@@ -1,0 +1,1 @@
+"""Threads, clocks, event loops and processes."""

@@ -1,0 +1,58 @@
+"""What kvrig cannot run on SGLang, and how a hunt's scenario gets round each of these."""
+
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from cluster.protocol.config import Config
+from cluster.protocol.layout import Group
+from cluster.subjects.groups import groups_of
+from cluster.subjects.limits import Limit, no_fault, with_engine
+from cluster.subjects.sglang.options import options_of
+
+
+def with_page_size(config: Config) -> Config:
+    """`page_size` is another name for `engine.block_size`."""
+    size = next(iter(_page_sizes(config)), None)
+    return with_engine(config, block_size=size) if type(size) is int and 1 <= size <= 4096 else config
+
+
+def _page_sizes(config: Config) -> list[Any]:
+    arguments = [options_of(config).args.of(role) for role in config.rank_counts]
+    return [each["page_size"] for each in arguments if "page_size" in each]
+
+
+def _with_a_window_at_most(config: Config) -> Config:
+    windows = [Group("window", max(2, each.window)) for each in groups_of(config) if "window" in each.kind]
+    return replace(config, groups=(Group("full"), *windows[:1]))
+
+
+LIMITS = (
+    Limit(
+        "groups: SGLang gets a `full` group, alone or before a `window` group; try `model: tiny-dense`",
+        lambda c: [group.kind for group in groups_of(c)] not in (["full"], ["full", "window"]),
+        {"groups": _with_a_window_at_most},
+    ),
+    Limit(
+        "groups: SGLang takes a window of 1 for none; make it 2 or more",
+        lambda c: any(group.window == 1 for group in groups_of(c)),
+        {"groups": _with_a_window_at_most},
+    ),
+    Limit(
+        "engine.draft_tokens: kvrig runs SGLang without speculative decoding",
+        lambda c: c.engine.draft_tokens,
+        {"policies": partial(with_engine, draft_tokens=0)},
+    ),
+    Limit(
+        "capture_experts: kvrig does not run SGLang's capture of routed experts",
+        lambda c: c.capture_experts,
+        {"groups": partial(replace, capture_experts=False)},
+    ),
+    no_fault("clock_skew", "does not apply to SGLang, whose workers share one simulated clock"),
+    Limit(
+        "sglang.args: `page_size` must be one whole number from 1 to 4096 for every role",
+        lambda c: any(size != c.engine.block_size for size in _page_sizes(c)),
+        {"groups": with_page_size},
+    ),
+)

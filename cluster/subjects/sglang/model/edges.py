@@ -1,0 +1,187 @@
+"""The list of what kvrig replaces in SGLang. The rest is SGLang's own."""
+
+import errno
+from collections import UserDict
+from collections.abc import Callable
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from sglang.srt import runtime_context
+from sglang.srt.arg_groups import arg_utils
+from sglang.srt.distributed import bootstrap
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.model_executor import model_runner
+from torch.testing._internal.distributed import fake_pg
+
+from cluster.standins.device.streams import (
+    Stream,
+    StreamEvent,
+    current_stream,
+    default_stream,
+    synchronize,
+    use_stream,
+)
+from cluster.standins.host import this_host
+from cluster.standins.patching import assign, nothing, simulate, value_of
+from cluster.standins.world import this_thread
+from cluster.subjects.sglang.model.gpu import (
+    ALLOC_DECODE,
+    ALLOC_EXTEND,
+    HostStream,
+    checksum,
+    copy_pages,
+    load_from_host,
+    store_to_host,
+    torch_with_a_gpu,
+)
+from cluster.subjects.sglang.model.server import Server
+
+_CONN = "sglang.srt.disaggregation.common.conn"
+RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+SCHEDULER = "sglang.srt.managers.scheduler"
+_HOST_POOL = "sglang.srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost"
+_MEMORY_GB = 1024  # so that `max_total_tokens` alone sizes the pool
+
+
+def _load_model(runner: Any) -> None:
+    runner.model, runner.dtype = torch.nn.Identity(), runner.model_config.dtype
+    runner.loader, runner.load_config = SimpleNamespace(preloaded_weights_bytes=0), None
+    runner.weight_load_mem_usage, runner.prefill_aware_swa = 0, False
+    if window := getattr(runner.model_config.hf_config, "sliding_window", None):
+        runner.model.get_attention_sliding_window_size = lambda: window - 1  # less the token itself
+    runner.sliding_window_size = model_runner.resolve_sliding_window_size(runner.model, runner.model_config)
+    if runtime_context.get_schedule().runs_ahead_of_forwards:
+        runner.forward_stream = default_stream()
+    else:
+        runner.forward_stream = HostStream()
+
+
+def _no_attention(runner: Any) -> None:
+    runner.attn_backend = None
+    runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "triton"
+
+
+def _no_graphs(runner: Any, **_: object) -> None:
+    runner.eager_runner = runner.prefill_cuda_graph_runner = runner.decode_cuda_graph_runner = None
+
+
+def _server() -> Server:
+    server: Server = this_thread().process.attached[Server]
+    return server
+
+
+def _forward(runner: Any, batch: Any, **_: object) -> Any:
+    """The tokens that the pass will sample stand for its logits."""
+    runner._reset_new_request_rows()
+    runner.shared_read_done_event = StreamEvent()  # the tables are read at launch
+    logits = LogitsProcessorOutput(next_token_logits=_server().launch(runner, batch)[:, None])
+    return model_runner.ModelRunnerOutput(logits_output=logits, can_run_graph=False)
+
+
+def _init_streams(real: Any, scheduler: Any, runner: Any) -> None:
+    real(scheduler, runner)
+    if scheduler.schedule_stream is not scheduler.forward_stream:
+        scheduler.schedule_stream = HostStream()
+
+
+@cache
+def _groups_of_one() -> dict[str, Any]:
+    """One set serves every worker, on a backend of torch's that opens no socket."""
+    torch.distributed.init_process_group("fake", fake_pg.FakeStore(), rank=0, world_size=1)
+    real = torch.distributed.new_group
+    with mock.patch("torch.distributed.new_group", lambda ranks, **_: real(ranks, backend="fake")):
+        arguments = runtime_context.get_context().server_args
+        bootstrap._init_parallel_groups(backend="fake", dist_init_method="", server_args=arguments, gpu_id=0)
+    return dict(runtime_context.get_parallel()._stamp)
+
+
+def _init_parallel(**_: object) -> None:
+    runtime_context.get_parallel()._stamp.update(_groups_of_one())
+    bootstrap.maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
+
+
+class _PerWorker(UserDict[str, Any]):
+    """For a table that SGLang keeps on a class, and so once in each process."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        tables: dict[str, dict[str, Any]] = this_thread().process.attached.setdefault(_PerWorker, {})
+        return tables.setdefault(self._name, {})
+
+
+def _no_program(*_: object, **__: object) -> NoReturn:
+    """SGLang asks optional programs about the machine, and does without them."""
+    raise FileNotFoundError(errno.ENOENT, "a simulated SGLang starts no process")
+
+
+EDGES: dict[str, Callable[..., Any]] = {
+    # The model.
+    f"{RUNNER}.load_model": _load_model,
+    f"{RUNNER}.init_attention_backends": _no_attention,
+    f"{RUNNER}.init_cuda_graphs": _no_graphs,
+    f"{RUNNER}.forward": _forward,
+    f"{RUNNER}.sample": lambda runner, logits, *_, **__: logits.next_token_logits[:, 0],
+    # The device.
+    "torch.cpu:Stream": Stream,
+    "torch.cpu:Event": StreamEvent,
+    "torch.cpu:StreamContext": use_stream,
+    "torch.cpu:stream": use_stream,
+    "torch.cpu:current_stream": current_stream,
+    "torch.cpu:synchronize": synchronize,
+    "sglang.srt.platforms.cpu:CpuDeviceMixin.synchronize": synchronize,
+    "sglang.srt.mem_cache.pool_host.unified:UnifiedPageEnvelopeHostPool._transfer_pages": copy_pages,
+    f"{_HOST_POOL}.backup_from_device_all_layer": store_to_host,
+    f"{_HOST_POOL}.load_to_device_per_layer": load_from_host,
+    "sglang.srt.disaggregation.checksum:KvChecksumComputer.compute": checksum,
+    "sglang.srt.mem_cache.pool_host.common:_cuda_host_register": lambda buffer, *_: this_host().register(
+        buffer.data_ptr(), buffer.nbytes, keep=buffer
+    ),
+    # How much memory there is.
+    "sglang.srt.utils.device:get_available_gpu_memory": lambda *_, **__: _MEMORY_GB,
+    "sglang.srt.utils.device:get_cpu_memory_capacity": lambda: _MEMORY_GB << 10,
+    "sglang.srt.mem_cache.host_memory:available_host_memory_bytes": lambda **_: _MEMORY_GB << 30,
+    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes": (
+        lambda *_: _MEMORY_GB << 30
+    ),
+    # The process.
+    "sglang.srt.distributed.bootstrap:init_parallel_runtime": _init_parallel,
+    f"{SCHEDULER}:create_scheduler_watchdog": nothing,
+    f"{SCHEDULER}:create_load_snapshot_writer": nothing,
+    f"{SCHEDULER}:SchedulerIpcChannels.create": lambda **_: _server().channels(),
+    f"{SCHEDULER}:Scheduler.increment_scheduler_iterations": lambda _: _server().begin_pass(),
+    "logging:basicConfig": nothing,
+    "time:sleep": lambda seconds: _server().sleep(seconds),
+    "os:system": _no_program,
+    "subprocess:Popen.__init__": _no_program,
+    # Only for speed.
+    "sglang.srt.arg_groups.arg_utils:record_fields": cache(arg_utils.record_fields),
+    "torch:manual_seed": torch.default_generator.manual_seed,
+    "requests.utils:get_environ_proxies": lambda *_, **__: {},
+    f"{SCHEDULER}_components.gc_controller:GCController._check_heap_growth": nothing,
+}
+
+ASSIGNED: dict[str, object] = {
+    "sglang.srt.disaggregation.decode:torch": torch_with_a_gpu(),
+    "sglang.srt.mem_cache.kv.alloc.chain:alloc_extend_kernel": ALLOC_EXTEND,
+    "sglang.srt.mem_cache.kv.alloc.chain:alloc_decode_kernel": ALLOC_DECODE,
+    f"{_CONN}:CommonKVReceiver._socket_cache": _PerWorker("sockets"),
+    f"{_CONN}:CommonKVReceiver._socket_locks": _PerWorker("locks"),
+    # Only for speed: the model's config has no aliases, and no attribute that differs by layer.
+    "transformers:LlamaConfig.__getattribute__": object.__getattribute__,
+}
+"""Names that only one module sees changed."""
+
+
+def install_edges(
+    guard: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda standin: standin,
+) -> None:
+    streams = f"{SCHEDULER}:Scheduler.init_streams"
+    standins = EDGES | {streams: partial(_init_streams, value_of(streams))}
+    simulate({name: guard(standin) for name, standin in standins.items()})
+    assign(ASSIGNED)

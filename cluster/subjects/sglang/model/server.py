@@ -1,0 +1,179 @@
+"""One SGLang scheduler: how it is built, what it is sent, and what it gives back."""
+
+import os
+import sys
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import zmq
+from sglang.srt import environ, runtime_context
+from sglang.srt.disaggregation.common.conn import CommonKVBootstrapServer
+from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
+from sglang.srt.managers import io_struct
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcChannels
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.server_args import PortArgs, ServerArgs
+
+from cluster.standins.world import Process, SimThread, this_thread
+from cluster.subjects.sglang.model.holdings import held_without_a_request
+
+_EVERYTHING = 1 << 30
+SCHEDULER_CONSTANTS = ("TEST_RETRACT", "TEST_RETRACT_INTERVAL")  # read on import; each worker gets its own
+
+
+def generate_request(
+    room: int, tokens: Sequence[int], count: int, stop: Sequence[int], priority: int | None, port: int | None
+) -> Any:
+    """As the tokenizer manager sends it. `port` is that of its prefill worker's bootstrap server."""
+    params = SamplingParams(
+        max_new_tokens=count, temperature=0, stop_token_ids=list(stop) or None, ignore_eos=not stop
+    )
+    params.normalize(None)
+    bootstrap = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": room}
+    return io_struct.TokenizedGenerateReqInput(
+        rid=rid_of(room),
+        input_ids=array("q", tokens),
+        sampling_params=params,
+        stream=True,
+        priority=priority,
+        return_logprob=False,
+        logprob_start_len=-1,
+        top_logprobs_num=0,
+        **dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")),
+        **(bootstrap if port else {}),
+    )
+
+
+def rid_of(room: int) -> str:
+    """SGLang aborts by prefix, so no id may begin another."""
+    return f"{room}."
+
+
+def outputs_in(output: Any) -> Iterator[tuple[str, tuple[int, ...], dict[str, Any] | None]]:
+    """Of what the scheduler sends towards its clients: each request's id, new tokens and reason to end."""
+    if isinstance(output, io_struct.AbortReq):
+        yield output.rid, (), output.finished_reason or {"type": "abort", "message": "aborted"}
+    elif isinstance(output, io_struct.BatchTokenIDOutput):
+        bounds = output.output_ids_offsets
+        for place, (rid, reason) in enumerate(zip(output.rids, output.finished_reasons, strict=True)):
+            yield rid, tuple(output.output_ids_flat[bounds[place] : bounds[place + 1]]), reason
+
+
+class Server:
+    """The real loop spins. A subclass says when this one goes round."""
+
+    def __init__(self, on_output: Callable[[Any], None], launch: Callable[[Any, Any], Any]) -> None:
+        """`launch` takes a runner and its batch, queues the pass, and gives the tokens it will sample."""
+        self.scheduler: Any = None
+        self.thread: SimThread | None = None
+        self.launch, self._on_output = launch, on_output
+        self._orders, self._evicts = 0, False
+        self._inbox: deque[Any] = deque()
+
+    def build(self, process: Process, arguments: dict[str, Any], variables: dict[str, str]) -> None:
+        """With its own values of what is global to a process in SGLang."""
+        process.attached[Server] = self
+        process.own(environ, "os", SimpleNamespace(environ=variables, getenv=variables.get, path=os.path))
+        process.own(mooncake_transfer_engine, "_mooncake_transfer_engine", None)
+        for name in "_CONTEXT", "_PARALLEL":
+            process.own(runtime_context, name, getattr(runtime_context, name))
+        for name in SCHEDULER_CONSTANTS:
+            process.own(sys.modules[Scheduler.__module__], name, None)
+        process.call(self._build, arguments)
+
+    def _build(self, given: dict[str, Any]) -> None:
+        for name in SCHEDULER_CONSTANTS:
+            setattr(sys.modules[Scheduler.__module__], name, getattr(environ.envs, f"SGLANG_{name}").get())
+        ranks = runtime_context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
+        self.context = context = runtime_context.create_context(
+            ServerArgs(**given), role="scheduler", ranks=ranks
+        )
+        runtime_context._CONTEXT, runtime_context._PARALLEL = context, context.parallel
+        arguments = context.server_args
+        if arguments.disaggregation_mode == "prefill":
+            CommonKVBootstrapServer(arguments.host, arguments.disaggregation_bootstrap_port)
+        self.scheduler = Scheduler(arguments, PortArgs("", "", "", 0, "", None, None))
+
+    def run(self) -> None:
+        self.thread = this_thread()
+        self.scheduler.run_event_loop()
+
+    def send(self, message: object) -> None:
+        self._inbox.append(message)
+        self._orders += 1
+
+    def evict(self) -> None:
+        """SGLang has no message for this, so its loop does it between two passes."""
+        self._evicts = True
+        self._orders += 1
+
+    def queues(self) -> dict[Any, list[Any]]:
+        return dict(self.scheduler.request_lists()) if self.scheduler else {}
+
+    def requests(self) -> list[Any]:
+        """All that it knows of, in any of its queues."""
+        return [request for queue in self.queues().values() for request in queue]
+
+    def find(self, rid: str) -> Any:
+        return next((request for request in self.requests() if request.rid == rid), None)
+
+    def list_of(self, rid: str) -> str | None:
+        """The name of the queue that a request is in."""
+        lists = self.queues().items()
+        return next((kind.name for kind, queue in lists if any(each.rid == rid for each in queue)), None)
+
+    def row_of(self, rid: str) -> Any:
+        """The ids of the slots that it holds for a request, if any."""
+        request = self.find(rid)
+        if request is None or not request.kv.holds_kv:
+            return None
+        table = self.scheduler.req_to_token_pool.req_to_token
+        return table[request.kv.req_pool_idx, : request.kv.kv_allocated_len]
+
+    def pages_in_use(self) -> int:
+        size = self.scheduler.page_size
+        return sum(-(-each.kv.kv_allocated_len // size) for each in self.requests() if each.kv.holds_kv)
+
+    def holdings(self) -> dict[str, int]:
+        if requests := self.requests():
+            return {"requests": len(requests)}
+        with runtime_context.use_context(self.context):
+            return held_without_a_request(self.scheduler)
+
+    def channels(self) -> Any:
+        """In place of its sockets to the tokenizer and detokenizer."""
+        socket = SimpleNamespace(
+            recv_pyobj=lambda flags: self._receive(),
+            recv=lambda flags: io_struct.msgpack_encode(self._receive()),
+        )
+        sender = SimpleNamespace(send_output=lambda output, recv_obj=None: self._on_output(output))
+        return SchedulerIpcChannels(
+            recv_from_tokenizer=socket,
+            send_to_tokenizer=sender,
+            send_to_detokenizer=sender,
+            send_metrics_from_scheduler=None,
+        )
+
+    def begin_pass(self) -> None:
+        self.wait_for_pass()
+        if self._evicts:
+            self._evicts, scheduler = False, self.scheduler
+            windows = dict.fromkeys(scheduler.token_to_kv_pool_allocator.window_pool_names(), _EVERYTHING)
+            scheduler.tree_cache.evict(EvictParams(num_tokens=_EVERYTHING, window_num_tokens=windows))
+
+    def wait_for_pass(self) -> None:
+        raise NotImplementedError
+
+    def sleep(self, seconds: float) -> None:
+        """In place of `time.sleep`, in every thread of its process."""
+        raise NotImplementedError
+
+    def _receive(self) -> Any:
+        if not self._inbox:
+            raise zmq.Again
+        return self._inbox.popleft()

@@ -1,0 +1,63 @@
+"""Turns a config into vLLM's engine arguments."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from cluster.protocol.config import Config
+from cluster.protocol.layout import Layout
+from cluster.subjects.vllm.model.drafter import install_drafter
+from cluster.subjects.vllm.model.experts import model_settings
+from cluster.subjects.vllm.model.ranks import RanksInOneThread
+from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP
+from cluster.subjects.vllm.options import options_of
+
+MODEL_FOLDER = Path(__file__).with_name("model")
+_HEADS = 4  # as the built-in models have, so that the same ranks divide them
+
+
+def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
+    """Those that all the workers share."""
+    engine, mixed = config.engine, options_of(config).mixed_precision
+    groups = [
+        {"kind": group.kind, "window": group.window, "dtype": "float16" if mixed and number else "bfloat16"}
+        for number, group in enumerate(layout.groups)
+    ]
+    # vLLM keeps room for drafts even past a request's last token, which kvrig's pool sizes leave out.
+    draft_blocks = len(groups) * -(-engine.draft_tokens * engine.steps_in_flight // layout.block_size)
+    drafting = {"method": "ngram_gpu", "num_speculative_tokens": engine.draft_tokens}
+    return {
+        "model": str(MODEL_FOLDER),
+        "hf_overrides": {
+            "num_hidden_layers": LAYERS_PER_GROUP * len(groups),
+            "vocab_size": layout.vocab_size,
+            "max_position_embeddings": layout.max_context,
+            "tag_groups": groups,
+            **({"architectures": ["TagHybridModel"]} if layout.has_state else {}),
+            **({"num_attention_heads": _HEADS, "head_dim": HEAD_SIZE} if config.has_ranks else {}),
+            **(model_settings(layout) if config.capture_experts else {}),
+        },
+        "block_size": layout.block_size,
+        "num_gpu_blocks_override": engine.blocks + 1 + draft_blocks,  # and the null block
+        "max_num_batched_tokens": engine.max_batched_tokens,
+        "max_num_seqs": min(engine.max_seqs, engine.max_batched_tokens),
+        "enable_prefix_caching": engine.prefix_cache,
+        "async_scheduling": engine.steps_in_flight > 1,
+        **({"enable_return_routed_experts": True} if config.capture_experts else {}),
+        **({"speculative_config": drafting} if engine.draft_tokens else {}),
+    }
+
+
+def worker_arguments(transfer: dict[str, Any] | None, ranks: int) -> dict[str, Any]:
+    parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": RanksInOneThread}
+    return {"kv_transfer_config": transfer} | (parallel if ranks > 1 else {})
+
+
+def model_installers(config: Config, layout: Layout) -> list[Callable[[], None]]:
+    """For the parts that not every release has."""
+    installers: list[Callable[[], None]] = [install_drafter] if config.engine.draft_tokens else []
+    if layout.has_state:
+        from cluster.subjects.vllm.model.mamba import install_mamba
+
+        installers.append(install_mamba)
+    return installers

@@ -1,0 +1,108 @@
+"""vLLM's MoRIIO connector, which writes the decode worker's blocks, or with `read_mode` reads prefill's."""
+
+import mmap
+from collections.abc import Iterator
+from random import Random
+from typing import Any
+
+from msgspec.structs import replace
+
+from cluster.protocol.config import Config
+from cluster.standins.net.tcp import HOST
+from cluster.standins.patching import find, one_for_each_process
+from cluster.standins.world import Process
+from cluster.subjects.groups import groups_of
+from cluster.subjects.limits import Limit
+from cluster.subjects.vllm.connectors.harness import (
+    V1,
+    Harness,
+    Settings,
+    SimulatedWorker,
+    extra_config,
+)
+
+_MEMORY_PAGE_BYTES = 4096
+_PORTS = {"prefill": 10000, "decode": 20000, "colocated": 30000}
+
+
+class Moriio(Harness):
+    serves = ("MoRIIOConnector",)
+    hands_off = needs_gpu = True
+
+    def limits(self, settings: Settings) -> Iterator[Limit]:
+        yield Limit(
+            "workers.decode: MoRIIO's prefill worker must know where it will write, so run one decode "
+            "worker, or set `read_mode: true`",
+            lambda config: not _reads(settings) and config.workers.decode > 1,
+            {"layout": lambda config: replace(config, workers=replace(config.workers, decode=1))},
+        )
+
+    def draw(self, config: Config, rng: Random) -> dict[str, Any] | None:
+        kinds = {group.kind for group in groups_of(config)} - {"recurrent"}
+        if kinds <= {"full"} and rng.random() < 0.6:
+            return {}
+        return {"read_mode": True} if kinds <= {"full", "window"} else None
+
+    def renews_leases(self, settings: Settings) -> bool:
+        return False
+
+    def prefill_params(self, name: str, settings: Settings) -> dict[str, Any]:
+        peer = {} if _reads(settings) else _peer(_ports("decode-0"))
+        return peer | super().prefill_params(name, settings) | {"transfer_id": f"tx-{name}"}
+
+    def decode_params(self, name: str, returned: dict[str, Any] | None, settings: Settings) -> dict[str, Any]:
+        """In write mode the proxy does not wait for the prefill worker, so it passes nothing on."""
+        if _reads(settings):
+            return returned or {}
+        flags = {"do_remote_decode": False, "do_remote_prefill": True, "transfer_id": f"tx-{name}"}
+        return _peer(extra_config(settings)) | flags
+
+    def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
+        """With no `proxy_ip` it starts no process to announce itself."""
+        extra_config(settings).update(_ports(worker.name), host_ip=HOST, proxy_ip="", proxy_ping_port=0)
+        worker.steps.append(as_on_rocm)
+
+
+def _ports(worker: str) -> dict[str, int]:
+    role, _, index = worker.partition("-")
+    first = _PORTS[role] + 3 * int(index)
+    return {"handshake_port": first, "notify_port": first + 1, "http_port": first + 2}
+
+
+def _reads(settings: Settings) -> bool:
+    mode = settings.get("kv_connector_extra_config", {}).get("read_mode")
+    return str(mode).strip().lower() in ("true", "1")
+
+
+def _peer(ports: Settings) -> dict[str, Any]:
+    return {
+        "remote_host": HOST,
+        "remote_handshake_port": ports["handshake_port"],
+        "remote_notify_port": ports["notify_port"],
+        "remote_engine_id": None,
+        "remote_block_ids": None,
+        "remote_tp_size": 1,
+    }
+
+
+class RocmTorch:
+    """`torch` for the module that allocates the KV cache. Before 0.35, MoRIIO needs that to be whole pages
+    of memory, as it is on ROCm."""
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._torch, name)
+
+    def zeros(self, *shape: Any, **options: Any) -> Any:
+        if options.get("dtype") is not self.int8:
+            return self._torch.zeros(*shape, **options)
+        pages = -(-shape[0] // _MEMORY_PAGE_BYTES)
+        return self.frombuffer(mmap.mmap(-1, pages * _MEMORY_PAGE_BYTES), dtype=self.int8)
+
+
+def as_on_rocm(process: Process) -> None:
+    one_for_each_process(f"{V1}.moriio.moriio_common:RoleManager.get_instance")
+    module, name, torch = find("vllm.v1.worker.utils:torch")
+    process.own(module, name, RocmTorch(torch))

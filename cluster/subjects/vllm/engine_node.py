@@ -1,0 +1,83 @@
+"""A vLLM engine as a worker's node, on any runtime."""
+
+import copy
+from typing import Any
+
+from cluster.protocol.config import Config
+from cluster.protocol.errors import InputError
+from cluster.protocol.ids import Address, Role
+from cluster.protocol.layout import Layout
+from cluster.protocol.messages import Message
+from cluster.subjects.hosted.lanes import CopyOwner
+from cluster.subjects.hosted.node import EngineNode
+from cluster.subjects.vllm.arguments import engine_arguments, model_installers, worker_arguments
+from cluster.subjects.vllm.device import TensorDevice
+from cluster.subjects.vllm.failed_loads import FailedLoads
+from cluster.subjects.vllm.frontend import Frontend
+from cluster.subjects.vllm.holdings import held_blocks, holdings, waits
+from cluster.subjects.vllm.launches import ComputeStream, Launches
+from cluster.subjects.vllm.leases import LeaseWatch
+from cluster.subjects.vllm.listener import EngineListener
+from cluster.subjects.vllm.model.engine import runners_of
+from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
+from cluster.subjects.vllm.model.state_tensors import state_tensors_of
+from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
+
+
+class VllmEngineNode(EngineNode):
+    package = "vllm"
+    core: Any = None  # until it is built
+
+    def __init__(self, config: Config, layout: Layout, me: Address, role: Role) -> None:
+        super().__init__(config, layout, me)
+        self.device = TensorDevice(layout)
+        self.settings = copy.deepcopy(settings_for(config, role))
+        self.ranks = config.ranks.of(role)
+        self.connectors = [(each, harness_for(each)) for each in leaves(self.settings)]
+        if self.settings:
+            self.settings.setdefault("engine_id", str(me).replace("#", "-"))
+            self.settings.setdefault("kv_load_failure_policy", config.transfer.on_failure)
+        for install in model_installers(config, layout):
+            install()
+
+    def arguments(self) -> dict[str, Any]:
+        return engine_arguments(self.config, self.layout) | worker_arguments(self.settings, self.ranks)
+
+    def attach(self, core: Any, stream: ComputeStream) -> None:
+        kinds = [group.kind for group in self.layout.groups]
+        if len(kinds) > 1 and core.vllm_config.scheduler_config.disable_hybrid_kv_cache_manager:
+            raise InputError("groups: this connector takes one KV cache group, since it lacks `SupportsHMA`")
+        self.device.kv = kv_tensors_of(runners_of(core), kinds)
+        if self.layout.has_state:
+            self.device.states = state_tensors_of(runners_of(core))
+        self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout)
+        self.launches = Launches(self.layout, self.out, self.lanes, stream, self.device, frontend.attempts)
+        named = [(settings["kv_connector"], harness) for settings, harness in self.connectors]
+        self.listener = EngineListener(core, named, frontend, self.launches, self.out)
+        self.leases = LeaseWatch(self.config, frontend, self.out)
+        self._failed_loads = FailedLoads(core, self.lanes)
+        self.core = core
+
+    def message(self, message: Message) -> None:
+        self.leases.message(message)
+        self.frontend.receive(message)
+
+    def discards(self, op: int, block: int | None) -> bool:
+        return self._failed_loads.may_read(op, block)
+
+    def owner_of(self, block: int) -> CopyOwner | None:
+        return self.listener.owners.get(block, (None,))[0]
+
+    def holdings(self) -> dict[str, int]:
+        return holdings(self.core.scheduler) | {"copies": self.lanes.copies} if self.core else {}
+
+    @property
+    def blocks_in_use(self) -> int:
+        pool = self.core.scheduler.kv_cache_manager.block_pool
+        return int(pool.num_gpu_blocks - 1 - pool.get_num_free_blocks())
+
+    def waits(self) -> dict[int, str]:
+        return waits(self.core.scheduler, self.frontend.attempts) if self.core else {}
+
+    def held_blocks(self) -> list[int]:
+        return held_blocks(self.core.scheduler) if self.core else []

@@ -1,0 +1,1 @@
+"""Turns a finding into a test that needs only vLLM."""

@@ -1,0 +1,123 @@
+"""Attention in an exported test. Each slot gets a tag of its prefix, and each read is checked."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from cluster.protocol.tags import extend_stamps, group_bits
+from cluster.standins.patching import after, around, nothing
+from cluster.standins.scripted import WRONG, ScriptedHost, Work
+from cluster.subjects.vllm.model.engine import runners_of
+from cluster.subjects.vllm.model.experts import ROUTERS
+from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
+from cluster.subjects.vllm.model.state_tensors import state_tensors_of
+
+
+class OtherRank:
+    """Rank 0 runs last, and launches the step for all of them."""
+
+    begin = attend = recur = end = nothing
+
+
+class CheckedPass:
+    """A step is one kernel, unless a connector uses the stream between two of its layers."""
+
+    def __init__(self, host: ScriptedHost, core: Any, tokens: dict[str, list[int]]) -> None:
+        self._host, self._scheduler, self._tokens = host, core.scheduler, tokens
+        self._settings = core.vllm_config.model_config.hf_config
+        self._size, kinds = (
+            core.vllm_config.cache_config.block_size,
+            [g["kind"] for g in self._settings.tag_groups],
+        )
+        first, *others = runners = runners_of(core)
+        self._kv = kv_tensors_of(runners, kinds)
+        self._states = state_tensors_of(runners) if "recurrent" in kinds else None
+        self._kernel, self._actions = Work("", host, [], []), list[Callable[[], None]]()
+        self._step, self._dropped = 0, dict[str, int]()  # by request: the last step whose token vLLM drops
+        after(first, "prepare_inputs", lambda batch, *_, **__: setattr(self, "_batch", batch))
+        after(core.scheduler, "_handle_invalid_blocks", self._forgive)
+        for runner in runners:
+            runner.model.listen(OtherRank() if runner in others else self)
+            if runner.kv_block_zeroer:
+                around(runner.kv_block_zeroer, "zero_block_ids", self._zero)
+
+    _batch: Any
+
+    def begin(self, token_ids: list[int], positions: list[int]) -> None:
+        self._step += 1
+        self._chunks = []  # each request's name, first position, place in the batch and stamps
+        bounds = self._batch.query_start_loc_np[: self._batch.num_reqs + 1].tolist()
+        for name, (low, high) in zip(self._batch.req_ids, pairwise(bounds), strict=False):
+            stamps: list[int] = []
+            extend_stamps(stamps, self._tokens[name][: positions[low]] + token_ids[low:high])
+            self._chunks.append((name, positions[low], low, np.array(stamps)))
+
+    def attend(self, group: int, layer: int, metadata: Any) -> None:
+        """What a ring holds is not checked."""
+        shape, size, checks = self._settings.tag_groups[group], self._size, []
+        for row, (name, start, low, stamps) in enumerate(self._chunks if shape["kind"] != "ring" else ()):
+            tags, replay = stamps | group_bits(group), self._scheduler.requests[name].replay_start
+            first_new, oldest = start, replay
+            if shape["kind"] != "private_window":  # a replay leaves the other groups as they are
+                first_new, oldest = max(start, replay and replay + self._scheduler.prefix_replay_tokens), 0
+            slots = metadata.slot_mapping.numpy()[low + first_new - start : low + len(tags) - start].copy()
+            self._actions.append(
+                partial(self._kv.write, layer, slots[slots >= 0], tags[first_new:][slots >= 0])
+            )
+            oldest = max(oldest, first_new - shape["window"] + 1 if shape["window"] else 0)
+            read = np.arange(oldest, len(tags) * (first_new < len(tags)))
+            blocks = metadata.block_table[row].numpy().take(read // size, mode="clip")
+            label = f"{name}, layer {layer} of group {group}, in the step from token {start}"
+            checks.append(partial(self._check, self._step, label, layer, blocks, read, tags[read]))
+            self._kernel.reads += self._pages(layer, blocks)
+            self._kernel.writes += self._pages(layer, slots[slots >= 0] // size)
+        self._actions += checks
+        self._host.streams.default.before_next = self.end
+
+    def recur(self, group: int, layer: int, blocks: list[int], reads: list[bool]) -> None:
+        for block, (name, start, _, stamps) in zip(blocks, self._chunks, strict=True):
+            self._kernel.writes += self._pages(layer, [block])
+            if not layer:  # one update serves every layer
+                self._actions.append(partial(self._advance, name, block, start, stamps | group_bits(group)))
+
+    def experts(self) -> torch.Tensor:
+        count = sum(len(stamps) - start for _, start, _, stamps in self._chunks)
+        return torch.zeros(ROUTERS, count, self._settings.num_experts_per_tok, dtype=torch.int32)
+
+    def end(self) -> None:
+        kernel, actions = self._kernel, self._actions
+        self._kernel, self._actions = Work("", self._host, [], []), []
+        self._host.streams.default.before_next = None
+        kernel.what = f"the forward pass of {', '.join(name for name, *_ in self._chunks)}"
+        self._host.launch_on_stream(kernel, actions)
+
+    def _zero(self, zero: Callable[[list[int]], None], blocks: list[int]) -> None:
+        pages = [region.page(block) for region in self._kv.regions() for block in blocks]
+        self._host.launch_on_stream(
+            Work("the zeroing of new blocks", self._host, [], pages), [partial(zero, list(blocks))]
+        )
+
+    def _pages(self, layer: int, blocks: Any) -> list[range]:
+        regions = [region for region in self._kv.regions() if region.layer == layer]
+        return [region.page(block) for region in regions for block in np.unique(blocks).tolist()]
+
+    def _check(self, step: int, label: str, layer: int, blocks: Any, read: Any, tags: Any) -> None:
+        bad = self._kv.differ(layer, blocks * self._size + read % self._size, tags)
+        if bad.any() and step > self._dropped.get(label.partition(",")[0], 0):
+            where = f"from position {read[bad][0]} in block {blocks[bad][0]}"
+            WRONG.append(f"{label}: {bad.sum()} of {len(read)} slots are wrong, {where}")
+
+    def _advance(self, name: str, block: int, start: int, tags: Any) -> None:
+        assert self._states
+        if start and self._states.read([block]) != [tags[start - 1]]:
+            WRONG.append(f"{name}: the state in block {block} is not that of the first {start} tokens")
+        self._states.write([block], tags[-1:])
+
+    def _forgive(self, dropped: set[str], *_: object) -> None:
+        """A step may read the blocks of its own failed load, since the scheduler drops what it sampled."""
+        self._dropped |= dict.fromkeys(dropped, self._step)
+        WRONG[:] = [line for line in WRONG if line.partition(",")[0] not in dropped]

@@ -1,0 +1,131 @@
+"""Writes a finding in vLLM as one pytest file."""
+
+import json
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+import vllm
+
+from cluster.model.describe import describe
+from cluster.protocol.config import Config
+from cluster.protocol.errors import InputError
+from cluster.protocol.results import Violation
+from cluster.protocol.subject import ExportedTest, Replay
+from cluster.standins.device import tensors
+from cluster.subjects.export.places import places
+from cluster.subjects.export.pytest_file import fails_with, last_assertions, source_of
+from cluster.subjects.export.script import prompt_literal, shortened
+from cluster.subjects.vllm.arguments import MODEL_FOLDER, engine_arguments, model_installers
+from cluster.subjects.vllm.export.recorder import VllmRecorder
+from cluster.subjects.vllm.installed import OFFLINE
+from cluster.subjects.vllm.model.edges import install_torch_operations
+from cluster.subjects.vllm.options import options_of
+from cluster.subjects.vllm.transfer_config import connectors_of, harness_for, leaves, settings_for
+
+_GROUPS = {
+    "full": "full attention in {dtype}",
+    "window": "a sliding window of {window} in {dtype}",
+    "private_window": "a sliding window of {window} in {dtype}, with `bounded_replay`",
+    "ring": "a circular buffer in {dtype}",
+    "recurrent": "Mamba-2 states",
+}
+
+
+def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest:
+    if options_of(config).copies:
+        raise InputError("kvrig plays this connector's worker half, so there is no real code to export")
+    if any(fault.breaks_contract for fault in config.faults):
+        raise InputError(
+            "a fault of the repro breaks vLLM's contract, so it shows no bug of vLLM's to export"
+        )
+    layout, recorder = describe(config).layout, VllmRecorder()
+    recorder.record(replay)
+    arguments = engine_arguments(config, layout) | {"max_model_len": _max_model_len(config)}
+    model = json.loads((MODEL_FOLDER / "config.json").read_text(encoding="utf-8")) | arguments.pop(
+        "hf_overrides"
+    )
+    del arguments["model"]
+    recorder.constants |= {"MODEL": model | {"max_position_embeddings": 1 << 20}, "ARGS": arguments}
+    installers = model_installers(config, layout) + [install_torch_operations] * recorder.ran(
+        tensors.queue_operation
+    )
+    lines = [f"{install.__name__}()" for install in installers] + shortened(recorder.lines, violation)
+    source = source_of(
+        recorder,
+        violation,
+        [*lines, *_ending(recorder, violation, config), *last_assertions(violation)],
+        engine=f"vLLM {vllm.__version__}",
+        variables=OFFLINE | {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"},
+        first_import="vllm.v1.worker.cpu.shm",
+        called=[*installers, *recorder.called],
+    )
+    needs = list(_needs(config, model, arguments, recorder.settings))
+    return ExportedTest(source, needs, places(recorder, violation, layout.block_size), fails_with(violation))
+
+
+def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Iterator[str]:
+    """What a store saved wrongly does harm only once it is loaded, so the block's owners are asked again."""
+    options = ["wait_s=0"] * (violation.rule == "unexplained-expiry")  # no lease may have to run out
+    end = f"run_to_end({', '.join(options + ['in_order=True'] * (violation.check == 'progress'))})"
+    yield end
+    if violation.worker not in recorder.alive:
+        return
+    name, role = recorder.alive[violation.worker], config.workers.roles()[violation.worker]
+    if violation.check == "outcome":
+        yield f"{name}.assert_none_failed()"
+    stores = not all(harness_for(each).hands_off for each in leaves(settings_for(config, role)))
+    if violation.check not in ("race", "publish") or not stores:
+        return
+    size, whole = config.engine.block_size, dict[tuple[int, ...], None]()
+    if violation.check == "race":
+        owned = [event for event in recorder.blocks[violation.worker, violation.block or 0] if event.owner][
+            -2:
+        ]
+    else:
+        entry = (violation.position or 0) // size
+        events = [e for (at, _), events in recorder.blocks.items() if at == violation.worker for e in events]
+        owned = [
+            e for e in events if e.owner and e.owner.request.id == violation.request and e.entry == entry
+        ]
+    for event in owned:
+        known = event.owner.tokens
+        for blocks in event.entry + 1, len(known) // size:  # a window is often stored only at a prompt's end
+            if event.entry < blocks <= len(known) // size:
+                whole[tuple(known[: blocks * size])] = None
+    for number, tokens in enumerate(whole):
+        yield f"{name}.forget_cached_blocks()"
+        yield f"{name}.add('again{number}', {prompt_literal([*tokens, 0])}, max_tokens=1)"
+        yield end
+
+
+def least_pool(config: Config) -> int:
+    """vLLM starts only if a request of `max_model_len` fits, with a spare block for each window."""
+    engine, longest, blocks = config.engine, _max_model_len(config), 0
+    in_flight = engine.steps_in_flight * engine.max_batched_tokens
+    for group in describe(config).layout.groups:
+        fixed = {"full": longest, "ring": 1, "recurrent": (1 + engine.prefix_cache) * engine.block_size}
+        held = fixed.get(group.kind) or min(group.window - 1 + in_flight, longest)
+        blocks += -(-held // engine.block_size) + ("window" in group.kind)
+    return blocks
+
+
+def _max_model_len(config: Config) -> int:
+    """A request that is read back is one token longer than it was, and the limit must not cut its drafts."""
+    longest = max(len(each.prompt_token_ids) + each.max_tokens for each in config.workload.requests or ())
+    return longest + 1 + config.engine.draft_tokens
+
+
+def _needs(
+    config: Config, model: dict[str, Any], arguments: dict[str, Any], engines: dict[str, dict[str, Any]]
+) -> Iterator[str]:
+    yield "KV cache groups: " + "; ".join(
+        _GROUPS[group["kind"]].format(**group) for group in model["tag_groups"]
+    )
+    yield "Engine arguments: " + ", ".join(f"`{name}={value!r}`" for name, value in arguments.items())
+    for engine, settings in engines.items():
+        for name, value in settings.items():
+            text = repr(value).replace("`", "\\x60")
+            yield f"`{name}` of `{engine}`: `{text}`"
+    if any("lmcache" in harness_for(each).packages for each in connectors_of(config)):
+        yield f"The `lmcache` package, {version('lmcache')}"

@@ -1,0 +1,115 @@
+"""Writes down what is asked of each vLLM engine, and what its scheduler does with each block."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from functools import partial
+from itertools import count
+from typing import Any
+
+from cluster.standins.patching import after, around
+from cluster.subjects.export.recorder import Recorder, variable
+from cluster.subjects.export.script import prompt_literal
+from cluster.subjects.vllm.export.scripted_engine import Engine
+from cluster.subjects.vllm.frontend import shared_part
+from cluster.subjects.vllm.handoff import VllmHandoff
+from cluster.subjects.vllm.model.engine import runners_of
+from cluster.subjects.vllm.model.ranks import RanksInOneThread
+from cluster.subjects.vllm.node import VllmNode
+
+
+class VllmRecorder(Recorder):
+    package = "vllm"
+    engine_class = Engine
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.called: list[Any] = [Engine]  # the functions and classes that its lines name
+        self.settings: dict[str, dict[str, Any]] = {}  # of each engine, by its variable
+        self._names: dict[str, str] = {}  # of requests in the test, by their ids in the simulator
+
+    def built(self, node: VllmNode) -> str:
+        me, name = node.out.me, variable(node.out.me)
+        own: dict[str, Any] = {"kv_transfer_config": deepcopy(node.settings), "env": node.set_up.env}
+        own |= {"tensor_parallel_size": node.ranks} if node.ranks > 1 else {}
+        self.settings[name] = self.constants[name.upper()] = own
+        words = [repr(str(me)), "model=model_folder(MODEL)", "**ARGS", f"**{name.upper()}"]
+        if node.set_up.steps:
+            words.append(f"steps=[{', '.join(map(self._expression, node.set_up.steps))}]")
+        if node.ranks > 1:
+            words.append(f"distributed_executor_backend={self._expression(RanksInOneThread)}")
+        if node.core:  # or it died as it started
+            self._follow(node)
+        return f"Engine({', '.join(words)})"
+
+    def _expression(self, value: Any) -> str:
+        if isinstance(value, partial):
+            keywords = [f"{key}={each!r}" for key, each in value.keywords.items()]
+            return f"partial({', '.join([self._expression(value.func), *keywords])})"
+        self.called.append(value)
+        return str(value.__name__)
+
+    def _follow(self, node: VllmNode) -> None:
+        me, loop, cache = node.out.me, node.frontend.loop, node.core.scheduler.kv_cache_manager
+
+        def step(real: Any) -> Any:
+            self.say(me, "step()")
+            return real()
+
+        def free(real: Any, blocks: Iterable[Any], *rest: Any, **more: Any) -> Any:
+            blocks = list(blocks)
+            self.note(me.name, [each.block_id for each in blocks], "freed")
+            return real(blocks, *rest, **more)
+
+        def taken(blocks: list[Any], *_: Any, **__: Any) -> None:
+            self.note(me.name, [each.block_id for each in blocks], "taken")
+
+        around(loop, "step", step)
+        after(loop, "add", partial(self._added, node))
+        after(loop, "abort", lambda _, name: self.say(me, f"abort({self._names[name]!r})"))
+        after(loop, "reset", lambda *_, **__: self.say(me, "reset()"))
+        after(loop, "evict", lambda _: self.say(me, "evict()"))
+        around(cache.block_pool, "free_blocks", free)
+        after(cache.block_pool, "get_new_blocks", taken)
+        after(cache, "allocate_slots", partial(self._allocated, node))
+        if zeroer := runners_of(node.core)[0].kv_block_zeroer:
+            after(zeroer, "zero_block_ids", lambda _, blocks: self.note(me.name, blocks, "zeroed"))
+
+    def _added(
+        self, node: VllmNode, _: None, request_id: str, prompt: list[int], sampling: Any, *__: Any
+    ) -> None:
+        submit = node.frontend.attempts[request_id].submit
+        # As vLLM's server names them: a part that both sides of a hand-off share, and eight digits.
+        name = self._names[request_id] = f"req{int(shared_part(request_id))}-{submit.request.attempt:08d}"
+        arguments = [repr(name), prompt_literal(prompt), f"max_tokens={sampling.max_tokens}"]
+        params = (sampling.extra_args or {}).get("kv_transfer_params") or {}
+        if isinstance(submit.handoff, VllmHandoff) and params.get("remote_request_id"):
+            source = self._names[submit.handoff.request_id]
+            drops = [each for each in node.config.faults if (each.kind, each.aim) == ("drop", "heartbeat")]
+            if any(each.request == submit.request.id for each in drops):
+                self.say(node.out.me, f"lost_heartbeats.add({source!r})")
+            returned = f"{variable(submit.handoff.lease.issuer)}.handoff({source!r})"
+            arguments.append(f"kv_transfer_params={returned}{_with_transfer_id(params)}")
+        elif params:
+            arguments.append(f"kv_transfer_params={self._constant_for(params)}{_with_transfer_id(params)}")
+        if submit.request.stop_tokens:
+            arguments.append(f"stop_token_ids={list(submit.request.stop_tokens)}")
+        self.say(node.out.me, f"add({', '.join(arguments)})")
+
+    def _constant_for(self, params: dict[str, Any]) -> str:
+        shared = {key: value for key, value in params.items() if key != "transfer_id"}
+        side = "TO_DECODE" if params.get("do_remote_decode") else "FROM_PREFILL"
+        names = (f"{side}_{number}" if number else side for number in count())
+        return next(name for name in names if self.constants.setdefault(name, shared) == shared)
+
+    def _allocated(self, node: VllmNode, _: Any, request: Any, *__: Any, **___: Any) -> None:
+        attempt = node.frontend.attempts[request.request_id]
+        for table in node.core.scheduler.kv_cache_manager.get_block_ids(request.request_id):
+            for entry, block in enumerate(table):
+                events = self.blocks[node.out.me.name, block]
+                if events and events[-1].what == "taken":
+                    what = f"allocated to {self._names[request.request_id]}"
+                    events[-1] = events[-1]._replace(what=what, owner=attempt, entry=entry)
+
+
+def _with_transfer_id(params: dict[str, Any]) -> str:
+    return f" | {{'transfer_id': {params['transfer_id']!r}}}" if "transfer_id" in params else ""

@@ -1,0 +1,186 @@
+"""What kvrig cannot run on vLLM, and how a hunt's scenario gets round each of these."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import get_args
+
+from msgspec.structs import replace
+
+from cluster.protocol.config import Config, Ranks
+from cluster.protocol.ids import Role
+from cluster.protocol.layout import Group
+from cluster.subjects.groups import groups_of, has_kind
+from cluster.subjects.limits import Limit, no_fault, with_engine
+from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.transfer_config import connectors_of, harness_for, leaves, settings_for
+
+_HYBRID = (Group("full"), Group("recurrent"))
+_SMALLEST_STATE_BLOCK = 4  # below it, vLLM would raise the block size until a state fitted a page
+
+
+def without_mamba(config: Config) -> Config:
+    return replace(config, groups=tuple(each for each in groups_of(config) if each.kind != "recurrent"))
+
+
+def _has_mamba(config: Config) -> bool:
+    return has_kind(config, "recurrent")
+
+
+def _without_ranks(config: Config) -> Config:
+    return replace(config, ranks=Ranks())
+
+
+def _with_short_rings(config: Config) -> Config:
+    size = config.engine.block_size
+    groups = [replace(g, window=min(g.window, size)) if g.kind == "ring" else g for g in groups_of(config)]
+    return replace(config, groups=tuple(groups))
+
+
+def _most_drafts(config: Config) -> int:
+    """vLLM pads a step with all of them, and a ring must hold them beside its window."""
+    engine = config.engine
+    rings = [engine.block_size - group.window for group in groups_of(config) if group.kind == "ring"]
+    return max(0, min([engine.max_batched_tokens - 1, *rings]))
+
+
+def _with_fewer_drafts(config: Config) -> Config:
+    return with_engine(config, draft_tokens=_most_drafts(config))
+
+
+def _names_no_connector(config: Config, role: Role) -> bool:
+    if role not in config.rank_counts or not options_of(config).kv_transfer_config:
+        return False
+    found = list(leaves(settings_for(config, role)))
+    return not (found and all(isinstance(each.get("kv_connector"), str) for each in found))
+
+
+_without_drafts = partial(with_engine, draft_tokens=0)
+_without_experts = partial(replace, capture_experts=False)
+_in_one_precision = partial(with_options, mixed_precision=False)
+
+LIMITS = (
+    Limit(
+        "groups: vLLM's ring is one block, so its `window` may be `engine.block_size` at most",
+        lambda c: any(group.kind == "ring" and group.window > c.engine.block_size for group in groups_of(c)),
+        {"groups": _with_short_rings},
+    ),
+    Limit(
+        "groups: vLLM needs a `full` or a `window` group",
+        lambda c: not any(group.cacheable for group in groups_of(c)),
+        {"groups": lambda c: replace(c, groups=(Group("full"), *groups_of(c)))},
+    ),
+    Limit(
+        "groups: in vLLM, `recurrent` must follow one `full` group, as in `model: tiny-mamba`",
+        lambda c: _has_mamba(c) and groups_of(c) != _HYBRID,
+        {"groups": partial(replace, groups=_HYBRID)},
+    ),
+    Limit(
+        f"engine.block_size: must be at least {_SMALLEST_STATE_BLOCK} for Mamba layers in vLLM",
+        lambda c: _has_mamba(c) and c.engine.block_size < _SMALLEST_STATE_BLOCK,
+        {"groups": partial(with_engine, block_size=_SMALLEST_STATE_BLOCK)},
+    ),
+    Limit(
+        "engine.draft_tokens: they must fit `engine.max_batched_tokens`, and a ring beside its window",
+        lambda c: c.engine.draft_tokens > _most_drafts(c),
+        {"policies": _with_fewer_drafts, "groups": _with_fewer_drafts},
+    ),
+    Limit(
+        "transfer.mode: leave it at `pull`, and name NixlPushConnector in `vllm.kv_transfer_config`",
+        lambda c: c.transfer.mode != "pull",
+        {"layout": lambda c: replace(c, transfer=replace(c.transfer, mode="pull"))},
+    ),
+    no_fault("clock_skew", "does not apply to vLLM, which reads a monotonic clock"),
+    Limit(
+        "faults: `rank` does not apply to vLLM; a `transfer_fail` strikes one rank's copy anyway",
+        lambda c: any(fault.rank is not None for fault in c.faults),
+    ),
+    Limit(
+        "vllm.mixed_precision: needs two groups",
+        lambda c: options_of(c).mixed_precision and len(groups_of(c)) < 2,
+        {"groups": _in_one_precision},
+    ),
+    Limit(
+        "vllm.mixed_precision: a Mamba state has its own types already",
+        lambda c: options_of(c).mixed_precision and _has_mamba(c),
+        {"groups": _in_one_precision},
+    ),
+    Limit(
+        "vllm.connector: is not of the form module:name",
+        lambda c: (options_of(c).connector or ":").count(":") != 1,
+    ),
+    Limit(
+        "vllm.copies: needs `vllm.connector`, whose metadata it reads",
+        lambda c: options_of(c).copies and not options_of(c).connector,
+    ),
+    Limit(
+        "vllm.copies: runs only in the simulator, and without Mamba layers",
+        lambda c: options_of(c).copies and (c.runtime != "sim" or _has_mamba(c)),
+        {"groups": without_mamba},
+    ),
+    Limit(
+        "vllm.kv_transfer_config: it names every connector, so leave out `offload`, `vllm.connector` and "
+        "`vllm.extra_config`",
+        lambda c: (
+            options_of(c).kv_transfer_config
+            and (c.offload.blocks or options_of(c).connector or options_of(c).extra_config)
+        ),
+    ),
+    Limit(
+        "offload.blocks: `vllm.connector` takes the offload tier's place, so leave this at 0",
+        lambda c: options_of(c).connector and c.offload.blocks,
+        {"layout": lambda c: replace(c, offload=replace(c.offload, blocks=0))},
+    ),
+    *[
+        Limit(
+            f"vllm.kv_transfer_config.{role}: name a `kv_connector` for the {role} workers",
+            partial(_names_no_connector, role=role),
+        )
+        for role in sorted(get_args(Role))
+    ],
+)
+"""Those that hold whatever is installed."""
+
+
+def limits_on(release: int, config: Config) -> Iterator[Limit]:
+    """Those of the installed release, and of the config's connectors."""
+    yield Limit(
+        "vllm: ranks need vLLM 0.35", lambda c: c.has_ranks and release < 35, {"layout": _without_ranks}
+    )
+    yield Limit(
+        "vllm: Mamba layers need vLLM 0.35",
+        lambda c: _has_mamba(c) and release < 35,
+        {"groups": without_mamba},
+    )
+    yield Limit(
+        "engine.draft_tokens: needs vLLM 0.33",
+        lambda c: c.engine.draft_tokens and release < 33,
+        {"policies": _without_drafts},
+    )
+    yield Limit(
+        "capture_experts: in vLLM it needs the prefix cache, and with a hand-off, vLLM 0.35",
+        lambda c: (
+            c.capture_experts and not (c.engine.prefix_cache and (release >= 35 or c.workers.colocated))
+        ),
+        {"groups": _without_experts, "policies": partial(with_engine, prefix_cache=True)},
+    )
+    for settings in connectors_of(config):
+        name, harness = settings["kv_connector"], harness_for(settings)
+        if reason := harness.why_unavailable(release):
+            yield Limit(f"vllm.kv_transfer_config: {name} cannot run: {reason}", lambda _: True)
+        if not harness.runs_with_ranks:
+            yield Limit(
+                f"ranks: kvrig runs them only with NIXL's connectors and no store, so not with {name}",
+                lambda c: c.has_ranks,
+                {"layout": _without_ranks},
+            )
+        yield from harness.limits(settings)
+    yield Limit(
+        "engine.draft_tokens: kvrig does not run drafts with ranks or Mamba layers in vLLM",
+        lambda c: c.engine.draft_tokens and (c.has_ranks or _has_mamba(c)),
+        {"policies": _without_drafts, "layout": _without_ranks, "groups": without_mamba},
+    )
+    yield Limit(
+        "capture_experts: kvrig does not run it with ranks or Mamba layers in vLLM",
+        lambda c: c.capture_experts and (c.has_ranks or _has_mamba(c)),
+        {"groups": _without_experts, "layout": _without_ranks},
+    )

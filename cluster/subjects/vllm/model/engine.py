@@ -1,0 +1,110 @@
+"""Builds vLLM's `EngineCore` through the same arguments as `vllm serve`, and runs its loop."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from vllm.config import KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+
+from cluster.subjects.vllm.model.worker import TagWorker
+
+
+def build_engine(arguments: dict[str, Any]) -> Any:
+    transfer = arguments.get("kv_transfer_config")
+    fixed = {
+        "skip_tokenizer_init": True,
+        "load_format": "dummy",
+        "enforce_eager": True,
+        "enable_chunked_prefill": True,
+        "worker_cls": f"{TagWorker.__module__}.{TagWorker.__name__}",
+        "kv_transfer_config": transfer and KVTransferConfig(**transfer),
+    }
+    vllm_config = EngineArgs(
+        **{"distributed_executor_backend": "uni"} | arguments | fixed
+    ).create_engine_config()
+    return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
+
+
+def runners_of(core: Any) -> list[Any]:
+    """By rank."""
+    executor = core.model_executor
+    wrappers = [rank.wrapper for rank in getattr(executor, "ranks", ())] or [executor.driver_worker]
+    return [wrapper.worker.model_runner for wrapper in wrappers]
+
+
+class Pace(Protocol):
+    """When the loop goes round, where the real one would spin."""
+
+    def wait(self, until: Callable[[], object]) -> object: ...
+
+    def take_step(self, loop: "EngineLoop", took_input: bool) -> None: ...
+
+
+class EngineLoop:
+    """As `EngineCoreProc`. What is asked of it waits in `inputs` for a gap between steps."""
+
+    def __init__(self, core: Any, on_output: Callable[[Any], None]) -> None:
+        self.core, self._on_output = core, on_output
+        self.inputs: deque[Callable[[], object]] = deque()
+
+    def add(self, name: str, prompt: list[int], sampling: Any, on_added: Callable[[Any], None]) -> None:
+        def add_now() -> None:
+            request = EngineCoreRequest(
+                name, list(prompt), None, sampling, None, time.time(), None, None, None
+            )
+            added, wave = self.core.preprocess_add_request(request)
+            self.core.add_request(added, wave)
+            on_added(added)
+
+        self.inputs.append(add_now)
+
+    def abort(self, name: str) -> None:
+        """The API server puts an abort into both queues."""
+        self.core.aborts_queue.put_nowait([name])
+        self.inputs.append(partial(self.core.abort_requests, [name]))
+
+    def reset(self, on_refusal: Callable[[], None]) -> None:
+        """vLLM refuses on purpose with a `RuntimeError`, and lives on. Any other error is a bug."""
+
+        def reset_now() -> None:
+            try:
+                self.core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+            except RuntimeError as error:
+                if "Failed to reset KV cache" not in str(error):
+                    raise
+                on_refusal()
+
+        self.inputs.append(reset_now)
+
+    def evict(self) -> None:
+        def evict_now() -> None:
+            cache = self.core.scheduler.kv_cache_manager
+            blocks = cache.block_pool.blocks
+            cache.evict_blocks({each.block_id for each in blocks if not (each.ref_cnt or each.is_null)})
+
+        self.inputs.append(evict_now)
+
+    def run(self, pace: Pace) -> None:
+        while True:
+            took_input = bool(self.inputs)
+            while self.inputs:
+                self.inputs.popleft()()
+            if self.core.scheduler.has_requests() or self.core.batch_queue:
+                pace.take_step(self, took_input)
+            else:
+                pace.wait(lambda: self.inputs)
+
+    def step(self) -> bool:
+        """Says whether the model ran."""
+        outputs, executed = self.core.step_fn()
+        for batch in (outputs or {}).values():
+            for output in batch.outputs:
+                self._on_output(output)
+        self.core.post_step(executed)
+        return bool(executed)

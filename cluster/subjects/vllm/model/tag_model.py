@@ -1,0 +1,159 @@
+"""A model with no weights. Its layers are vLLM's own `Attention`, so a connector's hooks run around each."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, MultipleOf
+
+from cluster.protocol.tokens import ALPHABET, next_token
+from cluster.subjects.vllm.model.experts import ROUTERS, TagRouter
+from cluster.subjects.vllm.model.releases import layer_spec
+from cluster.subjects.vllm.model.shape import HEAD_SIZE, KV_HEADS, LAYERS_PER_GROUP, heads_held
+
+
+@dataclass
+class TagMetadata:
+    """Connectors read these of FlashAttention's metadata."""
+
+    num_actual_tokens: int
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+
+
+class PassListener(Protocol):
+    """Does what attention would do to the KV cache."""
+
+    def begin(self, token_ids: list[int], positions: list[int]) -> None: ...
+
+    def attend(self, group: int, layer: int, metadata: TagMetadata) -> None: ...
+
+    def experts(self) -> torch.Tensor: ...
+
+    def recur(self, group: int, layer: int, blocks: list[int], reads: list[bool]) -> None:
+        """A Mamba layer: each request's state, and whether the kernel reads it or starts from zero."""
+
+    def end(self) -> None: ...
+
+
+class TagMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> TagMetadata:
+        step = common_attn_metadata
+        return TagMetadata(
+            step.num_actual_tokens,
+            step.query_start_loc,
+            step.seq_lens,
+            step.block_table_tensor,
+            step.slot_mapping,
+        )
+
+
+class TagAttentionImpl(AttentionImpl):  # type: ignore[misc]
+    def __init__(
+        self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any
+    ) -> None:
+        self.num_heads, self.head_size, self.scale, self.num_kv_heads = (
+            num_heads,
+            head_size,
+            scale,
+            num_kv_heads,
+        )
+
+    def forward(
+        self, layer: Any, query: Any, key: Any, value: Any, kv_cache: Any, attn_metadata: Any, **_: Any
+    ) -> None:
+        layer.listener.attend(layer.group, layer.number, attn_metadata)
+
+
+class TagBackend(AttentionBackend):  # type: ignore[misc]
+    forward_includes_kv_cache_update = True
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return TagAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return TagMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[Any]:
+        return [MultipleOf(1)]
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+
+class TagModel(torch.nn.Module):
+    """Each token follows from the one before and its position, so the host never has to wait for the KV."""
+
+    listener: PassListener
+
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        settings = vllm_config.model_config.hf_config
+        self._logits = torch.eye(ALPHABET, settings.vocab_size, dtype=torch.float32)
+        self.routers = torch.nn.ModuleList(map(TagRouter, range(ROUTERS)))
+        self._width = HEAD_SIZE * len(heads_held(0, vllm_config.parallel_config.tensor_parallel_size))
+        self.layers = torch.nn.ModuleList()
+        for number in range(LAYERS_PER_GROUP):
+            for group, shape in enumerate(settings.tag_groups):
+                self.layers.append(self._layer(vllm_config, group, number, **shape))
+
+    def _layer(self, vllm_config: Any, group: int, number: int, kind: str, window: int, dtype: str) -> Any:
+        heads = self._width // HEAD_SIZE
+        layer = Attention(
+            heads,
+            HEAD_SIZE,
+            scale=1.0,
+            cache_config=vllm_config.cache_config,
+            per_layer_sliding_window=window or None,
+            prefix=f"model.layers.{len(self.layers)}.attn",
+            attn_backend=TagBackend,
+        )
+        layer.group, layer.number, layer.kv_cache_torch_dtype = group, number, getattr(torch, dtype)
+        if kind in ("private_window", "ring"):  # only particular models' own layers ask for these
+            shape = {"num_kv_heads": heads, "head_size": HEAD_SIZE, "dtype": layer.kv_cache_torch_dtype}
+            spec = layer_spec(kind, window, block_size=vllm_config.cache_config.block_size, **shape)
+            layer.get_kv_cache_spec = layer.get_kv_cache_config = lambda _: spec
+        layer.use_direct_call = True  # a hook may block, which it could not do under torch's dispatcher
+        return layer
+
+    def listen(self, listener: PassListener) -> None:
+        for part in (self, *self.layers):
+            part.listener = listener
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(len(input_ids), KV_HEADS * HEAD_SIZE, dtype=torch.bfloat16)
+
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **_: Any) -> torch.Tensor:
+        tokens, places, blank = input_ids.tolist(), positions.tolist(), self.embed_input_ids(input_ids)
+        self.listener.begin(tokens, places)
+        blank = blank[:, : self._width]
+        for layer in self.layers:
+            layer(blank, blank, blank)
+        for number, router in enumerate(self.routers):
+            capture: Any = router.capture_fn
+            if capture:
+                capture(self.listener.experts()[number])
+        self.listener.end()
+        return torch.tensor([[next_token(token, at + 1)] for token, at in zip(tokens, places, strict=True)])
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self._logits[hidden_states[:, 0]]
+
+    def load_weights(self, weights: Any) -> set[str]:
+        return set()

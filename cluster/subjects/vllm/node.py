@@ -1,0 +1,109 @@
+"""A vLLM engine as a simulated worker: its loop is a thread, and its edges are the stand-ins."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from cluster.protocol.ids import Address
+from cluster.standins.host import Deliver
+from cluster.standins.libraries.nixl import NIXL_CHANNEL
+from cluster.standins.patching import around
+from cluster.standins.world import wait_until
+from cluster.subjects.hosted.lanes import CopyOwner, Job
+from cluster.subjects.hosted.memory import Location
+from cluster.subjects.hosted.node import HostedNode, HostedNodes
+from cluster.subjects.hosted.pacing import Pacer
+from cluster.subjects.vllm.connectors.harness import SimulatedWorker
+from cluster.subjects.vllm.copying import play_worker_half
+from cluster.subjects.vllm.device import TensorDevice
+from cluster.subjects.vllm.engine_node import VllmEngineNode
+from cluster.subjects.vllm.listener import leaf_connectors
+from cluster.subjects.vllm.model.edges import set_up_process
+from cluster.subjects.vllm.model.engine import EngineLoop, build_engine
+from cluster.subjects.vllm.nixl_messages import order_heartbeats, packets
+from cluster.subjects.vllm.options import options_of
+
+_NIXL_PORT = 5600  # every worker gets one, since a user's connector may build on NIXL
+
+
+class VllmNode(VllmEngineNode, HostedNode):
+    device: TensorDevice
+
+    def build(self) -> None:
+        process, name = self.host.process, self.out.me.name
+        number = list(self.config.workers.roles()).index(name)
+        self.set_up = SimulatedWorker(name, number, self.layout.block_size)
+        self.set_up.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_NIXL_PORT + number)
+        for settings, harness in self.connectors:
+            harness.simulate(settings, self.set_up)
+        set_up_process(process, self.set_up.env, self.set_up.steps)
+        if options_of(self.config).copies:
+            play_worker_half(process, self.config, lambda request_id: request_id in self.frontend.attempts)
+        core = process.call(build_engine, self.arguments())
+        self.attach(core, self.host.streams.default)
+        self.host.memory.add_pool(self.out.me, self.device.kv.regions())
+        self.listener.on_sent = self.leases.ended
+        for connector in leaf_connectors(core.scheduler.connector):
+            order_heartbeats(connector)
+        if any(fault.kind == "duplicate" and fault.breaks_contract for fault in self.config.faults):
+            self._repeat_completions()
+        self._pacer = Pacer(self, lambda: self.frontend.loop.inputs)
+        process.spawn(lambda: self.frontend.loop.run(self), "EngineCore")
+
+    def wait(self, until: Callable[[], object]) -> None:
+        wait_until(until)
+
+    def take_step(self, loop: EngineLoop, took_input: bool) -> None:
+        self._pacer.before_step(took_input)
+        changes, steps = self.listener.changes, self.out.counters["steps"]
+        # A step that only replays takes no simulated time, so a loop of them would stop the clock.
+        ran_model = loop.step() and steps != self.out.counters["steps"]
+        self._pacer.after_step(ran_model, changed=changes != self.listener.changes)
+
+    def carry(self, to: Address, channel: str, message: bytes, deliver: Deliver) -> None:
+        if channel != NIXL_CHANNEL:
+            super().carry(to, channel, message, deliver)
+            return
+        for packet in packets(message, deliver, self.frontend.leases):
+            self.out.send(to, packet)
+
+    def owner_of_copy(self, read: Location, written: Location) -> CopyOwner | None:
+        """Requests share the blocks that a copy reads, and by then those may be a later request's."""
+        if written.block is not None:
+            return self.host.process.world.shared(HostedNodes)[written.memory.owner].owner_of(written.block)
+        return self.launches.readers.get(read.block) or super().owner_of_copy(read, written)
+
+    def copy_issued(self, job: Job) -> None:
+        if job.source == self.lanes.pool != job.target:
+            self.leases.pushed(job)
+            self.out.counters[f"stores.{self._storing_connector(job)}"] += 1
+
+    def _storing_connector(self, job: Job) -> str:
+        """Of several stores, the one whose method is on the stack, or else the one with a thread for it."""
+        fitting = {
+            settings["kv_connector"]: harness
+            for settings, harness in self.connectors
+            if harness.hands_off == (job.target.tier == "pool")
+        }
+        frame: Any = sys._getframe()
+        while frame and len(fitting) > 1:
+            if (name := type(frame.f_locals.get("self")).__name__) in fitting:
+                return str(name)
+            frame = frame.f_back
+        threaded = [name for name, harness in fitting.items() if harness.copies_in_a_thread]
+        return str(next(iter(threaded or fitting), self.connectors[0][0]["kv_connector"]))
+
+    def _repeat_completions(self) -> None:
+        """For a `duplicate` that breaks the contract: the worker half reports that load a second time."""
+        repeated: list[CopyOwner] = []
+
+        def update(real: Any, plan: Any, result: Any) -> Any:
+            if repeated and (reports := result.kv_connector_output):
+                self.out.mark("completion_repeated")
+                again = {name for name, attempt in self.frontend.attempts.items() if attempt in repeated}
+                reports.finished_recving = again | (reports.finished_recving or set())
+                repeated.clear()
+            return real(plan, result)
+
+        self.lanes.on_repeat = lambda job: repeated.append(job.attempt)
+        around(self.core.scheduler, "update_from_output", update)

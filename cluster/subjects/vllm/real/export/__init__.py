@@ -1,1 +1,0 @@
-"""Turns a finding on the real worker into a test that needs only vLLM."""

@@ -1,0 +1,33 @@
+"""Imports vLLM for the simulator, with every stand-in in its place."""
+
+import atexit
+import gc
+from functools import cache
+from importlib.util import find_spec
+
+from cluster.protocol.errors import RunError
+from cluster.subjects.hosted.blame import as_run_error
+from cluster.subjects.vllm.installed import import_vllm
+
+
+@cache
+def import_for_simulator(allow_untested: bool) -> str:
+    """Returns vLLM's version."""
+    if find_spec("vllm") and find_spec("zmq"):
+        from cluster.standins.install import install_standins
+
+        install_standins()
+    version = import_vllm(allow_untested)
+    try:
+        from cluster.subjects.vllm import node  # noqa: F401 (so that what vLLM lacks shows now)
+        from cluster.subjects.vllm.model.edges import install_device, install_torch_operations
+        from cluster.subjects.vllm.model.fast_kernels import install_fast_kernels
+    except (ImportError, AttributeError, TypeError) as error:
+        raise RunError(f"kvrig's adapter does not fit vllm {version}: {error}") from error
+    with as_run_error():
+        install_device()
+        install_torch_operations()
+        install_fast_kernels()
+    gc.freeze()  # each run ends with a collection, which need not walk through vLLM's modules
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+    return version

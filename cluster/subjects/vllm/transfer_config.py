@@ -1,0 +1,94 @@
+"""Each role's `kv_transfer_config`, and the harness of each connector in it."""
+
+import pkgutil
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+
+from cluster.parts import load_object
+from cluster.protocol.config import Config
+from cluster.protocol.ids import Role
+from cluster.subjects.vllm import connectors
+from cluster.subjects.vllm.connectors.harness import Harness, Settings
+from cluster.subjects.vllm.model.shape import offload_bytes
+from cluster.subjects.vllm.options import options_of
+
+
+@cache
+def shipped_harnesses() -> list[Harness]:
+    for module in pkgutil.iter_modules(connectors.__path__):
+        import_module(f"{connectors.__name__}.{module.name}")
+    kinds = [kind for kind in _subclasses(Harness) if kind.__module__.startswith(connectors.__name__)]
+    return [kind() for kind in sorted(kinds, key=lambda kind: kind.serves)]
+
+
+def harness_for(settings: Settings) -> Harness:
+    """That of the nearest class that has one. A user's own is found once its module has been imported, as the
+    connector's is here. Prepare vLLM first if the connector is not one of its own."""
+    names = [settings.get("kv_connector", "")]
+    if module := settings.get("kv_connector_module_path"):
+        connector = load_object("vllm.kv_transfer_config", f"{module}:{names[0]}")
+        names = [kind.__name__ for kind in getattr(connector, "__mro__", ())]
+    shipped_harnesses()
+    known = [kind() for kind in _subclasses(Harness)][::-1]
+    fitting = (each for name in names for each in known if name in each.serves and each.fits(settings))
+    return next(fitting, Harness())
+
+
+def _subclasses(kind: type[Harness]) -> Iterator[type[Harness]]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def leaves(settings: Settings | None) -> Iterator[Settings]:
+    """Its connectors, with each `MultiConnector` opened."""
+    extra = (settings or {}).get("kv_connector_extra_config")
+    if isinstance(extra, dict) and isinstance(extra.get("connectors"), list | tuple):
+        for inner in extra["connectors"]:
+            yield from leaves(inner)
+    elif settings:
+        yield settings
+
+
+def connectors_of(config: Config) -> list[Settings]:
+    """Of every role that has workers."""
+    return [each for role in config.rank_counts for each in leaves(settings_for(config, role))]
+
+
+def hand_off_connector(settings: Settings | None) -> Settings:
+    """The one whose proxy kvrig plays."""
+    found = [each for each in leaves(settings) if harness_for(each).hands_off]
+    return next(iter(found or leaves(settings)), {"kv_connector": ""})
+
+
+def chain(connectors: list[Settings]) -> Settings | None:
+    if len(connectors) < 2:
+        return connectors[0] if connectors else None
+    extra = {"connectors": connectors}
+    return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+def kv_role(role: Role) -> str:
+    return {"prefill": "kv_producer", "decode": "kv_consumer", "colocated": "kv_both"}[role]
+
+
+def settings_for(config: Config, role: Role) -> Settings | None:
+    """As the config names it, or else what kvrig's own keys ask for."""
+    options = options_of(config)
+    if options.kv_transfer_config:
+        return options.kv_transfer_config.get(role)
+    found: list[Settings] = []
+    if role != "colocated":
+        found.append({"kv_connector": "NixlConnector", "kv_role": kv_role(role)})
+    store: Settings = {"kv_role": "kv_both", "kv_connector_extra_config": dict(options.extra_config)}
+    if options.connector:
+        store["kv_connector_module_path"], store["kv_connector"] = options.connector.split(":")
+    elif config.offload.blocks:
+        store["kv_connector"], extra = "OffloadingConnector", store["kv_connector_extra_config"]
+        extra["cpu_bytes_to_use"] = offload_bytes(config.offload.blocks, config.engine.block_size)
+        if config.offload.synchronous:
+            extra["sync_load_budget_bytes"] = 1 << 62
+    if "kv_connector" in store:
+        found.insert(0 if config.offload.first else len(found), store)
+    return chain(found)
