@@ -41,6 +41,7 @@ class Job:
     may_fail: bool = False  # otherwise a failed copy is tried again
     layers: int = ALL_LAYERS
     on_start: Callable[[Copy], None] | None = None  # told of each try
+    whole_blocks: bool = True  # whether a store's tier takes each block for a full one
     ok: bool | None = None  # once it has ended
     echo_due: bool = False  # its completion was asked for again, so the first one may still come
 
@@ -84,7 +85,7 @@ class Lanes:
         if job.on_start:
             job.on_start(copy)
         self._running[copy.transfer] = job
-        if job.target == self.host:
+        if job.target == self.host and job.whole_blocks:
             self._tell_stored(job)
         self._out.emit(copy)
 

@@ -68,7 +68,6 @@ class Launches:
     def _end_run(self, request_id: str) -> None:
         if row := self._rows.pop(request_id, None):
             self._ended_runs.append(row.run)
-            self._attempts[request_id].places.clear()
             self._attempts[request_id].pulled = False
 
     def zero(self, blocks: list[int], owners: list[tuple[int, int]], kernel: Callable[[], None]) -> None:
@@ -161,6 +160,7 @@ class Launches:
         attempt, row, context = self._attempts[request_id], self._rows.get(request_id), None
         if row is None or not len(row.stamps) - row.drafts <= start <= len(row.stamps):
             self._end_run(request_id)
+            attempt.places.clear()
             self._runs += 1
             row = self._rows[request_id] = BatchRow(self._runs)
             tags.extend_stamps(row.stamps, attempt.tokens[:start])

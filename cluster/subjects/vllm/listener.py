@@ -92,6 +92,7 @@ class EngineListener:
             self._loading.pop(request_id, None)
         for request_id in sorted(plan.preempted_req_ids or ()):
             self._out.mark("preempted")
+            self._attempts[request_id].places.clear()
             self._out.emit(Preempted(self._attempts[request_id].request.attempt))
         for request_id in self._loading:
             request = self._scheduler.requests.get(request_id)

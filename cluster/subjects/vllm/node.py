@@ -13,7 +13,7 @@ from cluster.subjects.hosted.lanes import CopyOwner, Job
 from cluster.subjects.hosted.memory import Location
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
 from cluster.subjects.hosted.pacing import Pacer
-from cluster.subjects.vllm.connectors.harness import SimulatedWorker
+from cluster.subjects.vllm.connectors.harness import Harness, SimulatedWorker
 from cluster.subjects.vllm.copying import play_worker_half
 from cluster.subjects.vllm.device import TensorDevice
 from cluster.subjects.vllm.engine_node import VllmEngineNode
@@ -76,22 +76,21 @@ class VllmNode(VllmEngineNode, HostedNode):
     def copy_issued(self, job: Job) -> None:
         if job.source == self.lanes.pool != job.target:
             self.leases.pushed(job)
-            self.out.counters[f"stores.{self._storing_connector(job)}"] += 1
+            name, harness = self._storing_connector(job)
+            self.out.counters[f"stores.{name}"] += 1
+            job.whole_blocks = harness.stores_whole_blocks or bool(options_of(self.config).copies)
 
-    def _storing_connector(self, job: Job) -> str:
+    def _storing_connector(self, job: Job) -> tuple[str, Harness]:
         """Of several stores, the one whose method is on the stack, or else the one with a thread for it."""
-        fitting = {
-            settings["kv_connector"]: harness
-            for settings, harness in self.connectors
-            if harness.hands_off == (job.target.tier == "pool")
-        }
+        named = [(str(settings["kv_connector"]), harness) for settings, harness in self.connectors]
+        fitting = {name: each for name, each in named if each.hands_off == (job.target.tier == "pool")}
         frame: Any = sys._getframe()
         while frame and len(fitting) > 1:
             if (name := type(frame.f_locals.get("self")).__name__) in fitting:
-                return str(name)
+                return name, fitting[name]
             frame = frame.f_back
-        threaded = [name for name, harness in fitting.items() if harness.copies_in_a_thread]
-        return str(next(iter(threaded or fitting), self.connectors[0][0]["kv_connector"]))
+        threaded = [each for each in fitting.items() if each[1].copies_in_a_thread]
+        return [*threaded, *fitting.items(), *named][0]
 
     def _repeat_completions(self) -> None:
         """For a `duplicate` that breaks the contract: the worker half reports that load a second time."""

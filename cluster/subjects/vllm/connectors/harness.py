@@ -46,6 +46,7 @@ class Harness:
     hands_off = False  # whether it is known to carry KV from a prefill worker to a decode worker
     releases_unread = True  # whether a decode worker that will not take a hand-off says so
     copies_in_a_thread = True  # of its own, so that its stores are told from those of another connector
+    stores_whole_blocks = False  # others may keep a block that is partly filled, and know how far
     runs_with_ranks = False
 
     def fits(self, settings: Settings) -> bool:

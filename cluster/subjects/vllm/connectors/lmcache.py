@@ -40,6 +40,7 @@ _CHUNK_BLOCKS = 2
 
 class LMCache(Harness):
     serves = ("LMCacheMPConnector",)
+    stores_whole_blocks = True
     can_fail = True
     packages: ClassVar = {"lmcache": "lmcache"}
 

@@ -33,6 +33,7 @@ _SETTINGS = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp"}
 
 class MooncakeStore(Harness):
     serves = ("MooncakeStoreConnector",)
+    stores_whole_blocks = True
     packages = Mooncake.packages
 
     def draw(self, config: Config, rng: Random) -> dict[str, Any]:

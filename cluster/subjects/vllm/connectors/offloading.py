@@ -13,6 +13,7 @@ from cluster.subjects.vllm.model.shape import offload_bytes
 
 class Offloading(Harness):
     serves = ("OffloadingConnector",)
+    stores_whole_blocks = True
     copies_in_a_thread = False
     needs_gpu = True
     needed_options = ("cpu_bytes_to_use",)

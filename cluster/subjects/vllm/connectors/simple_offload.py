@@ -15,6 +15,7 @@ from cluster.subjects.vllm.model.shape import page_bytes
 
 class SimpleOffload(Harness):
     serves = ("SimpleCPUOffloadConnector",)
+    stores_whole_blocks = True
     needs_gpu = True
     needed_options = ("cpu_bytes_to_use",)
 

@@ -1,6 +1,7 @@
 """Builds vLLM's `EngineCore` through the same arguments as `vllm serve`, and runs its loop."""
 
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -70,13 +71,14 @@ class EngineLoop:
         self.inputs.append(partial(self.core.abort_requests, [name]))
 
     def reset(self, on_refusal: Callable[[], None]) -> None:
-        """vLLM refuses on purpose with a `RuntimeError`, and lives on. Any other error is a bug."""
+        """vLLM's scheduler refuses on purpose with a `RuntimeError`. Any other error is a bug."""
 
         def reset_now() -> None:
             try:
                 self.core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
             except RuntimeError as error:
-                if "Failed to reset KV cache" not in str(error):
+                raised_in = traceback.extract_tb(error.__traceback__)[-1]
+                if raised_in.name != "reset_prefix_cache" or "/core/sched/" not in raised_in.filename:
                     raise
                 on_refusal()
 
