@@ -3,17 +3,18 @@
 import argparse
 import sys
 import time
+import tomllib
 import traceback
 from collections import Counter, defaultdict
 from importlib import metadata
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 
 from cluster.model.gpu import why_no_gpu
 from tests.gpu import speed
+from tests.support.gpus import CHECKOUT
 
 TESTS = ["tests/gpu", "tests/transport/test_contract.py", "tests/transport/test_endpoint.py"]
 
@@ -70,8 +71,9 @@ def table(rows):
 def machine():
     card = torch.cuda.get_device_properties(0)
     triton = f"Triton {metadata.version('triton')}" if find_spec("triton") else "no Triton"
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]  # it may not be installed
     return (
-        f"kvrig {metadata.version('kvrig')} on {card.name} (sm_{card.major}{card.minor}), "
+        f"kvrig {project['version']} on {card.name} (sm_{card.major}{card.minor}), "
         f"torch {torch.__version__}, CUDA {torch.version.cuda}, {triton}"
     )
 
@@ -84,8 +86,7 @@ def main():
         print(f"gpu-check needs a GPU, but {trouble}", file=sys.stderr)
         return 3
     started, outcomes = time.monotonic(), Outcomes()
-    checkout = Path(__file__).parents[2]
-    status = pytest.main(["-q", *(str(checkout / path) for path in TESTS)], plugins=[outcomes])
+    status = pytest.main(["-q", *(str(CHECKOUT / path) for path in TESTS)], plugins=[outcomes])
     if status == pytest.ExitCode.INTERRUPTED and not any(
         each["failed"] for each in outcomes.by_file.values()
     ):

@@ -14,7 +14,7 @@ from cluster.model.runner import ModelRunner
 from cluster.model.triton_attention import TritonKernels
 from cluster.protocol import tags
 from cluster.protocol.workload import GREEDY, Sampling
-from cluster.runtime.live.runtime import check_against_reference
+from cluster.runtime.live.verdict import check_against_reference
 from cluster.transport.pool import PageBuffer
 from tests.support.paging import Paged, random_tokens
 

@@ -3,6 +3,9 @@
 import re
 import subprocess
 import sys
+import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,10 +19,22 @@ from tests.support.live import overrides
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pretend GPU's memory is a memfd")
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver"
+# kvrig itself, and those of its dependencies that the check must do without.
+ABSENT = re.compile(r"kvrig|^(ray|jsonschema|nixl|pebble|plotly|starlette|uvicorn)", re.IGNORECASE)
 
 
-def test_gpu_check_runs_every_gpu_test_and_ends_in_its_table():
-    command = [sys.executable, "-m", "tests.gpu.check", "--small"]
+@pytest.fixture
+def bare_python(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path}))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not ABSENT.search(entry.name):
+            (packages / entry.name).symlink_to(entry)
+    return tmp_path / "bin/python"
+
+
+def test_gpu_check_runs_every_gpu_test_and_ends_in_its_table_without_ray_or_an_install(bare_python):
+    command = [bare_python, "-m", "tests.gpu.check", "--small"]
     done = subprocess.run(
         command, cwd=CHECKOUT, env=pretending(), capture_output=True, text=True, timeout=900
     )

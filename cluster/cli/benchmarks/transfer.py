@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from cluster.cli.benchmarks.rounds import print_ratios
 from cluster.protocol.commands import Copy
@@ -20,7 +21,6 @@ from cluster.protocol.errors import RunError
 from cluster.protocol.ids import Address, Memory, TransferId
 from cluster.protocol.results import Progress
 from cluster.report.terminal import say
-from cluster.runtime.live.object_store import Pages, pages_in_an_actor
 from cluster.transport.base import Blocks, Card, Identity, Signature, TransportError
 from cluster.transport.endpoint import Endpoint
 from cluster.transport.pool import PageBuffer
@@ -29,6 +29,7 @@ STORE, MEMORY, SOCKET = "Ray object store", "plain memory copy", "bare socket"
 CONTIGUOUS, NIXL_FLAT = "one contiguous copy", "nixl, one buffer"
 _SOURCE, _TARGET = Address("source"), Address("target")
 
+Pages = NDArray[np.uint8]
 Move = Callable[[Blocks, Blocks], object]
 
 
@@ -103,6 +104,8 @@ def _contestants(
     if target.on_gpu:
         moves[CONTIGUOUS] = partial(_contiguous_copy, source, target)
     else:
+        from cluster.runtime.live.object_store import pages_in_an_actor  # the GPU check runs without Ray
+
         store_bytes = max(100 << 20, 3 * shape.blocks * shape.page_bytes)
         fetch = stack.enter_context(pages_in_an_actor(partial(_pages, shape), store_bytes))
         moves[STORE] = partial(_through_store, fetch, target.pages.numpy())

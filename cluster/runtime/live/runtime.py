@@ -1,6 +1,5 @@
 """Runs an experiment on Ray from start to finish, and keeps what there is if it stops early."""
 
-from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 
@@ -9,7 +8,7 @@ from cluster.driver.session import Session
 from cluster.interrupts import Interrupts
 from cluster.model.describe import fetch_weights
 from cluster.protocol.errors import InputError, RunError, cause_in_words
-from cluster.protocol.results import Progress, RequestRecord, RunResult, Violation
+from cluster.protocol.results import Progress, RunResult
 from cluster.runtime.live.connection import job_address, joined_ray
 from cluster.runtime.live.embedded import embedded_ray, this_machine
 from cluster.runtime.live.fleet import Fleet
@@ -17,8 +16,8 @@ from cluster.runtime.live.placement import PlacementPlanner
 from cluster.runtime.live.reservations import Reservations
 from cluster.runtime.live.session_loop import SessionLoop
 from cluster.runtime.live.shipping import Manifest, code_paths
-from cluster.runtime.sim.oracle import check_record
-from cluster.subjects.registry import contract_for, subject_for
+from cluster.runtime.live.verdict import check_against_reference
+from cluster.subjects.registry import subject_for
 
 
 def run_live(
@@ -112,20 +111,3 @@ def _fail_the_rest(result: RunResult, cause: str) -> None:
     for record in result.records:
         if record.status is None:
             record.status, record.reason = "failed", cause
-
-
-def check_against_reference(experiment: Experiment, records: Sequence[RequestRecord]) -> Iterator[Violation]:
-    if not contract_for(experiment.config).runs_the_model:
-        yield from filter(
-            None, (check_record(r, experiment.items[r.index], experiment.layout) for r in records)
-        )
-        return
-    from cluster.model.reference import Reference  # a run without checks should not wait for torch
-    from cluster.runtime.live.verdict import judge
-
-    dtype = experiment.info.dtype
-    reference = Reference(experiment.config, experiment.info)
-    # The passes of one request come together, so that the reference remembers an output that it has scored.
-    for record in sorted(records, key=lambda record: record.index):
-        if violation := judge(reference, record, experiment.items[record.index], dtype):
-            yield violation

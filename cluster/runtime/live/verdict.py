@@ -1,12 +1,36 @@
-"""Judges one request's output against the reference."""
+"""Judges the outputs of a live run against the reference."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from cluster.check.output import check_experts, check_output
-from cluster.model.reference import Reference
+from cluster.driver.experiment import Experiment
 from cluster.protocol.results import RequestRecord, Violation
 from cluster.protocol.workload import WorkItem
+from cluster.runtime.sim.oracle import check_record
+from cluster.subjects.registry import contract_for
+
+if TYPE_CHECKING:
+    from cluster.model.reference import Reference
 
 
-def judge(reference: Reference, record: RequestRecord, item: WorkItem, dtype: str) -> Violation | None:
+def check_against_reference(experiment: Experiment, records: Sequence[RequestRecord]) -> Iterator[Violation]:
+    if not contract_for(experiment.config).runs_the_model:
+        yield from filter(
+            None, (check_record(r, experiment.items[r.index], experiment.layout) for r in records)
+        )
+        return
+    from cluster.model.reference import Reference  # a run without checks should not wait for torch
+
+    dtype = experiment.info.dtype
+    reference = Reference(experiment.config, experiment.info)
+    # The passes of one request come together, so that the reference remembers an output that it has scored.
+    for record in sorted(records, key=lambda record: record.index):
+        if violation := judge(reference, record, experiment.items[record.index], dtype):
+            yield violation
+
+
+def judge(reference: "Reference", record: RequestRecord, item: WorkItem, dtype: str) -> Violation | None:
     scores = reference.score(item.prompt, record.tokens, record.experts, item.sampling)
     violation = None
     if item.experts_from is not None:  # first, since wrong rows spoil the scores too
