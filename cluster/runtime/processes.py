@@ -31,20 +31,18 @@ def map_in_processes(
     inputs: Iterable[_In],
     jobs: int,
     in_order: bool = False,
-    recycle_after: int = 0,
     deadline: float | None = None,
 ) -> Generator[_Out, None, None]:
     """`inputs` may be endless. Closing the generator stops the work at once.
 
-    With `recycle_after`, a new process takes over from one that has done that many inputs. At the
-    `deadline`, by `time.monotonic`, it raises `TimeoutError`. `inputs` is asked again after each result, even
-    if it has run dry.
+    At the `deadline`, by `time.monotonic`, it raises `TimeoutError`. `inputs` is asked again after each
+    result, even if it has run dry.
     """
     remaining = iter(inputs)
     pending: list[Future[_Out]] = []
     spawn: Any = multiprocessing.get_context("spawn")  # a fork would inherit the progress bar's locks
     resource_tracker.ensure_running()  # now, since starting it clears the mask below
-    with ProcessPool(jobs, recycle_after, _end_with_parent, context=spawn) as pool:
+    with ProcessPool(jobs, initializer=_end_with_parent, context=spawn) as pool:
         try:
             # The children inherit the mask, so Ctrl-C reaches only this process, even while they start.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})

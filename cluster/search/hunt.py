@@ -33,9 +33,8 @@ def hunt(
     result = Hunt(coverage=Counter(), refusals=Counter(), expected=frozenset(known))
     end = time.monotonic() + seconds if seconds else math.inf
     deadline = end + _GRACE_S if seconds else None
-    per_process = None
     try:
-        with closing(trials(Planner(base), scenarios or math.inf, jobs, per_process, deadline)) as results:
+        with closing(trials(Planner(base), scenarios or math.inf, jobs, deadline)) as results:
             for config, trial in results:
                 finding = _count(result, config, trial)
                 if finding:

@@ -13,18 +13,16 @@ _LARGEST_BATCH = 16
 
 
 def trials(
-    planner: Planner, limit: float, jobs: int, per_process: int | None, deadline: float | None
+    planner: Planner, limit: float, jobs: int, deadline: float | None
 ) -> Generator[tuple[Config, Trial], None, None]:
-    """Raises `OutOfTime` at the deadline. With one job, a helper starts only after `per_process`."""
-    while jobs == 1 and planner.planned < min(limit, per_process or limit):
+    """Raises `OutOfTime` at the deadline."""
+    while jobs == 1 and planner.planned < limit:
         trial = try_scenario(planner.plan(), deadline)
         yield planner.ended(trial), trial
     if planner.planned >= limit:
         return
-    batches = _Batches(planner, limit, jobs, 1 if per_process else _LARGEST_BATCH)
-    results = map_in_processes(
-        _try_all, batches, jobs, in_order=True, recycle_after=per_process or 0, deadline=deadline
-    )
+    batches = _Batches(planner, limit, jobs)
+    results = map_in_processes(_try_all, batches, jobs, in_order=True, deadline=deadline)
     try:
         with closing(results):
             for batch in results:
@@ -37,12 +35,12 @@ def trials(
 class _Batches(Iterator[list[Config]]):
     """It runs dry while the planner waits for results."""
 
-    def __init__(self, planner: Planner, limit: float, jobs: int, largest: int) -> None:
-        self._planner, self._limit, self._jobs, self._largest = planner, limit, jobs, largest
+    def __init__(self, planner: Planner, limit: float, jobs: int) -> None:
+        self._planner, self._limit, self._jobs = planner, limit, jobs
 
     def __next__(self) -> list[Config]:
         planner = self._planner
-        size = min(self._largest, 1 + ahead(planner.planned) // (4 * self._jobs))
+        size = min(_LARGEST_BATCH, 1 + ahead(planner.planned) // (4 * self._jobs))
         batch: list[Config] = []
         while len(batch) < size and planner.ready and planner.planned < self._limit:
             batch.append(planner.plan())

@@ -129,9 +129,7 @@ def search(scenarios):
     """The hunt that a user would run, up to its first finding."""
     tried = 0
     try:
-        for tried, (_, trial) in enumerate(
-            trials(Planner(load_config("everything")), scenarios, 1, None, None), 1
-        ):
+        for tried, (_, trial) in enumerate(trials(Planner(load_config("everything")), scenarios, 1, None), 1):
             if trial.finding:
                 return f"found {tried} {trial.finding}"
     except Exception as error:

@@ -19,7 +19,7 @@ def bugs_of(module):
 
 def is_found(bug):
     base = load_config("everything", [f"bugs=['{bug}']"])
-    for count, (config, trial) in enumerate(trials(Planner(base), 6000, 1, None, None), 1):
+    for count, (config, trial) in enumerate(trials(Planner(base), 6000, 1, None), 1):
         if trial.finding:
             assert try_scenario(replace(config, bugs=())).finding is None
             print(f"{bug}: {trial.finding} in {count}", flush=True)

@@ -54,9 +54,7 @@ def test_the_catalogue_keeps_its_ids():
 def test_one_cause_is_one_finding_on_any_seed_and_after_shrinking(bug):
     found = []
     for seed in range(2):
-        results = trials(
-            Planner(load_config("everything", [f"bugs=[{bug}]", f"seed={seed}"])), 25, 1, None, None
-        )
+        results = trials(Planner(load_config("everything", [f"bugs=[{bug}]", f"seed={seed}"])), 25, 1, None)
         found += [trial.finding for _, trial in results if trial.finding]
     assert len(found) > 2
     assert set(found) == {try_scenario(load_config(bug)).finding}

@@ -73,25 +73,20 @@ def test_a_short_hunt_has_every_phase():
     assert all(coverage[f"phase.{phase}"] for phase in ("boundary", "swarm", "guided"))
 
 
-def test_the_scenarios_depend_neither_on_the_processes_nor_on_their_being_replaced(monkeypatch):
+def test_the_scenarios_do_not_depend_on_the_processes(monkeypatch):
     monkeypatch.setattr(plan, "_EARLY", ("swarm", "guided", "boundary", "guided"))
 
-    def run(jobs, per_process):
-        results = trials(Planner(EVERYTHING), 45, jobs, per_process, None)
-        return [(config, trial.coverage) for config, trial in results]
+    def run(jobs):
+        return [(config, trial.coverage) for config, trial in trials(Planner(EVERYTHING), 45, jobs, None)]
 
-    alone = run(1, None)
-    assert run(2, None) == alone
-    assert run(1, 20) == alone
+    assert run(2) == run(1)
 
 
 def test_the_search_steers_round_a_frequent_known_finding(monkeypatch):
     base = replace(EVERYTHING, bugs=("stale-ring-on-hit",))
 
     def wasted():
-        found = Counter(
-            trial.finding for _, trial in islice(trials(Planner(base), 160, 1, None, None), 40, None)
-        )
+        found = Counter(trial.finding for _, trial in islice(trials(Planner(base), 160, 1, None), 40, None))
         return found.total() - found[None]
 
     steered = wasted()
@@ -105,7 +100,7 @@ def test_the_subject_narrows_the_scenarios_of_every_phase(monkeypatch):
 
     monkeypatch.setattr(BuiltinSubject, "narrow", narrow)
     monkeypatch.setattr(plan, "_EARLY", ("swarm", "boundary", "guided", "guided"))
-    configs = [config for config, _ in trials(Planner(EVERYTHING), 60, 1, None, None)]
+    configs = [config for config, _ in trials(Planner(EVERYTHING), 60, 1, None)]
     assert {(config.capture_experts, config.engine.steps_in_flight) for config in configs} == {(False, 1)}
 
 

@@ -21,11 +21,6 @@ def test_endless_inputs_come_back_in_order():
         assert list(itertools.islice(results, 30)) == list(range(30))
 
 
-def test_a_process_is_replaced_after_its_share_of_inputs():
-    pids = list(map_in_processes(call, [os.getpid] * 4, jobs=1, in_order=True, recycle_after=2))
-    assert pids[0] == pids[1] != pids[2] == pids[3]
-
-
 def test_closing_does_not_wait_for_work_under_way():
     with closing(map_in_processes(call, [os.getpid, signal.pause], jobs=1)) as pids:
         pid = next(pids)
