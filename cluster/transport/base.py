@@ -7,6 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from cluster.protocol.errors import RunError
 from cluster.protocol.ids import Address
 
 Blocks = Sequence[int]
@@ -14,6 +15,10 @@ Blocks = Sequence[int]
 
 class TransportError(Exception):
     """A transport cannot start, or cannot join two workers."""
+
+
+class UnstoppableCopy(RunError):
+    """A copy has failed, and may still be writing. No block of its target is safe, so the run must end."""
 
 
 class Signature(Struct, frozen=True):
@@ -46,7 +51,8 @@ class Link(Protocol):
     """A way to one peer's pool, used by one thread at a time.
 
     A copy moves whole pages in the order given, and returns how many leading pages are known to be whole.
-    Once it has returned, however it went, none of its bytes lands.
+    Once it has returned, however it went, none of its bytes lands. One that cannot promise that raises
+    `UnstoppableCopy`.
     """
 
     def pull(self, theirs: Blocks, ours: Blocks) -> int: ...

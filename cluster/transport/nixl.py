@@ -15,12 +15,12 @@ import torch
 from msgspec import Struct
 
 from cluster.protocol.ids import Address
-from cluster.transport.base import Blocks, Identity, Link, TransportError
+from cluster.transport.base import Blocks, Identity, Link, TransportError, UnstoppableCopy
 from cluster.transport.pool import PageBuffer
 
 _PIECE_BYTES = 32 << 20
 _IDLE_US = 100_000
-_RELEASE_S = 30
+_DEATH_S = 30  # for the news that a peer has died
 _POLL_S = 0.00005  # NIXL has no call that waits
 
 
@@ -54,6 +54,7 @@ class NixlTransport:
         _confine_ucx(me.ip, pool.on_gpu)
         bindings = vars(nixl._bindings)
         self._errors = (RuntimeError, *(bindings[name] for name in bindings if name.endswith("Error")))
+        self._disconnected = bindings["nixlRemoteDisconnectError"]
         kind = "VRAM" if pool.on_gpu else "DRAM"
         self._region = _Region(pool.pages.data_ptr(), pool.page_bytes, kind, pool.pages.device.index or 0)
         self._region.enter()
@@ -71,7 +72,7 @@ class NixlTransport:
             name = self._agent.add_remote_agent(metadata)
         except self._errors as error:
             raise TransportError(f"NIXL refused the peer: {error}") from error
-        return _NixlLink(self._agent, name, self._region, region, self._errors)
+        return _NixlLink(self._agent, name, self._region, region, self._errors, self._disconnected)
 
     def shut_out(self, peer: Address) -> None:
         """NIXL cannot take back the key that lets one peer write."""
@@ -82,12 +83,19 @@ class NixlTransport:
 
 class _NixlLink:
     def __init__(
-        self, agent: Any, peer: bytes, ours: _Region, theirs: _Region, errors: tuple[type[Exception], ...]
+        self,
+        agent: Any,
+        peer: bytes,
+        ours: _Region,
+        theirs: _Region,
+        errors: tuple[type[Exception], ...],
+        disconnected: type[Exception],
     ) -> None:
         self._agent, self._peer, self._errors = agent, peer, errors
-        self._ours, self._theirs = ours, theirs
+        self._ours, self._theirs, self._disconnected = ours, theirs, disconnected
         self._lock = threading.Lock()
-        self._copying = self._dead = False
+        self._copying = False
+        self._dead = threading.Event()
 
     def pull(self, theirs: Blocks, ours: Blocks) -> int:
         return self._copy("READ", ours, theirs)
@@ -99,21 +107,21 @@ class _NixlLink:
         """Only UCX can say that nothing more will land, so a copy still waits for its verdict. NIXL would
         not give one for a peer that it has forgotten, so that waits too."""
         with self._lock:
-            self._dead = True
+            self._dead.set()
             if not self._copying:
                 self._forget()
 
     def _copy(self, verb: str, ours: Blocks, theirs: Blocks) -> int:
         """The pages of one request land in any order, so only whole pieces count."""
         with self._lock:
-            if self._dead:
+            if self._dead.is_set():
                 return 0
             self._copying = True
         try:
             self._ours.enter()
             step = max(1, _PIECE_BYTES // self._ours.page_bytes)
             for start in range(0, len(ours), step):
-                if self._dead or not self._piece(
+                if self._dead.is_set() or not self._piece(
                     verb, ours[start : start + step], theirs[start : start + step]
                 ):
                     return start
@@ -121,36 +129,37 @@ class _NixlLink:
         finally:
             with self._lock:
                 self._copying = False
-                if self._dead:
+                if self._dead.is_set():
                     self._forget()
 
     def _piece(self, verb: str, ours: Blocks, theirs: Blocks) -> bool:
-        agent, request = self._agent, None
+        agent = self._agent
         local, remote = self._ours.describe(agent, ours), self._theirs.describe(agent, theirs)
         try:
             request = agent.initialize_xfer(verb, local, remote, self._peer)
+        except self._errors:
+            return False  # nothing was posted
+        try:
             state = agent.transfer(request)
             while state == "PROC":
                 time.sleep(_POLL_S)
                 state = agent.check_xfer_state(request)
-        except self._errors:
-            state = "ERR"
-        if request is not None:
-            self._release(request)
+        except self._errors as error:
+            state = error
+        if state != "DONE" and not self._has_stopped(verb, state):
+            raise UnstoppableCopy(
+                f"a NIXL {verb.lower()} failed ({state}) and NIXL cannot cancel it, so its bytes could "
+                "still land in blocks that are used again"
+            )
+        agent.release_xfer_handle(request)
         return bool(state == "DONE")
 
-    def _release(self, request: Any) -> None:
-        """One failed page fails a request while others may be on their way. Releasing it cancels those,
-        and NIXL refuses for as long as it cannot."""
-        deadline = time.monotonic() + _RELEASE_S
-        while True:
-            try:
-                self._agent.release_xfer_handle(request)
-                return
-            except self._errors as error:
-                if time.monotonic() > deadline:
-                    raise TransportError(f"NIXL cannot stop a copy that has failed: {error}") from error
-                time.sleep(_POLL_S)
+    def _has_stopped(self, verb: str, failure: object) -> bool:
+        """One failed page fails a request while others are on their way, and releasing the request cancels
+        none. A read ends with its connection. A write may wait in a living peer's socket."""
+        if verb == "READ":
+            return isinstance(failure, self._disconnected)
+        return self._dead.wait(_DEATH_S)
 
     def _forget(self) -> None:
         """Or each restart of a peer would leave its connection behind, and its pool mapped."""

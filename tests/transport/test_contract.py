@@ -4,6 +4,7 @@ import importlib.util
 import os
 import random
 import sys
+import threading
 
 import numpy as np
 import psutil
@@ -80,10 +81,12 @@ def test_a_pull_reads_the_pool_as_it_is_now(near):
 
 
 @pytest.mark.parametrize("ends", [(FAR, NEAR), (NEAR, FAR)], ids=["pull", "push"])
-def test_a_copy_with_a_killed_peer_fails_and_changes_nothing(near, far, ends):
+def test_a_copy_with_a_killed_peer_fails_and_changes_nothing(near, far, ends, transport):
     assert near.endpoint.copy(copy(*ends, [0], [0])) == 1
     before = near.pages()
     far.kill()
+    if transport == "nixl" and ends[0] == NEAR:  # a write waits for the driver's word that its peer is dead
+        threading.Timer(0.2, near.endpoint.disconnect, [FAR]).start()
     for _ in range(2):
         assert near.endpoint.copy(copy(*ends, [1, 2], [3, 4])) == 0
     assert np.array_equal(near.pages(), before)

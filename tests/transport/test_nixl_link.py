@@ -4,14 +4,18 @@ import pytest
 import torch
 
 from cluster.transport import nixl
-from cluster.transport.base import TransportError
+from cluster.transport.base import UnstoppableCopy
+
+
+class Disconnected(RuntimeError):
+    pass
 
 
 class Agent:
-    def __init__(self, states, refusals=0):
+    def __init__(self, states):
         self.calls = []
         self.meanwhile = lambda: None
-        self._states, self._refusals = iter(states), refusals
+        self._states = iter(states)
 
     def get_xfer_descs(self, rows, kind):
         return rows
@@ -26,14 +30,11 @@ class Agent:
     def check_xfer_state(self, request):
         self.meanwhile()
         self.calls.append(state := next(self._states))
-        if state == "raise":
-            raise RuntimeError("NIXL_ERR_REMOTE_DISCONNECT")
+        if error := {"disconnected": Disconnected, "raise": RuntimeError}.get(state):
+            raise error(state)
         return state
 
     def release_xfer_handle(self, request):
-        self._refusals -= 1
-        if self._refusals >= 0:
-            raise RuntimeError("NIXL_ERR_REPOST_ACTIVE")
         self.calls.append("released")
 
     def remove_remote_agent(self, peer):
@@ -42,20 +43,22 @@ class Agent:
 
 def link(agent, kind="DRAM"):
     region = nixl._Region(0, 64, kind, 3)
-    return nixl._NixlLink(agent, b"peer", region, region, (RuntimeError,))
+    return nixl._NixlLink(agent, b"peer", region, region, (RuntimeError,), Disconnected)
 
 
-@pytest.mark.parametrize("failure", ["ERR", "raise"])
-def test_a_failure_is_reported_only_once_its_request_is_released(failure):
-    agent = Agent([failure], refusals=2)
+def test_a_read_has_stopped_once_its_connection_has_closed():
+    agent = Agent(["disconnected"])
     assert link(agent).pull([0], [0]) == 0
-    assert agent.calls == ["transfer", failure, "released"]
+    assert agent.calls == ["transfer", "disconnected", "released"]
 
 
-def test_a_request_that_cannot_be_stopped_is_never_reported_as_ended(monkeypatch):
-    monkeypatch.setattr(nixl, "_RELEASE_S", 0)
-    with pytest.raises(TransportError, match="cannot stop a copy"):
-        link(Agent(["ERR"], refusals=10**9)).push([0], [0])
+@pytest.mark.parametrize(
+    ("verb", "failure"), [("pull", "ERR"), ("pull", "raise"), ("push", "raise"), ("push", "disconnected")]
+)
+def test_a_failed_copy_whose_bytes_may_yet_land_is_never_reported_as_ended(monkeypatch, verb, failure):
+    monkeypatch.setattr(nixl, "_DEATH_S", 0)
+    with pytest.raises(UnstoppableCopy):
+        getattr(link(Agent([failure])), verb)([0], [0])
 
 
 def test_a_dead_peer_is_forgotten_but_not_in_mid_copy():
@@ -63,7 +66,7 @@ def test_a_dead_peer_is_forgotten_but_not_in_mid_copy():
     link(idle).cut()
     copying = link(busy)
     busy.meanwhile = copying.cut
-    assert copying.pull([0], [0]) == copying.pull([0], [0]) == 0
+    assert copying.push([0], [0]) == copying.push([0], [0]) == 0
     assert (idle.calls, busy.calls) == (["forgotten"], ["transfer", "ERR", "released", "forgotten"])
 
 

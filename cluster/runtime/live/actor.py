@@ -20,7 +20,7 @@ from cluster.runtime.live.mailbox import WallClock
 from cluster.runtime.live.ordering import Inbox, Unacknowledged
 from cluster.runtime.live.shipping import Manifest, ModelDepot
 from cluster.runtime.live.spec import WorkerSpec
-from cluster.transport.base import Card
+from cluster.transport.base import Card, UnstoppableCopy
 
 ACTOR_OPTIONS = {
     "max_concurrency": 4,  # `collect` waits, and must not hold up the rest
@@ -39,6 +39,7 @@ class Crash(Struct, frozen=True):
 
     cause: str
     by_another_rank: bool = False
+    ends_run: bool = False  # it is no fault of the code under test
 
 
 class Sender:
@@ -115,7 +116,8 @@ class WorkerActor:
             sender.send(messages)
 
     def _crashed(self, error: Exception) -> None:
-        self._outbox.extend([Crash(cause_in_words(error), isinstance(error, RankLost))])
+        by_another_rank, ends_run = isinstance(error, RankLost), isinstance(error, UnstoppableCopy)
+        self._outbox.extend([Crash(cause_in_words(error), by_another_rank, ends_run)])
 
 
 def _meeting_file(spec: WorkerSpec) -> str:

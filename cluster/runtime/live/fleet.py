@@ -188,6 +188,8 @@ class Fleet:
                 received += 1
                 if not isinstance(item, Crash):
                     self._post(Received(life.spec.address, item))
+                elif item.ends_run:
+                    self._post(RunError(f"{life.spec.address}: {item.cause}"))
                 elif item.by_another_rank:
                     self._in_background(life.kill_unless_dying, item.cause)
                 else:
