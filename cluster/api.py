@@ -2,10 +2,10 @@
 
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,12 +19,13 @@ from cluster.protocol.errors import InputError, RunError, cause_in_words
 from cluster.protocol.results import CutShort, Finding, Hunt, Progress, RunResult
 from cluster.protocol.workload import Synthetic, Workload
 from cluster.report.findings import save_findings, write_hunt
-from cluster.report.folder import new_run_folder, write_report, write_run
+from cluster.report.folder import new_run_folder, save_violations, write_report, write_run
 from cluster.report.summary import Summary, exit_status
 from cluster.runtime.launch import launch
 from cluster.search.export import export_finding
 from cluster.search.hunt import hunt as search
 from cluster.search.known import read_known
+from cluster.search.replay import replay
 from cluster.search.trial import with_inline_requests
 
 __all__ = [
@@ -75,7 +76,11 @@ def run(
     if experiment.config.sweep or experiment.config.repeats > 1:
         unswept = "this was one run: `sweep` and `repeats` are for kvrig sweep"
         experiment = replace(experiment, notices=(*experiment.notices, unswept))
-    return _recorded(experiment, config, out, lambda _: launch(experiment, address, on_progress), on_verdict)
+
+    def work(folder: Path) -> RunResult:
+        return launch(experiment, address, on_progress, partial(save_violations, folder), folder / "files")
+
+    return _recorded(experiment, config, out, work, on_verdict)
 
 
 def serve(
@@ -139,8 +144,7 @@ def _recorded(
         result = work(folder)
     except (Exception, KeyboardInterrupt) as error:
         cause = cause_in_words(error) if isinstance(error, Exception) else "interrupted"
-        nothing = RunResult(records=[], violations=[], faults=[], counters=Counter(), stopped=cause)
-        so_far = error.result if isinstance(error, CutShort) else nothing
+        so_far = error.result if isinstance(error, CutShort) else RunResult.empty(cause)
         if so_far.violations:  # they stand, whatever went wrong afterwards
             result = so_far
         else:
@@ -164,7 +168,9 @@ def hunt(
 ) -> Outcome:
     """`kvrig hunt`. With several `jobs`, a script needs the usual `if __name__ == "__main__":` guard."""
     experiment = prepare(replace(load_config(config, overrides), runtime="sim", checks=True))
-    known_ids = frozenset() if known is None else read_known(Path(known))
+    known_ids, warnings = (
+        (frozenset[str](), []) if known is None else read_known(Path(known), experiment.config)
+    )
     base = with_inline_requests(experiment)
     folder = new_run_folder(None if out is None else Path(out), str(config))
     started = time.monotonic()
@@ -178,6 +184,8 @@ def hunt(
 
     limit = scenarios or (None if seconds else _DEFAULT_SCENARIOS)
     found = search(base, limit, seconds, jobs, keep_going, on_progress, known_ids, on_finding)
+    found.warnings += warnings
+    replay(found)
     return Outcome(folder, write_hunt(folder, experiment, found, time.monotonic() - started))
 
 

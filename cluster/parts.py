@@ -65,6 +65,12 @@ def parts_for(config: Config) -> Parts:
     return _parts(config.bugs, config.parts)
 
 
+def own_parts(config: Config) -> list[type]:
+    """Those of the config's parts and bugs that are the user's code."""
+    named = [("bugs", bug) for bug in config.bugs if ":" in bug] + [("parts", part) for part in config.parts]
+    return [load_object(key, path) for key, path in named]
+
+
 @cache
 def catalogue() -> dict[str, type[Bug]]:
     members = [member for name in _BUG_MODULES for member in vars(importlib.import_module(name)).values()]
@@ -78,7 +84,7 @@ def load_object(key: str, path: str) -> Any:
         raise InputError(f"{key}: {path!r} is not of the form module:name")
     try:
         return pkgutil.resolve_name(path)
-    except Exception as error:  # importing runs the user's code
+    except (Exception, SystemExit) as error:  # importing runs the user's code
         hint = "; is its folder on PYTHONPATH?" if isinstance(error, ModuleNotFoundError) else ""
         raise InputError(f"{key}: cannot load {path!r}: {type(error).__name__}: {error}{hint}") from error
 

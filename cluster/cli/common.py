@@ -1,5 +1,7 @@
 """The options, progress bar and ending that the commands share."""
 
+import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +23,12 @@ AddressOption = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster instead of starting one.")
 ]
 
+# A process that is forked while the bar is drawn would inherit the terminal's locks, held for good.
+_drawing = threading.Lock()
+os.register_at_fork(
+    before=_drawing.acquire, after_in_parent=_drawing.release, after_in_child=_drawing.release
+)
+
 
 @contextmanager
 def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
@@ -37,10 +45,22 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
         progress.TimeElapsedColumn(),
     )
     with progress.Progress(
-        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("starting", total=None)
-        yield lambda done, total: bar.update(task, description=unit, completed=done, total=total)
+        task, ended = bar.add_task("starting", total=None), threading.Event()
+
+        def draw() -> None:
+            while not ended.wait(0.25):
+                with _drawing:
+                    bar.refresh()
+
+        drawer = threading.Thread(target=draw, daemon=True)
+        drawer.start()
+        try:
+            yield lambda done, total: bar.update(task, description=unit, completed=done, total=total)
+        finally:
+            ended.set()
+            drawer.join()
 
 
 def finish(folder: Path, summary: dict[str, Any], verdict_shown: bool = False) -> NoReturn:

@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+from msgspec.structs import asdict
+
 from cluster.config.schema import BadKey, split_key
 from cluster.protocol.config import BUILTIN_MODELS, Config, Workers
 from cluster.protocol.cost import Cost
@@ -39,15 +41,21 @@ def check_rules(config: Config) -> None:
                 raise BadKey(("cost", "delays", index, key), f"must be one of {known}, not {name!r}")
     if config.runtime not in subject_for(config).runtimes:
         raise BadKey(("subject",), f"{config.subject} runs only in the simulator; set `runtime: sim`")
-    for name, other in SUBJECTS.items():
-        for key in other.strict_options if name != config.subject else ():
-            if getattr(getattr(config, name), key):
-                raise BadKey((name, key), f"needs `subject: {name}`, or nothing of it would be tested")
+    _check_other_subjects(config)
     if config.slo and not (config.slo.ttft_ms or config.slo.tpot_ms):
         raise BadKey(("slo",), "needs `ttft_ms`, `tpot_ms` or both")
     for key, values in (config.sweep or {}).items():
         if not values:
             raise BadKey(("sweep", key), "needs at least one value")
+
+
+def _check_other_subjects(config: Config) -> None:
+    for name in sorted(SUBJECTS.keys() - {config.subject}):
+        if section := getattr(config, name, None):
+            defaults = asdict(type(section)())
+            for key, value in asdict(section).items():
+                if value != defaults[key] and key != "allow_untested":  # which changes nothing that is tested
+                    raise BadKey((name, key), f"needs `subject: {name}`, or nothing of it would be tested")
 
 
 def _check_gpu_search(config: Config) -> None:

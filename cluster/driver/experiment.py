@@ -1,11 +1,13 @@
 """Checks a config against its model and workload, before any process starts or any weight loads."""
 
+from math import inf
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cluster.driver.dispatch import Dispatcher
 from cluster.driver.router import Router
-from cluster.driver.sizing import check_size, with_page_size, with_pool
+from cluster.driver.sizing import check_request_count, check_size, check_workers, with_page_size, with_pool
 from cluster.engine.admission import Admitter
 from cluster.engine.connector import Connector
 from cluster.engine.kv.cache import KvCache
@@ -30,6 +32,7 @@ from cluster.subjects.registry import subject_for
 from cluster.workload.items import load_workload
 from cluster.workload.lazy_prompt import LazyPrompt
 
+_SAMPLE = 20_000  # requests
 # Whatever is built through `Parts`. A subclass of anything else would be left out in silence.
 _REPLACEABLE = (
     Connector, Policy, Router, Dispatcher, Node, Scheduler, Admitter, Loads, KvCache, Zeroing,
@@ -64,7 +67,17 @@ def prepare_model(config: Config) -> Experiment:
 
 def prepare(config: Config) -> Experiment:
     """Raises `InputError` for anything that would stop or hang the run."""
-    experiment = prepare_model(config)
+    check_workers(config)
+    experiment, workload = prepare_model(config), config.workload
+    if workload.synthetic and (count := min(workload.synthetic.requests, workload.limit or inf)) > _SAMPLE:
+        # Making millions of requests takes minutes, and the first few thousand are like the rest.
+        check_request_count(int(count) * (workload.turns or 1) * workload.passes)
+        sample = replace(workload, limit=max(1, _SAMPLE // (workload.turns or 1)))
+        _with_workload(experiment, replace(config, workload=sample, faults=()), is_sample=True)
+    return _with_workload(experiment, config)
+
+
+def _with_workload(experiment: Experiment, config: Config, is_sample: bool = False) -> Experiment:
     layout = experiment.layout
     items, made_up, notices = load_workload(config, layout, experiment.tokenizer)
     if made_up and config.runtime == "sim":
@@ -80,7 +93,7 @@ def prepare(config: Config) -> Experiment:
         layout = with_page_size(config, layout, items)
     check_size(config, layout, items)
     smallest_pool = with_pool(config, layout)
-    _check_capacity(items, layout, smallest_pool)
+    _check_capacity(items, layout, smallest_pool, is_sample)
     subject_for(config).check(smallest_pool, layout)
     notices = [*notices, *_unused_ranks(config), *subject_for(config).notices(config)]
     return replace(experiment, layout=layout, items=items, notices=tuple(notices))
@@ -128,7 +141,7 @@ def _check_tokens(items: list[WorkItem], layout: Layout) -> None:
             )
 
 
-def _check_capacity(items: list[WorkItem], layout: Layout, config: Config) -> None:
+def _check_capacity(items: list[WorkItem], layout: Layout, config: Config, is_sample: bool) -> None:
     """Names the largest request that cannot fit, so that one change to the config admits them all."""
     sizes = [(len(item.prompt), item.max_tokens) for item in items]
     engine = subject_for(config).sizing(config)
@@ -136,4 +149,5 @@ def _check_capacity(items: list[WorkItem], layout: Layout, config: Config) -> No
     if unfit := [index for index, size in enumerate(sizes) if causes[size]]:
         worst = max(unfit, key=lambda index: sum(sizes[index]))
         others = f" It is the largest of {len(unfit)} that cannot fit." if len(unfit) > 1 else ""
+        others += f" Only the first {len(items):,} requests were looked at." * is_sample
         raise InputError(f"request {worst} ({items[worst].origin}): {causes[sizes[worst]]}.{others}")

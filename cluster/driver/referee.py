@@ -9,7 +9,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.events import ClientAbort, Event, OutputWrong, Received, WorkerLost, WorkerReady
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Anomaly, CopyFailed, Excuse, Fired, Found, Outputs, Report, Submit
-from cluster.protocol.results import Violation
+from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.subjects.registry import contract_for
 
 _MAX_VIOLATIONS = 20
@@ -50,8 +50,10 @@ class Referee:
                         self._add(self._outcome.output(output, sender.name, now_ns), final=False)
             case Received(sender, Fired(index, request)):
                 self._fired(sender, index, request, now_ns)
-            case Received(message=Found(violation, final)):
+            case Received(sender, Found(violation, final)):
                 self._add(violation, final)
+                if violation.rule == NEVER_RETURNS:  # it is killed for that, which is no second violation
+                    self._went_down(sender, now_ns)
                 if violation.check in ("content", "zeroing") and violation.request is not None:
                     self.misread.add(violation.request)
             case Received(message=Anomaly("late", request)):

@@ -16,6 +16,7 @@ from cluster.protocol.workload import MAX_REQUESTS, WorkItem
 _MEMORY_SHARE = 0.9  # vLLM's `gpu_memory_utilization`
 _ACTIVATIONS_PER_CHANNEL = 24  # bytes for each token of a step: about a dozen hidden states
 _SIMULATED_BLOCKS = 50_000_000  # each takes the simulator about 50 bytes
+_SIMULATED_ENGINES = 256
 _LONGEST_REQUEST_DAYS = 30
 
 
@@ -66,11 +67,25 @@ def with_pool(config: Config, layout: Layout, role: Role | None = None) -> Confi
     return replace(config, engine=replace(config.engine, blocks=blocks))
 
 
-def check_size(config: Config, layout: Layout, items: Sequence[WorkItem]) -> None:
-    if (requests := len(items) * config.workload.passes) > MAX_REQUESTS:
+def check_workers(config: Config) -> None:
+    if config.runtime == "sim" and config.subject != "builtin":
+        ranks = sum(map(config.ranks.of, config.workers.roles().values()))
+        if ranks > _SIMULATED_ENGINES:
+            raise InputError(
+                f"workers, ranks: that is {ranks:,} ranks in all, and the simulator runs at most "
+                f"{_SIMULATED_ENGINES} of {config.subject}'s in its one process"
+            )
+
+
+def check_request_count(requests: int) -> None:
+    if requests > MAX_REQUESTS:
         raise InputError(
             f"workload.passes: {requests:,} requests are more than the limit of {MAX_REQUESTS:,}"
         )
+
+
+def check_size(config: Config, layout: Layout, items: Sequence[WorkItem]) -> None:
+    check_request_count(len(items) * config.workload.passes)
     if config.runtime != "sim":
         return
     blocks = 0

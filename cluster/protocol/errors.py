@@ -17,7 +17,7 @@ class RankLost(Exception):
     """A collective broke. The cause lies with another rank of the worker."""
 
 
-def cause_in_words(error: Exception) -> str:
+def cause_in_words(error: BaseException) -> str:
     """An unexpected error gets its type and its place in the code."""
     if isinstance(error, InputError | RunError):
         return str(error)
@@ -25,7 +25,7 @@ def cause_in_words(error: Exception) -> str:
     return f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno}, in {frame.name})"
 
 
-def crash_in_words(error: Exception, name: Callable[[Path], object] = lambda file: file.name) -> str:
+def crash_in_words(error: BaseException, name: Callable[[Path], object] = lambda file: file.name) -> str:
     """Unlike `cause_in_words`, it is the same on every machine, so a hunt can group crashes by it."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{name(Path(frame.filename))}:{frame.lineno} in {frame.name}"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct, field
 
@@ -20,6 +20,7 @@ Progress = Callable[[int, int], None]
 """Called with how many are done, and how many there are."""
 
 MAX_SPANS = 20_000  # in a run, shared among its workers
+NEVER_RETURNS = "never-returns"  # a rule of `progress`
 
 
 class Violation(Struct, frozen=True):
@@ -30,7 +31,7 @@ class Violation(Struct, frozen=True):
     group: str | None = None
     block: int | None = None
     position: int | None = None
-    history: tuple[str, ...] = ()  # the operations that last touched the block, oldest first
+    history: tuple[str, ...] = ()  # the operations that last touched the block, or a stack; oldest first
     note: str = ""  # what a subject other than the built-in one makes of it
     rule: str = ""  # which of its check's rules broke, in words that never change: findings are named by it
 
@@ -118,6 +119,11 @@ class RunResult(Struct, kw_only=True):
     wrong: set[int] | None = None  # the requests whose output is wrong; None if outputs were not compared
     findings: int | None = None  # of a hunt, the known ones included
 
+    @classmethod
+    def empty(cls, stopped: str | None) -> Self:
+        """Of a run that left no results."""
+        return cls(records=[], violations=[], faults=[], counters=Counter(), stopped=stopped)
+
 
 class Finding(Struct):
     """One way in which a hunt's scenarios failed."""
@@ -131,17 +137,25 @@ class Finding(Struct):
     known: bool = False  # named by `--known`
     saved: Config | None = None  # the repro that is on disk; a large one takes seconds to write
     shrunk: bool = False  # as far as the shrinker could take it
+    replayed: bool | None = None  # whether its repro failed in a fresh process too, if that was tried
     confirmed: bool | None = None  # whether it showed again with nothing modelled, if that was tried
+
+    @property
+    def fails_hunt(self) -> bool:
+        return not self.known and self.replayed is not False
 
 
 class Hunt(Struct, kw_only=True):
     """What a hunt found, before it is written down."""
 
-    scenarios: int = 0
+    scenarios: int = 0  # that ended
+    cut: int = 0  # scenarios that were still running when the time was up
     findings: dict[str, Finding] = field(default_factory=dict)  # by id
     expected: frozenset[str] = frozenset()  # the ids that `--known` gave
     coverage: Counter[str]  # the runs' counters, `fault.<kind>.<when>` and `requests.<status>`
+    good_loads: Counter[str] = field(default_factory=Counter)  # `loads.*` of the scenarios with no finding
     refusals: Counter[str]  # the scenarios that the subject would not run, by its reason
+    warnings: list[str] = field(default_factory=list)
     stopped: str | None = None  # why it is incomplete
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from cluster.protocol.config import Config
-from cluster.protocol.results import RunResult
+from cluster.protocol.results import Hunt, RunResult
 from cluster.subjects.registry import SUBJECTS, subject_for
 
 
@@ -12,17 +12,27 @@ def exercised(counters: Counter[str]) -> dict[str, int]:
     return moved | {"preemptions": counters["preemptions"]}
 
 
-def kv_moved(config: Config, result: RunResult) -> dict[str, bool]:
-    """For each connector that the user named."""
-    counters, named = result.counters, subject_for(config).named_connectors(config)
-    return {name: bool(counters[f"loads.{name}"] or counters[f"stores.{name}"]) for name in named}
+def kv_loaded(config: Config, counters: Counter[str]) -> dict[str, bool]:
+    """For each connector that the user named. What it only stores, no check ever reads."""
+    return {name: bool(counters[f"loads.{name}"]) for name in subject_for(config).named_connectors(config)}
 
 
-def untested(moved: dict[str, bool]) -> str | None:
+def untested(loaded: dict[str, bool]) -> str | None:
     """Why finding no violation is no pass."""
-    if idle := [name for name, did in moved.items() if not did]:
-        return f"{' and '.join(idle)} moved no KV, so nothing of {'them' if idle[1:] else 'it'} was tested"
+    if idle := [name for name, did in loaded.items() if not did]:
+        return f"{' and '.join(idle)} loaded no KV that was then checked"
     return None
+
+
+def untested_by_hunt(config: Config, hunt: Hunt) -> str | None:
+    known = sum(finding.count for finding in hunt.findings.values() if finding.known)
+    refused = hunt.refusals.total()
+    if 2 * (known + refused) <= hunt.scenarios:
+        return untested(kv_loaded(config, hunt.good_loads))
+    causes = [f"{known:,} ended in a known finding"] if known else []
+    if refused:
+        causes.append(f"{refused:,} were refused, most often so: {hunt.refusals.most_common(1)[0][0]}")
+    return f"most of the {hunt.scenarios:,} scenarios tested nothing new: {', and '.join(causes)}"
 
 
 def warnings(config: Config, result: RunResult) -> list[str]:

@@ -8,6 +8,7 @@ from cluster.report.metrics import MISSES
 from cluster.report.summary import Summary
 
 LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "inter-token", "e2e_ms": "end to end"}
+_REFUSALS_SHOWN = 5
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -32,6 +33,8 @@ def finding_title(finding: dict[str, Any]) -> str:
     repro = "shrunk to" if finding.get("shrunk", True) else "see" if finding["known"] else "not fully shrunk:"
     if (confirmed := finding.get("confirmed")) is not None:
         name += f" ({'confirmed' if confirmed else 'NOT confirmed'} on the real worker)"
+    if finding.get("replayed") is False:
+        name += " (does NOT replay)"
     return f"{name}, in scenario {finding['first_scenario']}{others}; {repro} {finding['repro']}"
 
 
@@ -42,6 +45,9 @@ def facts(summary: Summary) -> dict[str, str]:
         found["Scenarios"] = f"{summary['scenarios']:,} tried in {number(summary['wall_s'])} s"
         if summary.get("refused"):
             found["Scenarios"] += f"; the subject refused {summary['refused']:,} of them"
+        if summary.get("cut"):
+            found["Scenarios"] += f"; {summary['cut']:,} more cut when the time was up"
+        found["Refusals"] = _refusals(summary.get("refusals", {}))
     if trials := summary.get("trials"):
         found["Trials"] = f"{trials['done']:,} of {trials['planned']:,}, in {number(summary['wall_s'])} s"
     found |= {name.capitalize(): " | ".join(texts) for name, texts in summary.get("inputs", {}).items()}
@@ -52,6 +58,13 @@ def facts(summary: Summary) -> dict[str, str]:
     if "scenarios" in summary:  # a hunt adds up counts, but no times
         found |= dict.fromkeys(("Model", "Costs", "Tokens", "Throughput"), "")
     return {label: text for label, text in found.items() if text}
+
+
+def _refusals(refusals: dict[str, int]) -> str:
+    lines = [f"{count:,}: {reason}" for reason, count in refusals.items()]
+    if len(lines) > _REFUSALS_SHOWN:
+        lines[_REFUSALS_SHOWN:] = [f"{len(lines) - _REFUSALS_SHOWN:,} more reasons are in summary.json"]
+    return "\n".join(lines)
 
 
 def latency_rows(summary: Summary) -> list[list[str]]:

@@ -9,21 +9,32 @@ from cluster.config.file import dump_config
 from cluster.driver.experiment import Experiment
 from cluster.interrupts import Interrupts
 from cluster.protocol.results import Finding, Hunt, RunResult, Status
-from cluster.report.folder import save_verdict, write_file, write_run
+from cluster.report.exercised import untested_by_hunt
+from cluster.report.folder import STILL_RUNNING, save_verdict, write_file, write_run
 from cluster.report.summary import Summary, summarize
-
-_UNFINISHED = "still running, or killed"
 
 
 def save_findings(folder: Path, experiment: Experiment, hunt: Hunt, wall_s: float) -> None:
     """While the hunt goes on: just the verdict and the repros, so that nothing that ends it loses them."""
-    save_verdict(folder, summarize(experiment, _result(hunt, _UNFINISHED), wall_s) | _totals(hunt))
+    save_verdict(folder, summarize(experiment, _result(hunt, STILL_RUNNING), wall_s) | _totals(hunt))
     with suppress(OSError):  # `write_hunt` tries again, and says so if it cannot
         _write_repros(folder, hunt)
 
 
 def write_hunt(folder: Path, experiment: Experiment, hunt: Hunt, wall_s: float) -> Summary:
     result = _result(hunt, hunt.stopped)
+    lost = [
+        f"{finding.id} was seen, but its repro does not replay in a fresh process: the code under test "
+        "depends on something outside the scenario, such as a file, a server, the clock or the order of a set"
+        for finding in hunt.findings.values()
+        if finding.replayed is False
+    ]
+    if not (result.violations or result.stopped):
+        result.stopped = lost.pop(0) if lost else untested_by_hunt(experiment.config, hunt)
+    result.warnings += lost
+    if any(finding.replayed is False for finding in hunt.findings.values()):
+        for finding in hunt.findings.values():
+            finding.saved = None  # their files have new names
     try:
         with Interrupts():
             _write_repros(folder, hunt)
@@ -33,7 +44,7 @@ def write_hunt(folder: Path, experiment: Experiment, hunt: Hunt, wall_s: float) 
 
 
 def _result(hunt: Hunt, stopped: str | None) -> RunResult:
-    violations = [finding.violation for finding in hunt.findings.values() if not finding.known]
+    violations = [finding.violation for finding in hunt.findings.values() if finding.fails_hunt]
     return RunResult(
         records=[],
         violations=violations,
@@ -48,6 +59,7 @@ def _result(hunt: Hunt, stopped: str | None) -> RunResult:
 def _files(hunt: Hunt) -> list[tuple[Finding, str, str]]:
     """Each finding with its repro and story. The new ones come first, in the order of `violations`."""
     new = [finding for finding in hunt.findings.values() if not finding.known]
+    new.sort(key=lambda finding: not finding.fails_hunt)
     known = [finding for finding in hunt.findings.values() if finding.known]
     suffixes = ["", *[f"-{number}" for number in range(2, len(new) + 1)]]
     return [
@@ -80,7 +92,9 @@ def _totals(hunt: Hunt) -> dict[str, Any]:
                 zeroing.setdefault(kind, {"zeroed": 0, "exempt": 0})[what] = count
     return {
         "scenarios": hunt.scenarios,
+        "cut": hunt.cut,
         "refused": hunt.refusals.total(),
+        "refusals": dict(hunt.refusals.most_common()),
         "findings": [_entry(finding, repro) for finding, repro, _ in _files(hunt)],
         "requests": {key: coverage[f"requests.{key}"] for key in ("submitted", *get_args(Status))},
         "faults": dict(faults),
@@ -98,19 +112,14 @@ def _entry(finding: Finding, repro: str) -> dict[str, Any]:
         "scenarios": finding.count,
         "repro": repro,
         "shrunk": finding.shrunk,
+        "replayed": finding.replayed,
         "confirmed": finding.confirmed,
         "story": finding.story,
     }
 
 
 def _warnings(hunt: Hunt) -> list[str]:
-    warnings = []
-    if 2 * hunt.refusals.total() > hunt.scenarios and not hunt.stopped:
-        warnings.append(
-            f"the subject refused most scenarios, most often so: {hunt.refusals.most_common(1)[0][0]}"
-        )
-    if 2 * sum(finding.count for finding in hunt.findings.values() if finding.known) > hunt.scenarios:
-        warnings.append("most scenarios ended in a known finding, so they tested nothing past it")
+    warnings = list(hunt.warnings)
     if all(finding.known for finding in hunt.findings.values()):
         warnings += [
             f"known finding {name} was not seen" for name in sorted(hunt.expected - set(hunt.findings))

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -17,17 +17,18 @@ from cluster.config.file import dump_config
 from cluster.driver.experiment import Experiment
 from cluster.interrupts import Interrupts
 from cluster.protocol.errors import InputError, RunError
-from cluster.protocol.results import RunResult
+from cluster.protocol.results import RunResult, Violation
 from cluster.report.page import render_report
 from cluster.report.perfetto import perfetto_trace
 from cluster.report.summary import FORMAT, Summary, request_rows, summarize
 
+STILL_RUNNING = "still running, or killed"
 # What a folder says until its run writes more, and so for good if the run is killed.
 _UNFINISHED = {
     "format": FORMAT,
     "ok": False,
     "complete": False,
-    "stopped": "still running, or killed",
+    "stopped": STILL_RUNNING,
     "violations": [],
 }
 _VERDICT_BYTES = 1 << 16
@@ -60,6 +61,11 @@ def _claim(folder: Path) -> bool:
     return True
 
 
+def save_violations(folder: Path, violations: Sequence[Violation | dict[str, Any]]) -> None:
+    """While a run goes on, so that nothing that ends it loses them."""
+    save_verdict(folder, _UNFINISHED | {"violations": msgspec.to_builtins(violations)}, _VERDICT_BYTES)
+
+
 def write_file(path: Path, text: str) -> None:
     """Whole or not at all, so that an interruption never leaves half a file."""
     partial = path.with_name(f".{path.name}.partial")
@@ -67,8 +73,8 @@ def write_file(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def write_summary(folder: Path, summary: Summary) -> None:
-    write_file(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+def write_summary(folder: Path, summary: Summary, least_bytes: int = 0) -> None:
+    write_file(folder / "summary.json", json.dumps(summary, indent=2).ljust(least_bytes) + "\n")
 
 
 def write_report(folder: Path) -> Path:
@@ -112,10 +118,10 @@ def leave_unfinished(folder: Path, summary: Summary, error: KeyboardInterrupt | 
     summary["warnings"].append(f"the run folder is not whole: {cause}")
 
 
-def save_verdict(folder: Path, summary: Summary) -> None:
+def save_verdict(folder: Path, summary: Summary, least_bytes: int = 0) -> None:
     """On a full disk it keeps the verdict alone, in the room that the last summary took."""
     try:
-        write_summary(folder, summary)
+        write_summary(folder, summary, least_bytes)
     except OSError:
         with suppress(OSError), (folder / "summary.json").open("r+") as file:
             room = os.fstat(file.fileno()).st_size

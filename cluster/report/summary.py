@@ -12,7 +12,7 @@ from cluster.protocol.layout import GroupKind
 from cluster.protocol.results import RunResult, Status
 from cluster.report import metrics
 from cluster.report.costs import cost_warnings, describe_costs
-from cluster.report.exercised import exercised, kv_moved, untested, warnings
+from cluster.report.exercised import exercised, kv_loaded, untested, warnings
 from cluster.subjects.registry import subject_for
 
 FORMAT = 1
@@ -25,7 +25,7 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
     config, records, counters = experiment.config, result.records, result.counters
     statuses = Counter(record.status for record in records)
     fired = Counter(fault.kind for fault in result.faults)
-    stopped = result.stopped or (None if result.violations else untested(kv_moved(config, result)))
+    stopped = result.stopped or (None if result.violations else untested(kv_loaded(config, counters)))
     timings = metrics.run_metrics(records, config.slo, config.gpus, not config.workload.concurrency)
     span_ns = timings["duration_s"] * 1e9 or math.inf
     return {

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future, as_completed
 from itertools import islice
@@ -31,12 +30,10 @@ def map_in_processes(
     inputs: Iterable[_In],
     jobs: int,
     in_order: bool = False,
-    deadline: float | None = None,
 ) -> Generator[_Out, None, None]:
     """`inputs` may be endless. Closing the generator stops the work at once.
 
-    At the `deadline`, by `time.monotonic`, it raises `TimeoutError`. `inputs` is asked again after each
-    result, even if it has run dry.
+    `inputs` is asked again after each result, even if it has run dry.
     """
     remaining = iter(inputs)
     pending: list[Future[_Out]] = []
@@ -58,10 +55,9 @@ def map_in_processes(
                         raise BrokenExecutor from error
                 if not pending:
                     return
-                left_s = None if deadline is None else deadline - time.monotonic()
-                future = pending[0] if in_order else next(as_completed(pending, left_s))
+                future = pending[0] if in_order else next(as_completed(pending))
                 pending.remove(future)
-                yield future.result(left_s)
+                yield future.result()
         except (ProcessExpired, BrokenExecutor):
             raise RunError("a helper process died, perhaps for lack of memory; try fewer --jobs") from None
         finally:

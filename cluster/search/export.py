@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, RunError
-from cluster.protocol.results import Violation
+from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.protocol.subject import ExportedTest, Exporter
 from cluster.report.bug_report import BugReport
 from cluster.report.folder import write_file
@@ -23,7 +23,6 @@ from cluster.search.enlarge import enlarge
 from cluster.search.neighbours import lines_of_failures, other_lengths, without_each_condition
 from cluster.search.private import without_private_settings
 from cluster.search.trial import Trial, run_scenario, try_scenario
-from cluster.search.watchdog import NEVER_RETURNS
 from cluster.subjects.registry import subject_for
 
 _TEST_TIMEOUT_S = 900

@@ -4,18 +4,17 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import closing
+from contextlib import closing, suppress
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError, cause_in_words
 from cluster.protocol.results import Finding, Hunt, Progress
+from cluster.search import runner
 from cluster.search.plan import Planner
-from cluster.search.runner import trials
 from cluster.search.shrink import Shrinker
 from cluster.search.trial import Trial
 from cluster.search.watchdog import OutOfTime
 
-_GRACE_S = 1  # past `seconds`, for the scenario or the shrinking under way
 _SAVE_EVERY_S = 1
 
 
@@ -31,23 +30,20 @@ def hunt(
 ) -> Hunt:
     """`on_finding` is called as soon as a new finding is reached, and again as its repro gets better."""
     result = Hunt(coverage=Counter(), refusals=Counter(), expected=frozenset(known))
-    end = time.monotonic() + seconds if seconds else math.inf
-    deadline = end + _GRACE_S if seconds else None
+    end = time.monotonic() + seconds if seconds else None
+    deadline = None if end is None else end + runner.GRACE_S
     try:
-        with closing(trials(Planner(base), scenarios or math.inf, jobs, deadline)) as results:
+        with closing(runner.trials(Planner(base), scenarios or math.inf, jobs, end)) as results:
             for config, trial in results:
                 finding = _count(result, config, trial)
                 if finding:
                     on_finding(result, finding)
                     if not keep_going:
                         results.close()  # the other processes would only slow the shrinking
-                    _shrink(finding, trial, deadline, lambda: on_finding(result, finding))  # noqa: B023
+                    with suppress(OutOfTime):
+                        _shrink(finding, trial, deadline, lambda: on_finding(result, finding))  # noqa: B023
                 if on_progress:
                     on_progress(result.scenarios, scenarios or result.scenarios + 1)
-                if time.monotonic() > end:
-                    break
-    except OutOfTime:
-        pass
     except KeyboardInterrupt:
         result.stopped = "interrupted"
     except RunError as error:
@@ -56,18 +52,23 @@ def hunt(
         if all(finding.known for finding in result.findings.values()):
             raise
         result.stopped = cause_in_words(error)  # what it has found stands
-    result.stopped = result.stopped or _why_nothing_ran(result)
+    if not (result.stopped or result.scenarios):
+        result.stopped = "no scenario ended in time; raise --seconds"
     return result
 
 
 def _count(result: Hunt, config: Config, trial: Trial) -> Finding | None:
     """Returns the finding, if it is a new one."""
+    if trial.cut:
+        result.cut += 1
+        return None
     number = result.scenarios
     result.scenarios += 1
     result.coverage.update(trial.coverage)
     if trial.refusal is not None:
         result.refusals[trial.refusal] += 1
     if not trial.finding or not trial.violation:
+        result.good_loads.update({key: n for key, n in trial.coverage.items() if key.startswith("loads.")})
         return None
     if trial.finding in result.findings:
         result.findings[trial.finding].count += 1
@@ -92,11 +93,3 @@ def _shrink(finding: Finding, trial: Trial, deadline: float | None, save: Callab
     Shrinker(finding.repro, trial, deadline, on_better).run()
     finding.shrunk = True
     save()
-
-
-def _why_nothing_ran(result: Hunt) -> str | None:
-    if not result.scenarios:
-        return "no scenario ended in time; raise --seconds"
-    if result.refusals.total() == result.scenarios:
-        return f"the subject refused every scenario, most often so: {result.refusals.most_common(1)[0][0]}"
-    return None

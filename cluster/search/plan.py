@@ -32,7 +32,7 @@ class Planner:
     def __init__(self, base: Config) -> None:
         self.planned = 0
         self.corpus = Corpus()
-        self._base = base
+        self.base = base
         self._boundary = boundary_scenarios(base)
         self._running: deque[tuple[str, Config]] = deque()
         self._ended: deque[tuple[Config, Trial]] = deque()
@@ -45,7 +45,7 @@ class Planner:
         while len(self._running) + len(self._ended) > ahead(self.planned):
             self.corpus.learn(*self._ended.popleft())
         phases = _EARLY if self.planned < _EARLY_SCENARIOS else _LATER
-        phase, rng = phases[self.planned % len(phases)], Random(f"{self._base.seed}/{self.planned}/plan")
+        phase, rng = phases[self.planned % len(phases)], Random(f"{self.base.seed}/{self.planned}/plan")
         config = next(self._boundary, None) if phase == "boundary" else None
         if config is None:
             # Steer round what keeps ending in the same findings, but not always: others may lie there too.
@@ -68,4 +68,4 @@ class Planner:
             child = mutate(parent.config, parent.moment, rng)
             if child != parent.config:
                 return "guided", child
-        return "swarm", scenario(self._base, self.planned, attempt)
+        return "swarm", scenario(self.base, self.planned, attempt)

@@ -1,53 +1,109 @@
-"""Runs a planner's scenarios in order, here or in helper processes."""
+"""Runs a planner's scenarios in order: here, in helper processes, or each in a process of its own."""
 
-from collections.abc import Generator, Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 
 from cluster.protocol.config import Config
+from cluster.runtime.isolation.child import watch
 from cluster.runtime.processes import map_in_processes
+from cluster.search.isolated import IsolatedTrial, is_isolated
 from cluster.search.plan import Planner, ahead
 from cluster.search.trial import Trial, try_scenario
 from cluster.search.watchdog import OutOfTime
 
+GRACE_S = 1  # past a hunt's `end`, for the scenario or the shrinking under way
 _LARGEST_BATCH = 16
+_WAITING_PER_JOB = 4  # results that came before their turn
+
+Results = Generator[tuple[Config, Trial], None, None]
 
 
-def trials(
-    planner: Planner, limit: float, jobs: int, deadline: float | None
-) -> Generator[tuple[Config, Trial], None, None]:
-    """Raises `OutOfTime` at the deadline."""
-    while jobs == 1 and planner.planned < limit:
-        trial = try_scenario(planner.plan(), deadline)
-        yield planner.ended(trial), trial
-    if planner.planned >= limit:
-        return
-    batches = _Batches(planner, limit, jobs)
-    results = map_in_processes(_try_all, batches, jobs, in_order=True, deadline=deadline)
+def trials(planner: Planner, limit: float, jobs: int, end: float | None) -> Results:
+    """None but the first starts after `end`, by `time.monotonic`. Each that has started gives a result."""
+    deadline = None if end is None else end + GRACE_S
+
+    def may_plan() -> bool:
+        in_time = end is None or time.monotonic() < end or not planner.planned
+        return in_time and planner.ready and planner.planned < limit
+
+    if is_isolated(planner.base):
+        yield from _each_in_a_child(planner, may_plan, jobs, deadline)
+    elif jobs > 1:
+        yield from _in_helpers(planner, may_plan, jobs, deadline)
+    else:
+        while may_plan():
+            trial = _try_until(planner.plan(), deadline)
+            yield planner.ended(trial), trial
+
+
+def _each_in_a_child(
+    planner: Planner, may_plan: Callable[[], bool], jobs: int, deadline: float | None
+) -> Results:
+    """Scenarios that create files would see each other's, so from the first such one they take turns."""
+    started, again = deque[IsolatedTrial](), deque[Config]()
     try:
-        with closing(results):
-            for batch in results:
-                for trial in batch:
+        while True:
+            running = [each.child for each in started if not each.has_ended()]
+            if started and started[0].has_ended():
+                if trial := started[0].result():
+                    started.popleft()
                     yield planner.ended(trial), trial
-    except TimeoutError:
-        raise OutOfTime from None
+                    continue
+                jobs = 1
+                while started:
+                    started[0].close()
+                    again.append(started.popleft().config)
+            elif len(running) < jobs and len(started) < _WAITING_PER_JOB * jobs and (again or may_plan()):
+                config = again.popleft() if again else planner.plan()
+                started.append(IsolatedTrial(config, deadline, alone=jobs == 1))
+            elif started:
+                watch(running)
+            else:
+                return
+    finally:
+        for each in started:
+            each.close()
+
+
+def _in_helpers(planner: Planner, may_plan: Callable[[], bool], jobs: int, deadline: float | None) -> Results:
+    batches = _Batches(planner, may_plan, jobs)
+    with closing(map_in_processes(partial(_try_all, deadline), batches, jobs, in_order=True)) as results:
+        for batch in results:
+            for trial in batch:
+                config = planner.ended(trial or Trial())
+                if trial:
+                    yield config, trial
 
 
 class _Batches(Iterator[list[Config]]):
     """It runs dry while the planner waits for results."""
 
-    def __init__(self, planner: Planner, limit: float, jobs: int) -> None:
-        self._planner, self._limit, self._jobs = planner, limit, jobs
+    def __init__(self, planner: Planner, may_plan: Callable[[], bool], jobs: int) -> None:
+        self._planner, self._may_plan, self._jobs = planner, may_plan, jobs
 
     def __next__(self) -> list[Config]:
-        planner = self._planner
-        size = min(_LARGEST_BATCH, 1 + ahead(planner.planned) // (4 * self._jobs))
+        size = min(_LARGEST_BATCH, 1 + ahead(self._planner.planned) // (4 * self._jobs))
         batch: list[Config] = []
-        while len(batch) < size and planner.ready and planner.planned < self._limit:
-            batch.append(planner.plan())
+        while len(batch) < size and self._may_plan():
+            batch.append(self._planner.plan())
         if not batch:
             raise StopIteration
         return batch
 
 
-def _try_all(batch: list[Config]) -> list[Trial]:
-    return [try_scenario(config) for config in batch]
+def _try_all(deadline: float | None, batch: list[Config]) -> list[Trial | None]:
+    """None for each that there was no time to start."""
+    return [
+        _try_until(config, deadline) if deadline is None or time.monotonic() < deadline else None
+        for config in batch
+    ]
+
+
+def _try_until(config: Config, deadline: float | None) -> Trial:
+    try:
+        return try_scenario(config, deadline)
+    except OutOfTime:
+        return Trial(cut=True)

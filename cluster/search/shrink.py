@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config, Search
 from cluster.protocol.faults import WORKER_KINDS, Fault
+from cluster.protocol.results import NEVER_RETURNS
 from cluster.search import edits, moves
+from cluster.search.isolated import try_isolated
 from cluster.search.moves import Move
 from cluster.search.sturdy import OTHER_TIMINGS, elsewhere, sturdier
-from cluster.search.trial import Trial, try_scenario
-from cluster.search.watchdog import NEVER_RETURNS
+from cluster.search.trial import Trial
 from cluster.subjects.registry import subject_for
 
 # Those that take the most away for the fewest trials come first.
@@ -119,7 +120,7 @@ class Shrinker:
         if key not in self._tried:
             if self._budget <= 0:
                 raise _Spent
-            self._tried[key] = trial = try_scenario(config, self._deadline)
+            self._tried[key] = trial = try_isolated(config, self._deadline)
             self._budget -= trial.refusal is None
             trial.reached.clear()
         return self._tried[key]

@@ -1,6 +1,6 @@
 """Records what the workers of a simulated run hear and say."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from cluster.protocol.commands import (
@@ -21,7 +21,6 @@ class Trace:
     """Recording is cheap; the steps are worked out only when asked for. It ends at the first violation."""
 
     def __init__(self, config: Config) -> None:
-        self.after_turn: Callable[[], None] | None = None
         self._config = config
         self._log: list[tuple[int, Address, Sequence[object]]] = []
         self._turn: list[Sequence[object]] = []
@@ -31,15 +30,8 @@ class Trace:
         """What a node hears or says, inside the fault gates."""
         self._turn.append(items)
 
-    @property
-    def unanswered(self) -> object | None:
-        """The events that a node is working on now, if any."""
-        return self._turn[-1] if len(self._turn) % 2 else None
-
     def hear(self, now_ns: int, who: Address, events: Sequence[Event], commands: list[Command]) -> None:
         """The end of a worker's or the driver's turn, outside the gates."""
-        if self.after_turn:
-            self.after_turn()
         turn, self._turn = self._turn, []
         if self._over:
             return

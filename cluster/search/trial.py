@@ -2,6 +2,7 @@
 
 import gc
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -11,10 +12,11 @@ from cluster.driver.sizing import with_pool
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
-from cluster.protocol.layout import Layout
 from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.subject import Listener
 from cluster.protocol.workload import InlineRequest, Workload
+from cluster.runtime.fatal import patience_s
+from cluster.runtime.observer import Observer
 from cluster.runtime.sim.runtime import Simulation
 from cluster.search.identity import finding_id
 from cluster.search.novelty import Moment, State, moments
@@ -32,6 +34,7 @@ class Trial:
     """`coverage` has the run's counters, `fault.<kind>.<when>` and `requests.<status>`."""
 
     refusal: str | None = None  # why the subject would not run it
+    cut: bool = False  # the hunt's time ran out first
     violation: Violation | None = None
     finding: str | None = None  # the violation's id
     story: list[str] = field(default_factory=list)
@@ -46,28 +49,41 @@ def run_scenario(config: Config, listener: Listener | None = None) -> RunResult:
 
 
 def try_scenario(config: Config, deadline: float | None = None) -> Trial:
-    """Raises `OutOfTime` if it is still running at `deadline`, by `time.monotonic`."""
+    """In this process. Raises `OutOfTime` if it is still running at `deadline`, by `time.monotonic`."""
+    try:
+        with watchdog(patience_s(config, inline_items(config)), deadline) as pulse:
+            return try_watched(config, pulse)
+    except Stuck as stuck:
+        return fatal_trial(config, stuck.violation)
+
+
+def try_watched(config: Config, pulse: Callable[[], None]) -> Trial:
+    """Calls `pulse` after each turn."""
     thresholds = gc.get_threshold()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
-        return _try(config, deadline)
+        return _try(config, pulse)
     finally:
         gc.set_threshold(*thresholds)
 
 
-def _try(config: Config, deadline: float | None) -> Trial:
+def fatal_trial(config: Config, violation: Violation) -> Trial:
+    """Of a scenario that never came back, and so has no steps to tell of."""
+    layout = describe(config).layout
+    finding = finding_id(replace(RunResult.empty("violation"), violations=[violation]), [], layout)
+    return Trial(violation=violation, finding=finding, story=tell(config, layout, [], violation))
+
+
+def _try(config: Config, pulse: Callable[[], None]) -> Trial:
+    trace = Trace(config)
     try:
+        pulse()
         layout = describe(config).layout
         subject_for(config).check(config, layout)
-        try:
-            trace, result = _traced(config, layout, deadline)
-        except Stuck:  # it may only have imported something large, which it will not do twice
-            trace, result = _traced(config, layout, deadline)
+        simulation = Simulation(config, layout, inline_items(config), trace.hear, trace.tap)
+        result = simulation.run(Observer(pulse=pulse))
     except InputError as error:
         return Trial(refusal=str(error))
-    except Stuck as stuck:
-        story = tell(config, layout, stuck.trace.steps, stuck.violation)
-        return Trial(violation=stuck.violation, finding=f"progress/{stuck.violation.rule}", story=story)
     steps, coverage = trace.steps, result.counters
     coverage.update([f"fault.{fired.kind}.{fired.when}" for fired in result.faults])
     coverage.update([f"requests.{record.status}" for record in result.records if record.status])
@@ -81,13 +97,6 @@ def _try(config: Config, deadline: float | None) -> Trial:
     else:
         trial.reached = moments(config, steps, coverage)
     return trial
-
-
-def _traced(config: Config, layout: Layout, deadline: float | None) -> tuple[Trace, RunResult]:
-    trace = Trace(config)
-    simulation = Simulation(config, layout, inline_items(config), trace.hear, trace.tap)
-    with watchdog(trace, deadline):
-        return trace, simulation.run()
 
 
 def with_inline_requests(experiment: Experiment) -> Config:

@@ -1,18 +1,17 @@
-"""Ends a scenario that outlasts the hunt's time, or whose subject is caught in a loop."""
+"""For a scenario in this process: ends one that outlasts the hunt's time, or that is caught in a loop."""
 
 import signal
+import sys
 import threading
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 
 from cluster.protocol.results import Violation
-from cluster.search.trace import Trace
+from cluster.runtime.fatal import never_returns
 
-STUCK_S = 10.0  # of CPU time, in one call of a node
-NEVER_RETURNS = "never-returns"
 _LOOK_S = 0.25
 
 
@@ -22,38 +21,36 @@ class OutOfTime(BaseException):
 
 
 class Stuck(BaseException):
-    def __init__(self, trace: Trace, frame: FrameType) -> None:
-        place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno} in {frame.f_code.co_name}"
-        message = f"a worker never ends its turn: after {STUCK_S:g} s of computing it is at {place}"
-        self.trace, self.violation = trace, Violation("progress", message, rule=NEVER_RETURNS)
+    def __init__(self, violation: Violation) -> None:
+        self.violation = violation
 
 
 @contextmanager
-def watchdog(trace: Trace, deadline: float | None) -> Iterator[None]:
-    """The deadline is looked at after each turn, and by a signal in mid-turn, which needs the main thread."""
-    turn, looks = None, 0
+def watchdog(patience_s: float, deadline: float | None) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each turn. The deadline ends no turn, since one that hangs is a finding.
+    A loop is seen by a signal, which needs the main thread."""
+    looks, modules = 0, len(sys.modules)
 
-    def check_deadline() -> None:
+    def pulse() -> None:
+        nonlocal looks
+        looks = 0
         if deadline is not None and time.monotonic() > deadline:
             raise OutOfTime
 
     def look(_: int, frame: FrameType | None) -> None:
-        nonlocal turn, looks
-        check_deadline()
-        looks = looks + 1 if trace.unanswered is turn else 0
-        turn = trace.unanswered
-        if turn is not None and frame and looks * _LOOK_S >= STUCK_S:
-            raise Stuck(trace, frame)
+        nonlocal looks, modules
+        looks = looks + 1 if modules == len(sys.modules) else 0  # a large import is no hang
+        modules = len(sys.modules)
+        if looks * _LOOK_S > patience_s:
+            raise Stuck(never_returns(traceback.extract_stack(frame), patience_s))
 
-    check_deadline()
-    trace.after_turn = None if deadline is None else check_deadline
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield pulse
         return
     before = signal.signal(signal.SIGVTALRM, look)
     signal.setitimer(signal.ITIMER_VIRTUAL, _LOOK_S, _LOOK_S)
     try:
-        yield
+        yield pulse
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)

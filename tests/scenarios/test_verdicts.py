@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from cluster import api
 from cluster.config.file import load_config
+from cluster.driver import experiment
 from cluster.engine.kv.cache import KvCache
 from cluster.engine.ranks.group import RankGroup
 from cluster.engine.stores.offload import OffloadConnector
@@ -19,8 +21,9 @@ from cluster.plugin import Connector, Dispatcher, Memory, Node, Sequence
 from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Abort
-from cluster.protocol.results import CutShort, Violation
+from cluster.protocol.results import CutShort, Hunt, Violation
 from cluster.report import folder
+from cluster.report.exercised import untested_by_hunt
 from cluster.runtime.sim import runtime
 from cluster.search.trial import run_scenario
 from decode.pull import PullConnector
@@ -72,7 +75,7 @@ class MovesNothing(Connector):
 def test_a_connector_that_moves_no_kv_is_no_pass(run, options):
     outcome = run(part=MovesNothing, **options)
     assert (outcome.exit_status, outcome.summary["ok"]) == (3, False)
-    assert "MovesNothing moved no KV" in outcome.summary["stopped"]
+    assert "MovesNothing loaded no KV" in outcome.summary["stopped"]
 
 
 @pytest.mark.parametrize("options", [{}, {"command": api.hunt, "scenarios": 3}], ids=["run", "hunt"])
@@ -156,6 +159,23 @@ def test_a_tier_that_the_workload_never_comes_back_to_is_a_warning(run):
     assert outcome.ok and "OffloadConnector stored KV and never loaded" in outcome.summary["warnings"][0]
 
 
+class OwnTier(OffloadConnector):
+    pass
+
+
+@pytest.mark.parametrize("options", [{}, {"command": api.hunt, "scenarios": 1}], ids=["run", "hunt"])
+def test_a_named_connector_that_only_stores_is_no_pass(run, options):
+    outcome = run("offload.blocks=64", "search.vary=[]", part=OwnTier, **options)
+    assert outcome.summary["exercised"]["stores.OffloadConnector"] and outcome.exit_status == 3
+    assert run(*TWICE_THROUGH_THE_TIER, "search.vary=[]", part=OwnTier, **options).ok
+
+
+def test_loads_count_only_in_scenarios_that_pass():
+    config = load_config("everything", [f"parts=['{__name__}:OwnTier']"])
+    hunt = Hunt(scenarios=9, coverage=Counter({"loads.OffloadConnector": 3}), refusals=Counter())
+    assert "loaded no KV" in untested_by_hunt(config, hunt)
+
+
 def test_a_push_is_not_taken_for_a_tier_that_nobody_reads(run):
     summary = run("transfer.mode=push").summary
     assert summary["exercised"]["stores.PushWriter"] and not summary["warnings"]
@@ -165,9 +185,32 @@ def test_a_section_for_another_subject_is_a_warning(run):
     assert "the `sglang` section was not used" in run("sglang.allow_untested=true").summary["warnings"][0]
 
 
-def test_a_vllm_connector_without_vllm_as_the_subject_is_refused():
-    with pytest.raises(InputError, match="needs `subject: vllm`"):
-        load_config("vllm-real-own-connector", ["subject=builtin"])
+@pytest.mark.parametrize(
+    "setting",
+    ["vllm.connector=mine:Mine", "vllm.kv_transfer_config={decode: {}}", "sglang.args.all={page_size: 4}"],
+)
+def test_another_subjects_settings_are_refused(setting):
+    with pytest.raises(InputError, match=f"needs `subject: {setting.partition('.')[0]}`"):
+        load_config("demo", [setting])
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"), [("engine.blocks=2", "raise engine.blocks"), ("workload.passes=2", "the limit")]
+)
+def test_millions_of_impossible_requests_are_refused_before_they_are_made(run, monkeypatch, setting, words):
+    def load_few(config, *arguments):
+        assert config.workload.limit
+        return load(config, *arguments)
+
+    load = experiment.load_workload
+    monkeypatch.setattr(experiment, "load_workload", load_few)
+    with pytest.raises(InputError, match=words):
+        run("workload.synthetic.requests=10000000", setting)
+
+
+def test_thousands_of_real_engines_are_refused_before_one_is_imported(run):
+    with pytest.raises(InputError, match="8,192 ranks in all"):
+        run("subject=vllm", "workers={prefill: 1024, decode: 1024}", "ranks={prefill: 4, decode: 4}")
 
 
 class CachesItsTailInSilence(KvCache):
@@ -323,8 +366,8 @@ def test_a_sweep_passes_only_if_a_named_connector_moved_kv_at_some_point(run):
     layouts = "sweep={workers: [{colocated: 1}, {prefill: 1, decode: 1}]}"
     used, idle = (run(layouts, part=part, command=api.sweep) for part in (OwnPull, MovesNothing))
     assert used.ok and len(used.summary["points"]) == 2
-    assert used.summary["warnings"][0].startswith("at {workers: colocated: 1}: PullConnector moved no KV")
-    assert idle.exit_status == 3 and "MovesNothing moved no KV" in idle.summary["stopped"]
+    assert used.summary["warnings"][0].startswith("at {workers: colocated: 1}: PullConnector loaded no KV")
+    assert idle.exit_status == 3 and "MovesNothing loaded no KV" in idle.summary["stopped"]
 
 
 @pytest.mark.parametrize("trouble", ["later error", "own error", "signal", "full disk", "full journal"])
@@ -351,6 +394,17 @@ def test_a_sweep_loses_no_violation(run, monkeypatch, trouble):
     outcome = run("faults=[{kind: corrupt}]", "sweep={seed: [1, 2]}", command=api.sweep)
     saved = json.loads((outcome.folder / "summary.json").read_text())
     assert violation(outcome)["check"] == saved["violations"][0]["check"] == "content"
+
+
+def test_a_sweep_saves_a_violation_and_its_repro_before_it_goes_on(run, tmp_path):
+    def look(done, total):
+        (out,) = tmp_path.glob("*/trials.jsonl")
+        saved.append(json.loads(out.with_name("summary.json").read_text())["violations"])
+        assert out.with_name("repro-0-0.yaml").exists()
+
+    saved = []
+    outcome = run("faults=[{kind: corrupt}]", "sweep={seed: [1, 2]}", command=api.sweep, on_progress=look)
+    assert outcome.summary["complete"] and saved[0][0] == violation(outcome)
 
 
 def test_a_request_that_starts_afresh_after_a_reset_is_not_taken_for_its_older_load():

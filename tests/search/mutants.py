@@ -15,7 +15,7 @@ from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from cluster.config.file import load_config
-from cluster.search import watchdog
+from cluster.runtime import fatal
 from cluster.search.plan import Planner
 from cluster.search.runner import trials
 
@@ -141,7 +141,7 @@ def outcome(mutant, tree, scenarios):
     def child():
         resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
         resource.setrlimit(resource.RLIMIT_CPU, (30 + scenarios // 10,) * 2)
-        watchdog.STUCK_S = 0.5
+        fatal.STUCK_S = 0.5
         apply(mutant, tree)
         sender.send(search(scenarios))
 

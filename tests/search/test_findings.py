@@ -1,6 +1,8 @@
 """Ids, `--known`, and what a hunt leaves when it is stopped."""
 
 import json
+import math
+import shutil
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,7 +15,9 @@ from cluster.config.file import load_config
 from cluster.engine.policy import Policy
 from cluster.protocol.errors import InputError
 from cluster.protocol.results import RunResult, Violation
-from cluster.search import hunt, shrink, watchdog
+from cluster.report.facts import facts
+from cluster.runtime import fatal
+from cluster.search import hunt, shrink
 from cluster.search.identity import finding_id
 from cluster.search.plan import Planner
 from cluster.search.runner import trials
@@ -90,8 +94,27 @@ def test_a_known_finding_does_not_hide_a_new_one(first, tmp_path):
 def test_a_folder_from_before_ids_is_known_by_its_repros(tmp_path):
     stored = Path(__file__).parents[1] / "stored/format-1/hunt"
     found = api.hunt(stored / "repro.yaml", ["search.vary=[]"], out=tmp_path, scenarios=1, known=stored)
-    assert found.ok
+    assert not found.summary["violations"]
     assert [known for _, known in ids(found)] == [True]
+
+
+@pytest.mark.parametrize("key", ["parts", "bugs"])
+def test_a_known_folder_cannot_have_its_code_run(tmp_path, monkeypatch, key):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored/format-1/hunt", tmp_path / "known")
+    (folder / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Part: ...")
+    repro = yaml.safe_load((folder / "repro.yaml").read_text()) | {"bugs": [], key: ["planted:Part"]}
+    (folder / "repro.yaml").write_text(yaml.safe_dump(repro))
+    (tmp_path / "ran").write_text("not run")
+    monkeypatch.syspath_prepend(folder)
+    found = api.hunt("everything", out=tmp_path / "out", scenarios=1, known=folder)
+    assert (tmp_path / "ran").read_text() == "not run"
+    assert "has no id" in found.summary["warnings"][0]
+
+
+def test_a_hunt_that_mostly_ends_in_known_findings_is_no_pass(first, tmp_path):
+    repro = first.folder / "repro.yaml"
+    found = api.hunt(repro, ["search.vary=[]"], out=tmp_path, scenarios=1, known=first.folder)
+    assert found.exit_status == 3 and "1 ended in a known finding" in found.summary["stopped"]
 
 
 @pytest.mark.parametrize(("text", "message"), [("a: b", "YAML list"), ("- a\n- {id: b}", "line 2")])
@@ -117,7 +140,7 @@ def test_a_hunt_stopped_in_mid_shrink_leaves_its_best_repro(tmp_path, monkeypatc
         monkeypatch.setattr(time, "monotonic", lambda: deadline + 1)
         return try_scenario(config, deadline)
 
-    monkeypatch.setattr(shrink, "try_scenario", until_it_is_smaller)
+    monkeypatch.setattr(shrink, "try_isolated", until_it_is_smaller)
     found = api.hunt("everything", [FREQUENT], out=tmp_path, seconds=600, on_status=said.append)
     (finding,) = found.summary["findings"]
     assert (found.exit_status, finding["shrunk"]) == (1, False)
@@ -128,7 +151,7 @@ def test_a_hunt_stopped_in_mid_shrink_leaves_its_best_repro(tmp_path, monkeypatc
 
 
 def test_a_finding_outlives_an_error_of_kvrigs_own_while_it_is_shrunk(tmp_path, monkeypatch):
-    monkeypatch.setattr(shrink, "try_scenario", lambda *_: 1 / 0)
+    monkeypatch.setattr(shrink, "try_isolated", lambda *_: 1 / 0)
     found = api.hunt("everything", [FREQUENT], out=tmp_path)
     assert found.exit_status == 1
     assert "ZeroDivisionError" in found.summary["stopped"]
@@ -138,33 +161,25 @@ def test_a_finding_outlives_an_error_of_kvrigs_own_while_it_is_shrunk(tmp_path, 
 def test_shrinking_keeps_to_the_subjects_budget_and_repeats_no_trial(monkeypatch):
     tried = []
     monkeypatch.setattr(BuiltinSubject, "shrink_trials", 12)
-    monkeypatch.setattr(shrink, "try_scenario", lambda *given: tried.append(given[0]) or try_scenario(*given))
+    monkeypatch.setattr(shrink, "try_isolated", lambda *given: tried.append(given[0]) or try_scenario(*given))
     hunt.hunt(load_config("everything", [FREQUENT]), 200)
     assert len(tried) == len(set(map(repr, tried))) == 12
 
 
-class Spinning(Policy):
+def test_kvrigs_own_engine_caught_in_a_loop_is_a_finding_even_past_the_deadline(monkeypatch):
     def next_to_admit(self, waiting):
+        monkeypatch.setattr(time, "monotonic", lambda: math.inf)
         while True:
             pass
 
-
-def test_a_part_caught_in_a_loop_is_a_finding(tmp_path, monkeypatch):
-    monkeypatch.setattr(watchdog, "STUCK_S", 0.25)
-    found = api.hunt("everything", [f"parts=['{__name__}:Spinning']"], out=tmp_path)
-    assert ids(found) == [("progress/never-returns", False)]
-    assert "in next_to_admit" in found.summary["violations"][0]["message"]
-
-
-@pytest.mark.parametrize("jobs", [1, 2])
-def test_a_scenario_that_outlasts_the_time_is_cut_and_that_is_no_pass(tmp_path, monkeypatch, jobs):
-    monkeypatch.setattr(hunt, "_GRACE_S", 0)
-    found = api.hunt("everything", [f"parts=['{__name__}:Spinning']"], out=tmp_path, seconds=0.1, jobs=jobs)
-    assert (found.exit_status, found.summary["scenarios"]) == (3, 0)
+    monkeypatch.setattr(fatal, "STUCK_S", 0.25)
+    monkeypatch.setattr(Policy, "next_to_admit", next_to_admit)
+    trial = try_scenario(load_config("zero-by-token-range"), time.monotonic() + 600)
+    assert trial.finding == "progress/never-returns" and "in next_to_admit" in trial.violation.message
 
 
 @pytest.mark.parametrize(("refused", "status"), [({"push"}, 0), ({"push", "pull"}, 3)])
-def test_refused_scenarios_are_counted_and_all_refused_is_no_pass(tmp_path, monkeypatch, refused, status):
+def test_refused_scenarios_are_counted_and_most_refused_is_no_pass(tmp_path, monkeypatch, refused, status):
     def check(self, config, layout):
         if config.workload.requests and config.transfer.mode in refused:
             raise InputError("not this mode")
@@ -174,3 +189,5 @@ def test_refused_scenarios_are_counted_and_all_refused_is_no_pass(tmp_path, monk
     assert (found.exit_status, found.summary["scenarios"]) == (status, 20)
     assert found.summary["refused"] in (range(1, 20) if status == 0 else [20])
     assert status == 0 or "not this mode" in found.summary["stopped"]
+    assert found.summary["refusals"] == {"not this mode": found.summary["refused"]}
+    assert f"{found.summary['refused']}: not this mode" in facts(found.summary)["Refusals"]

@@ -27,7 +27,9 @@ def test_a_stored_id_still_names_its_finding(tmp_path, known):
     found = api.hunt(
         STORED / "hunt/repro.yaml", ["search.vary=[]"], scenarios=1, known=STORED / known, out=tmp_path
     )
-    assert found.ok and [finding["known"] for finding in found.summary["findings"]] == [True]
+    assert not found.summary["violations"] and [
+        finding["known"] for finding in found.summary["findings"]
+    ] == [True]
 
 
 def test_the_scenario_of_a_known_finding_still_shows_it(tmp_path):

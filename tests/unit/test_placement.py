@@ -117,3 +117,9 @@ def test_each_rank_gets_a_gpu_and_a_workers_ranks_share_a_node():
         ranked.plan([node("a", gpus=3), node("b", gpus=3)])
     with pytest.raises(RunError, match="6 GPUs needed, 4 free"):
         ranked.plan([node("a", gpus=4)])
+
+
+def test_more_processes_than_memory_holds_are_refused_however_small_their_pools():
+    workers, ranks = {"prefill": 1024, "decode": 1024}, {"prefill": 4, "decode": 4}
+    with pytest.raises(RunError, match="8,192 processes need at least"):
+        planner(workers=workers, ranks=ranks, engine={"blocks": 1}).plan([node("a")])

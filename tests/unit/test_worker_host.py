@@ -1,5 +1,6 @@
 """The threads around a worker, and the order of what passes between them. No Ray is involved."""
 
+import sys
 import threading
 import time
 from queue import SimpleQueue
@@ -148,3 +149,27 @@ def test_an_outbox_gives_again_what_its_reader_did_not_get():
     outbox.extend("c")
     assert outbox.after(2, 0) == ["c"]
     assert outbox.after(3, 0) == []
+
+
+def test_an_exit_in_the_node_is_a_crash():
+    puppet = Puppet()
+    puppet.handle = lambda *_: sys.exit(0)
+    puppet.issue()
+    puppet.next()  # its last report
+    assert isinstance(puppet.next(), SystemExit)
+
+
+def test_a_node_that_stays_in_one_turn_is_seen_to_be_stuck():
+    def handle(*_):
+        entered.set()
+        puppet.gates["compute"].wait()
+        return []
+
+    puppet, entered = Puppet(), threading.Event()
+    assert [puppet.host.stuck_at(2) for _ in range(4)] == [None] * 4
+    puppet.handle = handle
+    puppet.issue()
+    entered.wait()
+    *before, stack = [puppet.host.stuck_at(2) for _ in range(3)]
+    puppet.gates["compute"].set()
+    assert before == [None, None] and "handle" in [frame.name for frame in stack]

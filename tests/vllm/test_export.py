@@ -13,11 +13,11 @@ from cluster import api
 from cluster.config.file import load_config
 from cluster.driver.experiment import prepare
 from cluster.protocol.errors import InputError, RunError
-from cluster.protocol.results import Violation
+from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.search import export
 from cluster.search.enlarge import enlarge
 from cluster.search.trial import Trial, with_inline_requests
-from cluster.search.watchdog import NEVER_RETURNS, OutOfTime
+from cluster.search.watchdog import OutOfTime
 from cluster.subjects.export.source import paste_together
 from tests.support.vllm import needs_vllm, release
 from tests.vllm.test_findings import FINDINGS

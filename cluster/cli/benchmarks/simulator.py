@@ -88,6 +88,7 @@ def raise_unless_clean(result: RunResult) -> RunResult:
 
 def steps_per_second(experiment: Experiment) -> float:
     simulation = Simulation(experiment.config, experiment.layout, experiment.items)
+    simulation.start()
     return per_second(lambda: raise_unless_clean(simulation.run()).counters["steps"])()
 
 

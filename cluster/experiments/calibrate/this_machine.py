@@ -17,6 +17,7 @@ from cluster.protocol.results import Progress, RunResult
 from cluster.report.folder import write_file
 from cluster.runtime.live.runtime import drive
 from cluster.runtime.live.session_loop import SessionLoop
+from cluster.runtime.observer import Observer
 
 _POOR_FIT = 0.15
 
@@ -30,7 +31,7 @@ class Calibration:
         """Writes the profile into `folder`, unless a probe is stopped or violates a check."""
         results = []
         for probe in self._probes:
-            loop = SessionLoop(Session(probe.config, probe.layout, probe.items), on_progress)
+            loop = SessionLoop(Session(probe.config, probe.layout, probe.items), Observer(on_progress))
             with Interrupts() as interrupts:  # not `run_live`, whose reference pass times nothing
                 last = drive(probe, loop, address, interrupts)
             results.append(last)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from cluster.config.file import dump_config, with_values
 from cluster.driver.experiment import prepare
@@ -11,7 +12,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import raise_if_stopped
 from cluster.protocol.results import CutShort
 from cluster.report.comparison import trial_metrics
-from cluster.report.exercised import kv_moved, untested
+from cluster.report.exercised import kv_loaded, untested
 from cluster.report.facts import cost_facts
 from cluster.report.summary import Summary, summarize
 from cluster.runtime.launch import launch
@@ -34,7 +35,7 @@ class SweepTrial(Struct, kw_only=True):
     violations: list[dict[str, Any]]
     notices: list[str] = field(default_factory=list)
     inputs: dict[str, str] = field(default_factory=dict)  # its model, workload and costs, in words
-    kv_moved: dict[str, bool] = field(default_factory=dict)  # by each connector that the user named
+    kv_moved: dict[str, bool] = field(default_factory=dict)  # whether each named connector loaded any
     repro: str | None = None  # the config of the run that had the violations
 
 
@@ -85,7 +86,7 @@ def _attainment_at(rate: float, config: Config, address: str | None) -> float:
 
 def _run(config: Config, address: str | None) -> tuple[Summary, dict[str, bool]]:
     """A connector may have nothing to do at one point, so only the whole sweep says if it was tested."""
-    experiment = prepare(config)
+    experiment = prepare(replace(config, on_violation="stop"))  # so that the sweep can save it at once
     try:
         result = launch(experiment, address)
     except CutShort as error:
@@ -96,4 +97,4 @@ def _run(config: Config, address: str | None) -> tuple[Summary, dict[str, bool]]
     if result.violations:
         raise _Violated(config, summary)
     raise_if_stopped(result.stopped)
-    return summary, kv_moved(config, result)
+    return summary, kv_loaded(config, result.counters)

@@ -2,8 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,7 +18,14 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.results import Progress
 from cluster.report.comparison import comparison_csv
-from cluster.report.folder import leave_unfinished, write_file, write_report, write_summary
+from cluster.report.folder import (
+    STILL_RUNNING,
+    leave_unfinished,
+    save_violations,
+    write_file,
+    write_report,
+    write_summary,
+)
 from cluster.report.page import read_summary
 from cluster.report.summary import Summary
 from cluster.runtime.processes import map_in_processes
@@ -28,11 +35,17 @@ class _Measurer:
     """Numbers points as they come, and runs those of their trials that the journal lacks."""
 
     def __init__(
-        self, journal: Journal, repeats: int, jobs: int, address: str | None, on_progress: Progress | None
+        self,
+        journal: Journal,
+        repeats: int,
+        jobs: int,
+        address: str | None,
+        on_progress: Progress | None,
+        on_violation: Callable[[SweepTrial], None],
     ) -> None:
         self.points: list[GridPoint] = []
         self._journal, self._repeats, self._on_progress = journal, repeats, on_progress
-        self._jobs, self._address = jobs, address
+        self._jobs, self._address, self._on_violation = jobs, address, on_violation
 
     def measure(self, points: Sequence[GridPoint]) -> list[list[SweepTrial]]:
         journal, first = self._journal, len(self.points)
@@ -48,6 +61,8 @@ class _Measurer:
         with closing(_trials(tasks, self._jobs, self._address)) as trials:
             for trial in trials if tasks else ():
                 journal.add(trial)
+                if trial.violations:
+                    self._on_violation(trial)
                 if self._on_progress:
                     self._on_progress(len(journal.trials), len(done) + len(tasks))
         by_point = defaultdict(list)
@@ -65,7 +80,14 @@ def run_sweep(
     with closing(Journal(out, name, config, grid)) as journal:
         if read_summary(journal.folder)["complete"]:
             raise InputError(f"{journal.folder} already holds this whole sweep; give --out a new folder")
-        measurer = _Measurer(journal, config.repeats, jobs, address, on_progress)
+
+        def save(trial: SweepTrial) -> None:
+            so_far = summarize_sweep(config, grid, measurer.points, journal.trials, STILL_RUNNING)
+            save_violations(journal.folder, so_far["violations"])
+            with suppress(OSError):  # `_write` tries again
+                write_file(journal.folder / repro_name(trial), trial.repro or "")
+
+        measurer = _Measurer(journal, config.repeats, jobs, address, on_progress, save)
         stopped = failure = None
         try:
             if planner:

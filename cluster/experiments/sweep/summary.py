@@ -58,6 +58,8 @@ def summarize_sweep(
     notices = list(dict.fromkeys(text for trial in shown for text in trial.notices))
     if any(len(repeats) > 1 and _alike(repeats) for repeats in measured.values()):
         notices.append(_ALIKE)
+    if violations and any(point.config.on_violation == "continue" for point in grid):
+        notices.append("each trial ended at its first violation: `on_violation: continue` is for kvrig run")
     summary: Summary = {
         "format": FORMAT,
         "ok": not violations and not stopped,

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from cluster.protocol.errors import RankLost, cause_in_words
 from cluster.protocol.ids import DRIVER, Address
-from cluster.protocol.messages import Message
+from cluster.protocol.messages import Found, Message
 from cluster.protocol.results import RankInfo
+from cluster.runtime.fatal import never_returns
 from cluster.runtime.live.host import WorkerHost, on_temporary_thread
 from cluster.runtime.live.mailbox import WallClock
 from cluster.runtime.live.ordering import Inbox, Unacknowledged
@@ -32,6 +33,7 @@ ACTOR_OPTIONS = {
 # get it back from a busy node thread.
 _SWITCH_INTERVAL_S = 0.0005
 _COLLECT_WAIT_S = 5
+_STUCK_WAITS = 12  # counted, since by the clock a process that was frozen would seem to hang
 
 
 class Crash(Struct, frozen=True):
@@ -103,7 +105,11 @@ class WorkerActor:
 
     def collect(self, received: int) -> list[Message | Crash]:
         """What this worker has for the driver."""
-        return self._outbox.after(received, _COLLECT_WAIT_S)
+        items = self._outbox.after(received, _COLLECT_WAIT_S)
+        if not items and (stack := self._host.stuck_at(_STUCK_WAITS)):
+            hang = replace(never_returns(stack, _STUCK_WAITS * _COLLECT_WAIT_S), worker=self._address.name)
+            self._outbox.extend([Found(hang, final=True), Crash(hang.message)])
+        return items
 
     def die(self) -> None:
         """Ray reports `ray.kill` before the process is gone. This death it can only report afterwards."""
@@ -115,7 +121,7 @@ class WorkerActor:
         elif sender := self._senders.get(party):
             sender.send(messages)
 
-    def _crashed(self, error: Exception) -> None:
+    def _crashed(self, error: BaseException) -> None:
         by_another_rank, ends_run = isinstance(error, RankLost), isinstance(error, UnstoppableCopy)
         self._outbox.extend([Crash(cause_in_words(error), by_another_rank, ends_run)])
 

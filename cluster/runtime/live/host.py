@@ -1,7 +1,9 @@
 """Carries out a worker's commands on three threads: the node's, and one for each lane. It needs no Ray."""
 
+import sys
 import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ from cluster.protocol.commands import Command, Copy, Forward, Hold, Lane, Send, 
 from cluster.protocol.events import ComputeDone, CopyDone, Event
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.messages import Message
+from cluster.runtime.fatal import Stack
 from cluster.runtime.live.mailbox import Mailbox, WallClock
 
 _T = TypeVar("_T")
@@ -49,13 +52,15 @@ class WorkerHost:
         node: Hosted,
         memories: Memories,
         send: Callable[[Address, list[Message]], None],
-        crashed: Callable[[Exception], None],
+        crashed: Callable[[BaseException], None],
     ) -> None:
         self._node = node
         self._memories = memories
         self._send = send
         self._crashed = crashed
         self._mailbox = Mailbox()
+        self._turn: tuple[int, list[Event]] | None = None  # the node's thread and its events, in mid-turn
+        self._turn_seen, self._looks = self._turn, 0
         self._lanes: dict[Lane, SimpleQueue[Operation | None]] = {
             "compute": SimpleQueue(),
             "transfer": SimpleQueue(),
@@ -72,14 +77,26 @@ class WorkerHost:
     def stop(self) -> None:
         self._mailbox.post(_Stop())
 
+    def stuck_at(self, looks: int) -> Stack | None:
+        """The node's stack, once so many calls in a row have found it still in the same turn."""
+        turn = self._turn
+        self._looks = self._looks + 1 if turn is self._turn_seen else 0
+        self._turn_seen = turn
+        if turn and self._looks == looks and (frame := sys._current_frames().get(turn[0])):
+            return traceback.extract_stack(frame)
+        return None
+
     def _run_node(self, clock: WallClock) -> None:
         try:
             while True:
                 events = self._mailbox.take()
-                self._dispatch(self._node.handle(clock.now_ns(), *events))
+                self._turn = threading.get_ident(), events
+                commands = self._node.handle(clock.now_ns(), *events)
+                self._turn = None
+                self._dispatch(commands)
         except _Stop:
             pass
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._send(DRIVER, [self._node.last_report()])
             self._crashed(error)
         for lane in self._lanes.values():
@@ -111,7 +128,7 @@ class WorkerHost:
                 started_ns = clock.now_ns()
                 done = self._carry_out(operation)
                 self.post(replace(done, started_ns=started_ns, ended_ns=clock.now_ns()))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._mailbox.post(error)
 
     def _carry_out(self, operation: Zero | Forward | Copy) -> ComputeDone | CopyDone:

@@ -11,6 +11,8 @@ from cluster.protocol.errors import RunError
 from cluster.protocol.layout import Layout
 from cluster.protocol.ranks import slices_held
 
+_PROCESS_BYTES = 128 << 20  # less than any process with torch and Ray holds
+
 
 class RayNode(Struct, frozen=True):
     """A host that takes workers, and what is free on it."""
@@ -48,6 +50,7 @@ class PlacementPlanner:
 
     def plan(self, nodes: Sequence[RayNode]) -> tuple[dict[str, Assignment], list[str]]:
         """Every worker's assignment, and notices for the summary. Raises `RunError` if there is no room."""
+        self._check_processes(nodes)
         sizes = Counter(self._roles.values())
         # The widest worker is the hardest to fit, so it picks first. Then the larger role does.
         names = sorted(self._roles, key=lambda name: (-self._ranks[name], -sizes[self._roles[name]]))
@@ -78,6 +81,14 @@ class PlacementPlanner:
             if assignment.node.id in living
         }
         return self._assign([name], nodes, others, on_gpu=assignments[name].gpus > 0).get(name)
+
+    def _check_processes(self, nodes: Sequence[RayNode]) -> None:
+        ranks, free = sum(self._ranks.values()), sum(node.memory_bytes for node in nodes)
+        if nodes and ranks * _PROCESS_BYTES > free:
+            raise RunError(
+                f"workers, ranks: {ranks:,} processes need at least {_gib(ranks * _PROCESS_BYTES)} of memory "
+                f"before any pool, but {_gib(free)} is free; lower them, or set `runtime: sim`"
+            )
 
     def _assign(
         self, names: Sequence[str], nodes: Sequence[RayNode], placed: Mapping[str, str], on_gpu: bool

@@ -10,8 +10,8 @@ from cluster.protocol.commands import Command, Deliver, Restart, Send, SetTimer
 from cluster.protocol.events import Event, Start
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Message
-from cluster.protocol.results import Progress
 from cluster.runtime.live.mailbox import Mailbox, WallClock
+from cluster.runtime.observer import Observer
 
 
 class WorkerSet(Protocol):
@@ -32,14 +32,14 @@ class SessionLoop:
     def __init__(
         self,
         session: Session,
-        on_progress: Progress | None = None,
+        observer: Observer | None = None,
         on_turn: Callable[[list[Deliver]], None] | None = None,
         on_ready: Callable[[], None] | None = None,
     ) -> None:
         self.session = session
         self.mailbox = Mailbox()
         self.started = False
-        self._on_progress = on_progress
+        self._observer = observer or Observer()
         self._on_turn = on_turn
         self._on_ready = on_ready
 
@@ -53,10 +53,16 @@ class SessionLoop:
         events: Sequence[Event] = [Start()]
         shown = None
         while True:
-            self._dispatch(self.session.handle(clock.now_ns(), *events), workers)
-            if self._on_progress and shown != (progress := self.session.progress()):
+            self._observer.pulse()
+            try:
+                commands = self.session.handle(clock.now_ns(), *events)
+            finally:
+                self._observer.rest()
+            self._dispatch(commands, workers)
+            self._observer.violations(self.session.violations)
+            if shown != (progress := self.session.progress()):
                 shown = progress
-                self._on_progress(*progress)
+                self._observer.progress(*progress)
             if self.session.done:
                 return
             with interrupts.allowed():

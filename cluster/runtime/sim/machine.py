@@ -109,8 +109,8 @@ class Machine:
             return function(*arguments)
         except (InputError, RunError):
             raise
-        except Exception as error:
-            if self.owner:  # it reports its engine's death itself
+        except (Exception, SystemExit) as error:
+            if self.owner and isinstance(error, Exception):  # it reports its engine's death itself
                 raise RunError(f"kvrig failed around the engine: {cause_in_words(error)}") from error
             self._network.send(self.me, DRIVER, self.worker.last_report())
             self._network.crash(self.me, crash_in_words(error))

@@ -11,19 +11,22 @@ from cluster.driver.sizing import with_pool
 from cluster.protocol.commands import Command, Copy, Forward, Restart, Send, SetTimer, Zero
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, cause_in_words
-from cluster.protocol.events import Event, Start, TimerFired, WorkerReady
+from cluster.protocol.events import ComputeDone, CopyDone, Event, Start, TimerFired, WorkerReady
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Message
-from cluster.protocol.ranks import OnRanks
-from cluster.protocol.results import CutShort, Progress, RunResult
+from cluster.protocol.ranks import OnRanks, RankDone
+from cluster.protocol.results import CutShort, RunResult, Violation
 from cluster.protocol.subject import Listener
 from cluster.protocol.workload import WorkItem
+from cluster.runtime.fatal import crash_of_code_under_test
+from cluster.runtime.observer import Observer
 from cluster.runtime.sim.cost import CostModel
 from cluster.runtime.sim.delays import Delays
 from cluster.runtime.sim.machine import Machine
 from cluster.runtime.sim.network import Network
 from cluster.runtime.sim.oracle import check_logprobs, check_record
+from cluster.runtime.sim.spin import SpinCheck, Spinning
 from cluster.subjects.registry import contract_for
 from cluster.worker.monitor import Tap
 
@@ -50,20 +53,39 @@ class Simulation:
         self.clock = self._network.clock
         self._listener = listener
         self._log = hashlib.blake2b(digest_size=16)
-        self._session = Session(with_pool(config, layout), layout, items)
+        self._items = items
         self._roles = config.workers.roles()
-        self.machines = {name: self._machine(Address(name)) for name in self._roles}
+        self._spin = SpinCheck(len(items) * config.workload.passes)
+        self._observer = Observer()
+        self._session: Session | None = None
+        self.machines: dict[str, Machine] = {}
 
-    def run(self, on_progress: Progress | None = None) -> RunResult:
+    def start(self) -> Session:
+        """Builds the driver and the workers, the first time. `run` calls it."""
+        if not self._session:
+            self._observer.pulse()
+            self._session = Session(with_pool(self.config, self.layout), self.layout, self._items)
+            for name in self._roles:
+                self.machines[name] = self._machine(Address(name))
+        return self._session
+
+    def run(self, observer: Observer | None = None) -> RunResult:
+        self._observer = observer or self._observer
         try:
-            return self._run(on_progress)
+            return self._run(self.start())
+        except Spinning as spinning:
+            return self._ended_by(spinning.violation)
+        except (Exception, SystemExit) as error:
+            if crash := crash_of_code_under_test(self.config, error):
+                return self._ended_by(crash)
+            raise
         finally:
             for machine in self.machines.values():
                 if machine.owner:
                     machine.owner.close()
 
-    def _run(self, on_progress: Progress | None) -> RunResult:
-        session, step = self._session, self.clock.step
+    def _run(self, session: Session) -> RunResult:
+        step = self.clock.step
         self._drive(Start())
         while not session.done:
             started_ns = self.clock.now_ns
@@ -73,29 +95,37 @@ class Simulation:
                 step()
             if not session.done and self.clock.now_ns - started_ns < _STALLED_NS:
                 self._drive(PROBE_NOW)
-            if on_progress:
-                on_progress(*session.progress())
+            self._observer.progress(*session.progress())
         result = self.result()
         goes_on = self.config.on_violation == "continue" and not result.stopped
         if self.config.checks and (goes_on or not result.violations):
             try:
-                self._check_outputs(result)
+                self._check_outputs(result, session.misread)
             except KeyboardInterrupt:  # what it has found so far stands
                 result.stopped, result.wrong = "interrupted", None
         return result
 
-    def _check_outputs(self, result: RunResult) -> None:
-        result.wrong = set(self._session.misread)  # simulated tokens do not depend on the KV
+    def _ended_by(self, violation: Violation) -> RunResult:
+        result = self.result("violation")
+        result.violations.append(violation)
+        return result
+
+    def _check_outputs(self, result: RunResult, misread: set[int]) -> None:
+        result.wrong = set(misread)  # simulated tokens do not depend on the KV
         for record in result.records:
-            violation = check_record(record, self._session.items[record.index], self.layout)
+            self._observer.pulse()
+            violation = check_record(record, self._items[record.index], self.layout)
             if not violation and contract_for(self.config).runs_the_model:  # others are not asked for any
                 violation = check_logprobs(record)
             if violation:
                 result.violations.append(violation)
+                self._observer.violations(result.violations)
                 if violation.check == "output":
                     result.wrong.add(record.request)
 
     def result(self, stopped: str | None = None) -> RunResult:
+        if not self._session:
+            return RunResult.empty(stopped)
         result = self._session.result(stopped)
         for record in result.records:
             self._log.update(msgspec.msgpack.encode(record))
@@ -103,6 +133,7 @@ class Simulation:
         return result
 
     def _machine(self, me: Address) -> Machine:
+        self._observer.pulse()
         role = self._roles[me.name]
         config = with_pool(self.config, self.layout, role)
         return Machine(config, self.layout, me, role, self._network, self._record, self._tap)
@@ -119,10 +150,18 @@ class Simulation:
         self._log.update(msgspec.msgpack.encode(entry))
         if self._listener:
             self._listener(now_ns, who, events, commands)
+        self._observer.pulse()
+        if isinstance(events[0], (ComputeDone, CopyDone, RankDone)):
+            self._spin.worked(who)
+        else:
+            self._spin.idled(who, now_ns)
 
     def _drive(self, event: Event) -> None:
         now_ns = self.clock.now_ns
-        commands = self._session.handle(now_ns, event)
+        session = self.start()
+        commands = session.handle(now_ns, event)
+        self._observer.pulse()
+        self._observer.violations(session.violations)
         if self._listener:
             self._listener(now_ns, DRIVER, [event], commands)
         batches: dict[Address, list[Message]] = {}  # what one turn sends to a worker arrives together
@@ -149,13 +188,13 @@ def simulate(
     config: Config,
     layout: Layout,
     items: Sequence[WorkItem],
-    on_progress: Progress | None = None,
+    observer: Observer | None = None,
 ) -> RunResult:
     simulation = Simulation(config, layout, items)
     thresholds = gc.get_threshold()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
-        return simulation.run(on_progress)
+        return simulation.run(observer)
     except KeyboardInterrupt:
         return simulation.result("interrupted")
     except InputError:
