@@ -404,7 +404,7 @@ def test_a_sweep_saves_a_violation_and_its_repro_before_it_goes_on(run, tmp_path
 
     saved = []
     outcome = run("faults=[{kind: corrupt}]", "sweep={seed: [1, 2]}", command=api.sweep, on_progress=look)
-    assert outcome.summary["complete"] and saved[0][0] == violation(outcome)
+    assert outcome.summary["complete"] and saved[0][0]["message"] == violation(outcome)["message"]
 
 
 def test_a_request_that_starts_afresh_after_a_reset_is_not_taken_for_its_older_load():

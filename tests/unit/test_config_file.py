@@ -33,6 +33,7 @@ def test_numbers_read_as_people_mean_them(load):
 
 def test_free_form_values_read_as_people_mean_them_and_survive_being_written_back(load):
     config = load(
+        "subject: vllm\nruntime: sim\n"
         "vllm: {extra_config: {on: off, 1: 'no', a: [Yes, y, .5e3, '1e3', 1:30, 0x1F, 2024-01-02]}}"
     )
     values = [True, "y", 500, "1e3", "1:30", "0x1F", "2024-01-02"]
