@@ -13,6 +13,7 @@ from cluster.protocol.errors import InputError, RunError, crash_in_words
 from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.protocol.workload import WorkItem
 
+PROCESS_ENDED = "process-ended"  # a rule of `crash`
 STUCK_S = 10.0  # in one turn of a small run
 _TOKENS_PER_STUCK = 100_000
 _BLOCKS_PER_STUCK = 1_000_000
@@ -38,7 +39,7 @@ def never_returns(stack: Stack, waited_s: float) -> Violation:
 def process_ended(how: str, status: int, stack: Stack) -> Violation:
     """`how` is `os._exit`, or a signal's name."""
     message = f"the code under test ended its process with status {status}: {how}{_place(stack)}"
-    return Violation("crash", message, history=_calls(stack), rule="process-ended")
+    return Violation("crash", message, history=_calls(stack), rule=PROCESS_ENDED)
 
 
 def crash_of_code_under_test(config: Config, error: Exception | SystemExit) -> Violation | None:

@@ -10,9 +10,11 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError, cause_in_words
 from cluster.protocol.results import Finding, Hunt, Progress
 from cluster.search import runner
+from cluster.search.isolated import is_isolated
 from cluster.search.plan import Planner
 from cluster.search.shrink import Shrinker
 from cluster.search.trial import Trial
+from cluster.search.warm_up import warm_up
 from cluster.search.watchdog import OutOfTime
 
 _SAVE_EVERY_S = 1
@@ -30,6 +32,8 @@ def hunt(
 ) -> Hunt:
     """`on_finding` is called as soon as a new finding is reached, and again as its repro gets better."""
     result = Hunt(coverage=Counter(), refusals=Counter(), expected=frozenset(known))
+    if is_isolated(base):
+        warm_up(base)
     end = time.monotonic() + seconds if seconds else None
     deadline = None if end is None else end + runner.GRACE_S
     try:

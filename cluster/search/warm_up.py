@@ -1,0 +1,36 @@
+"""Pays for an engine's lazy imports and caches once, or each scenario's process would pay again."""
+
+from contextlib import suppress
+from functools import cache
+from typing import Any, get_args
+
+from cluster.protocol.config import Config, Dimension, Search
+from cluster.protocol.errors import InputError, RunError
+from cluster.protocol.results import NEVER_RETURNS
+from cluster.runtime.fatal import PROCESS_ENDED
+from cluster.search.isolated import try_isolated
+from cluster.search.scenarios import scenario
+from cluster.search.trial import try_scenario
+from cluster.subjects.registry import SUBJECTS, FullConfig
+
+_SCENARIOS = 4
+
+
+def warm_up(config: Config) -> None:
+    """It runs a few scenarios of the engine's own in this process, with nothing of the user's."""
+    _warm_up(config.subject, getattr(getattr(config, config.subject, None), "allow_untested", False))
+
+
+@cache
+def _warm_up(subject: str, allow_untested: bool) -> None:
+    options: Any = SUBJECTS[subject].options
+    section = {subject: options(allow_untested=allow_untested)} if options else {}
+    everything = Search(vary=get_args(Dimension))
+    base = FullConfig(runtime="sim", subject=subject, model="tiny-dense", search=everything, **section)
+    with suppress(InputError, RunError):  # the hunt's own scenarios say what is wrong
+        for number in range(_SCENARIOS):
+            config = scenario(base, number)
+            violation = try_isolated(config).violation  # first, since the engine may be what is broken
+            if violation and violation.rule in (NEVER_RETURNS, PROCESS_ENDED):
+                return
+            try_scenario(config)
