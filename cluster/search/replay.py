@@ -21,14 +21,14 @@ def replay(hunt: Hunt) -> None:
     findings = [finding for finding in hunt.findings.values() if not finding.known]
     try:
         if findings and hunt.stopped != "interrupted":
-            _replay(findings)
+            _replay(findings, hunt.warnings)
     except KeyboardInterrupt:  # the findings stand
         hunt.stopped = "interrupted"
     except (RunError, OSError) as error:
         hunt.warnings.append(f"the findings could not be replayed: {error}")
 
 
-def _replay(findings: Sequence[Finding]) -> None:
+def _replay(findings: Sequence[Finding], warnings: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         repros = [Path(folder, f"{number}.yaml") for number in range(len(findings))]
         for path, finding in zip(repros, findings, strict=True):
@@ -40,6 +40,7 @@ def _replay(findings: Sequence[Finding]) -> None:
             if path.with_suffix(".json").exists():
                 check = json.loads(path.with_suffix(".json").read_text())
             else:  # no other process can load it, as with a part that a script or a notebook defines
+                warnings.append(f"no fresh process could run {finding.id}, so it was replayed in a fork")
                 violation = try_isolated(finding.repro).violation
                 check = violation and violation.check
             finding.replayed = check == finding.violation.check

@@ -300,7 +300,7 @@ def test_a_finding_that_does_not_replay_is_no_violation_and_no_pass(store, tmp_p
 def test_a_part_that_no_other_process_can_import_still_fails_its_hunt(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "notebook", sys.modules[__name__])
     found = api.hunt("demo", [*SMALL, "parts=['notebook:RouterRaises']", "search.vary=[]"], out=tmp_path)
-    assert found.exit_status == 1
+    assert found.exit_status == 1 and "replayed in a fork" in found.summary["warnings"][0]
 
 
 def test_a_part_that_exits_as_it_is_imported_is_bad_input(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 from cluster import api
 from cluster.engine.kv.pool import Pool
 from cluster.plugin import Connector, Copy, CopyDone, Memory, Router
+from cluster.search import isolated
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 CONFIG = EXAMPLES / "my_parts.yaml"
@@ -19,6 +20,12 @@ class AlwaysLast(Router):
 @pytest.fixture(autouse=True)
 def on_path(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
+
+
+@pytest.fixture
+def in_one_process(monkeypatch):
+    """For long hunts of the examples, which keep no state: a fork of this large process is slow."""
+    monkeypatch.setattr(isolated, "runs_foreign_code", lambda config: False)
 
 
 class NeverBuilt(Pool):
@@ -57,7 +64,7 @@ def test_the_example_connector_survives_a_hunt(tmp_path):
     assert outcome.summary["transfers"]["count"] > 0
 
 
-def test_a_hunt_finds_the_example_bug(tmp_path):
+def test_a_hunt_finds_the_example_bug(tmp_path, in_one_process):
     outcome = api.hunt(CONFIG, ["parts=[]", "bugs=['my_parts:KeepsLastSampledToken']"], out=tmp_path)
     assert outcome.summary["violations"][0]["check"] in ("race", "content")
     assert "lease" not in outcome.summary["findings"][0]["id"]  # its one worker has none
@@ -91,6 +98,6 @@ def test_a_connector_that_copies_for_ever_is_reported_however_quick_its_copies_a
     assert violation["check"] == "progress" and "producing a token" in violation["message"]
 
 
-def test_the_example_connector_keeps_within_the_stored_routed_experts(tmp_path):
+def test_the_example_connector_keeps_within_the_stored_routed_experts(tmp_path, in_one_process):
     settings = ["model=tiny-moe", "groups=[{kind: full}]", "capture_experts=true"]
     assert api.hunt(CONFIG, settings, out=tmp_path, scenarios=300).ok
