@@ -53,3 +53,12 @@ class Interrupts:
         if self._allowed:
             self._allowed = False
             raise KeyboardInterrupt
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A signal that comes meanwhile is raised at the end."""
+    with Interrupts() as interrupts:
+        yield
+        with interrupts.allowed():
+            pass

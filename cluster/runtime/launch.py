@@ -5,15 +5,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from cluster.driver.dispatch import Dispatcher
 from cluster.driver.experiment import Experiment
-from cluster.driver.router import Router
 from cluster.interrupts import Interrupts
-from cluster.parts import own_parts
-from cluster.protocol.config import Config
 from cluster.protocol.results import CutShort, Progress, RunResult, Violation
 from cluster.runtime.fatal import patience_s
 from cluster.runtime.isolation.child import Child, Watcher, watch
+from cluster.runtime.isolation.foreign import runs_foreign_code
 from cluster.runtime.isolation.leftovers import Leftovers
 from cluster.runtime.observer import Observer
 
@@ -41,13 +38,6 @@ def launch(
         others = f" and {len(moved) - 1:,} more" if moved[1:] else ""
         result.notices.append(f"the code under test created {moved[0]}{others}, now under {keep_files_in}")
     return result
-
-
-def runs_foreign_code(config: Config) -> bool:
-    """Whether code that is not kvrig's would run in this process. A live run's workers have their own."""
-    if config.runtime == "sim":
-        return config.subject != "builtin" or bool(own_parts(config))
-    return any(issubclass(part, Router | Dispatcher) for part in own_parts(config))
 
 
 def _run(experiment: Experiment, address: str | None, observer: Observer) -> RunResult:

@@ -1,16 +1,17 @@
 """Tries a scenario of foreign code in a process of its own, which leaves nothing behind for the next."""
 
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from msgspec.structs import replace
 
+from cluster.interrupts import uninterrupted
 from cluster.protocol.config import Config
 from cluster.protocol.results import Violation
 from cluster.runtime.fatal import patience_s
 from cluster.runtime.isolation.child import Child, Watcher, watch
+from cluster.runtime.isolation.foreign import runs_foreign_code
 from cluster.runtime.isolation.leftovers import Leftovers
-from cluster.runtime.launch import runs_foreign_code
 from cluster.search.trial import Trial, fatal_trial, try_scenario, try_watched
 from cluster.search.watchdog import OutOfTime
 from cluster.workload.items import inline_items
@@ -46,8 +47,9 @@ class IsolatedTrial:
         return fatal_trial(self.config, outcome) if isinstance(outcome, Violation) else outcome
 
     def close(self) -> None:
-        self.child.close()
-        self._leftovers.clear()
+        with uninterrupted():
+            self.child.close()
+            self._leftovers.clear()
 
     def _work(self, watcher: Watcher) -> Trial:
         self._leftovers.track()
@@ -58,7 +60,9 @@ def try_isolated(config: Config, deadline: float | None = None) -> Trial:
     """As `try_scenario`, which serves for kvrig's own engine: that keeps no state, and is quicker so."""
     if not is_isolated(config):
         return try_scenario(config, deadline)
-    with closing(IsolatedTrial(config, deadline)) as running:
+    with ExitStack() as stack:
+        with uninterrupted():
+            running = stack.enter_context(closing(IsolatedTrial(config, deadline)))
         while not running.has_ended():
             watch([running.child])
         trial = running.result()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 
+from cluster.interrupts import uninterrupted
 from cluster.protocol.config import Config
 from cluster.runtime.isolation.child import watch
 from cluster.runtime.processes import map_in_processes
@@ -58,7 +59,8 @@ def _each_in_a_child(
                     again.append(started.popleft().config)
             elif len(running) < jobs and len(started) < _WAITING_PER_JOB * jobs and (again or may_plan()):
                 config = again.popleft() if again else planner.plan()
-                started.append(IsolatedTrial(config, deadline, alone=jobs == 1))
+                with uninterrupted():
+                    started.append(IsolatedTrial(config, deadline, alone=jobs == 1))
             elif started:
                 watch(running)
             else:

@@ -186,6 +186,20 @@ def test_a_run_moves_the_files_that_it_created_into_its_folder(store, tmp_path):
     assert (tmp_path / "out/files" / store.relative_to("/") / "file").exists()
 
 
+@pytest.mark.parametrize("step", ["__init__", "close"])
+def test_ctrl_c_as_a_scenario_starts_or_ends_leaves_nothing(store, monkeypatch, step):
+    def interrupted(*arguments):
+        work(*arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    work = getattr(Child, step)
+    monkeypatch.setattr(Child, step, interrupted)
+    monkeypatch.setattr(tempfile, "tempdir", str(store))
+    with pytest.raises(KeyboardInterrupt):
+        list(runner.trials(Planner(load_config("everything", [named(KeepsState)])), 1, 1, None))
+    assert not os.listdir(store)
+
+
 def in_a_child(work, patience_s=60):
     leftovers = Leftovers()
     with closing(Child(lambda watcher: leftovers.track() or work(watcher), patience_s)) as child:

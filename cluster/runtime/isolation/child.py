@@ -19,6 +19,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import psutil
 
+from cluster.interrupts import uninterrupted
 from cluster.protocol.errors import InputError, RunError, cause_in_words
 from cluster.protocol.results import Violation
 from cluster.runtime.fatal import Stack, never_returns, process_ended
@@ -112,13 +113,14 @@ class Child(Generic[_T]):
     def close(self) -> None:
         if self._status is not None:
             return
-        os.kill(self._pid, signal.SIGKILL)
-        with suppress(ProcessLookupError, PermissionError):  # it has no group yet, or no living member
-            os.killpg(self._pid, signal.SIGKILL)
-        self._status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        self._pipe.close()
-        self._stacks.close()
-        os.close(self._lifeline)
+        with uninterrupted():
+            os.kill(self._pid, signal.SIGKILL)
+            with suppress(ProcessLookupError, PermissionError):  # it has no group yet, or no living member
+                os.killpg(self._pid, signal.SIGKILL)
+            self._status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            self._pipe.close()
+            self._stacks.close()
+            os.close(self._lifeline)
 
     def _live(self, work: Callable[[Watcher], _T], pipe: Connection, lifeline: int) -> NoReturn:
         leave, pid, watcher = os._exit, os.getpid(), Watcher(self._pulses, pipe)

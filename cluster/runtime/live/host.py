@@ -60,7 +60,8 @@ class WorkerHost:
         self._crashed = crashed
         self._mailbox = Mailbox()
         self._turn: tuple[int, list[Event]] | None = None  # the node's thread and its events, in mid-turn
-        self._turn_seen, self._looks = self._turn, 0
+        self._turn_seen: object = None
+        self._looks = 0
         self._lanes: dict[Lane, SimpleQueue[Operation | None]] = {
             "compute": SimpleQueue(),
             "transfer": SimpleQueue(),
