@@ -102,7 +102,7 @@ class Loads:
         return load.tokens
 
     def count(self, load: Load) -> None:
-        self.out.counters[f"loads.{load.connector}"] += 1
+        self.out.counters[f"loads.{load.connector}"] += load.seq.state is not State.ENDED  # or none reads it
         self.out.counters[f"hits.{load.connector}"] += load.tokens - load.hit
 
     def rezero(self, seq: Sequence, pages: list[Page]) -> None:

@@ -362,6 +362,10 @@ def test_a_part_in_the_place_of_a_connector_that_the_set_up_lacks_is_no_pass(run
     assert run("transfer.mode=push", part=OwnPull).exit_status == 3
 
 
+def test_a_load_whose_request_was_aborted_meanwhile_tests_nothing(run):
+    assert run("faults=[{kind: abort, when: loading, rate: 1}]", part=OwnPull).exit_status == 3
+
+
 def test_a_sweep_passes_only_if_a_named_connector_moved_kv_at_some_point(run):
     layouts = "sweep={workers: [{colocated: 1}, {prefill: 1, decode: 1}]}"
     used, idle = (run(layouts, part=part, command=api.sweep) for part in (OwnPull, MovesNothing))
