@@ -138,7 +138,6 @@ class Finding(Struct):
     saved: Config | None = None  # the repro that is on disk; a large one takes seconds to write
     shrunk: bool = False  # as far as the shrinker could take it
     replayed: bool | None = None  # whether its repro failed in a fresh process too, if that was tried
-    confirmed: bool | None = None  # whether it showed again with nothing modelled, if that was tried
 
     @property
     def fails_hunt(self) -> bool:

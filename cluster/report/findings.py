@@ -113,7 +113,7 @@ def _entry(finding: Finding, repro: str) -> dict[str, Any]:
         "repro": repro,
         "shrunk": finding.shrunk,
         "replayed": finding.replayed,
-        "confirmed": finding.confirmed,
+        "confirmed": None,  # a key of the format, from when a worker could be modelled
         "story": finding.story,
     }
 

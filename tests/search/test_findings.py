@@ -160,7 +160,7 @@ def test_a_finding_outlives_an_error_of_kvrigs_own_while_it_is_shrunk(tmp_path, 
 
 def test_shrinking_keeps_to_the_subjects_budget_and_repeats_no_trial(monkeypatch):
     tried = []
-    monkeypatch.setattr(BuiltinSubject, "shrink_trials", 12)
+    monkeypatch.setattr(BuiltinSubject.space, "shrink_trials", 12)
     monkeypatch.setattr(shrink, "try_isolated", lambda *given: tried.append(given[0]) or try_scenario(*given))
     hunt.hunt(load_config("everything", [FREQUENT]), 200)
     assert len(tried) == len(set(map(repr, tried))) == 12

@@ -6,6 +6,7 @@ import gc
 import mmap
 import multiprocessing
 import os
+import posix
 import re
 import signal
 import sys
@@ -123,7 +124,7 @@ class Child(Generic[_T]):
             os.close(self._lifeline)
 
     def _live(self, work: Callable[[Watcher], _T], pipe: Connection, lifeline: int) -> NoReturn:
-        leave, pid, watcher = os._exit, os.getpid(), Watcher(self._pulses, pipe)
+        pid, watcher = os.getpid(), Watcher(self._pulses, pipe)
         try:
             try:
                 os.close(self._lifeline)
@@ -138,7 +139,7 @@ class Child(Generic[_T]):
             if os.getpid() == pid:  # and not a fork that the work made
                 pipe.send(outcome)
         finally:
-            leave(0)
+            posix._exit(0)
 
     def _look(self) -> None:
         ended = self._process.status() == psutil.STATUS_ZOMBIE  # first, so that all it said is in the pipe
@@ -228,14 +229,15 @@ def _show_last_stack(file: int) -> None:
     faulthandler.enable(file, all_threads=False)
     signal.signal(_SHOW_STACK, signal.SIG_DFL)
     faulthandler.register(_SHOW_STACK, file, all_threads=False, chain=True)  # and then it dies
-    leave, pid = os._exit, os.getpid()
+    pid = os.getpid()
 
     def _exit(status: int) -> NoReturn:
         if os.getpid() == pid:
             faulthandler.dump_traceback(file, all_threads=False)
-        leave(status)
+        posix._exit(status)
 
-    os._exit = _exit
+    if os._exit is posix._exit:  # or a subject stands in for it, and ends only the worker that calls it
+        os._exit = _exit
 
 
 def _wait_for_death(process: psutil.Process) -> None:
