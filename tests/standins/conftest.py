@@ -1,7 +1,7 @@
 import pytest
+from cluster.subjects.standins import replaced
 
 from cluster.standins.world import World
-from cluster.subjects.standins import replaced
 
 
 @pytest.fixture

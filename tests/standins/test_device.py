@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from cluster.subjects.standins import nixl, replaced, streams
 
 from cluster.protocol.commands import Copy, PeerWrite, PeerWriteEnded, Send, Zero
 from cluster.protocol.config import Config
@@ -16,7 +17,6 @@ from cluster.subjects.hosted.copies import NoOwner
 from cluster.subjects.hosted.host import Packet
 from cluster.subjects.hosted.memory import AddressMap, IllegalAddress, Region
 from cluster.subjects.hosted.node import HostedNode, Nudge
-from cluster.subjects.standins import nixl, replaced, streams
 from tests.support.stations import FULL, layout_of
 
 PAGE, PAGES = 8, 4

@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from time import monotonic
 
 import pytest
+from cluster.subjects.standins import replaced
 
 from cluster.protocol.errors import RunError
 from cluster.standins.world import World, unsupported, wait_until
-from cluster.subjects.standins import replaced
 
 SECOND = 10**9
 

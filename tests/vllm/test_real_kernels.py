@@ -73,9 +73,10 @@ def test_the_kernels_that_move_mamba_states_do_too(monkeypatch):
 
 
 def test_a_kernel_that_needs_more_of_the_language_is_kvrigs_failure(monkeypatch):
+    from cluster.subjects.standins import kernels
+
     from cluster.protocol.errors import RunError
     from cluster.protocol.results import CutShort
-    from cluster.subjects.standins import kernels
 
     monkeypatch.delattr(kernels._LANGUAGE, "arange")
     with pytest.raises((RunError, CutShort), match=r"tl\.arange"):
