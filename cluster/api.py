@@ -96,7 +96,7 @@ def serve(
     experiment = prepare_model(load_config(config, overrides))
     if experiment.config.workload != Workload(synthetic=Synthetic()):
         unused = "the config's workload was not used: the clients were the workload"
-        experiment = replace(experiment, notices=(unused,))
+        experiment = replace(experiment, notices=(*experiment.notices, unused))
     if experiment.config.runtime == "sim":
         raise InputError("the simulator has no real time or text to serve; add --set runtime=ray")
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):

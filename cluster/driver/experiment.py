@@ -59,7 +59,7 @@ def prepare_model(config: Config) -> Experiment:
             raise InputError("faults: `corrupt` must end in a violation, so it needs `checks: true`")
         if all(group.window == 1 for group in layout.groups):
             raise InputError("faults: `corrupt` needs a group that looks back; these windows are 1")
-    return Experiment(config, info, layout, [], tokenizer)
+    return Experiment(config, info, layout, [], tokenizer, tuple(info.notices))
 
 
 def prepare(config: Config) -> Experiment:
@@ -82,7 +82,7 @@ def prepare(config: Config) -> Experiment:
     smallest_pool = with_pool(config, layout)
     _check_capacity(items, layout, smallest_pool)
     subject_for(config).check(smallest_pool, layout)
-    notices = [*notices, *_unused_ranks(config), *subject_for(config).notices(config)]
+    notices = [*experiment.notices, *notices, *_unused_ranks(config), *subject_for(config).notices(config)]
     return replace(experiment, layout=layout, items=items, notices=tuple(notices))
 
 

@@ -34,6 +34,21 @@ class ModelInfo(Struct, frozen=True):
     def builtin(self) -> bool:
         return self.source in BUILTIN_MODELS
 
+    @property
+    def notices(self) -> list[str]:
+        if not (shape := self.layout.shape):
+            return []
+        doubts = {
+            "these keys of its config look like sizes, and kvrig does not know them": shape.unknown_keys,
+            "its quantisation names modules that kvrig cannot place": shape.unknown_modules,
+        }
+        return [
+            f"model: its size may be wrong, because {doubt}: {', '.join(names[:8])}"
+            + f" and {len(names) - 8} more" * (len(names) > 8)
+            for doubt, names in doubts.items()
+            if names
+        ]
+
 
 def describe(config: Config) -> ModelInfo:
     """Raises `InputError` for a model that cannot be found or run."""
@@ -48,6 +63,8 @@ def describe(config: Config) -> ModelInfo:
         raise InputError(f"model {source}: it has no config.json")
     raw = read_json(path)
     eos = read_json(path.with_name("generation_config.json")).get("eos_token_id", raw.get("eos_token_id"))
+    if not raw.get("quantization_config") and (side := read_json(path.with_name("hf_quant_config.json"))):
+        raw["quantization_config"] = {"quant_method": "modelopt"} | side
     try:
         shape = read_shape(raw, config.cost.kv_cache_dtype == "fp8") if config.runtime == "sim" else None
         architecture = _stand_in(shape) if shape else read_architecture(raw)

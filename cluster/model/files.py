@@ -12,7 +12,7 @@ from cluster.protocol.errors import InputError
 
 _DESCRIPTION = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
-    "special_tokens_map.json", "additional_chat_templates/*.jinja",
+    "special_tokens_map.json", "hf_quant_config.json", "additional_chat_templates/*.jinja",
 )  # fmt: skip
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -40,7 +40,9 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     routed_layers: int
     experts: int
     top_k: int
-    eight_bit_math: bool  # activations are quantised too
+    eight_bit_math: bool  # activations are quantised too, in most of a token's work
+    unknown_keys: tuple[str, ...] = ()  # of the config: they look like sizes, and were not used
+    unknown_modules: tuple[str, ...] = ()  # the quantisation names them, and they match no weight
 
     @property
     def kv_bytes_per_token(self) -> int:

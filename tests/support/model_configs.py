@@ -22,6 +22,24 @@ GPT_OSS = _model(
     head_dim=64, sliding_window=128, layer_types=["sliding_attention", "full_attention"] * 18,
     num_local_experts=128, num_experts_per_tok=4, quantization_config={"quant_method": "mxfp4"},
 )  # fmt: skip
+# Small ones, each with one thing that is easy to misread.
+LATENT_EXPERTS = _model(
+    "nemotron_h", 4, 1024, 8, 2, 768, 1000,
+    hybrid_override_pattern="ME*E", head_dim=128, mamba_num_heads=32, mamba_head_dim=64, ssm_state_size=128,
+    n_groups=8, moe_intermediate_size=768, moe_shared_expert_intermediate_size=1536, n_routed_experts=64,
+    num_experts_per_tok=6, moe_latent_size=256,
+)  # fmt: skip
+WINDOW_HEADS = _model(
+    "mimo_v2_flash", 6, 512, 16, 2, 2048, 1000,
+    head_dim=96, v_head_dim=64, swa_num_attention_heads=16, swa_num_key_value_heads=4, swa_head_dim=96,
+    swa_v_head_dim=64, sliding_window=128, hybrid_layer_pattern=[0, 1, 1, 1, 1, 0], moe_intermediate_size=256,
+    n_routed_experts=16, num_experts_per_tok=2, moe_layer_freq=[0, 1, 1, 1, 1, 1],
+)  # fmt: skip
+SMALL_LLAMA = _model("llama", 4, 1024, 8, 8, 2048, 1000)
+SMALL_MOE = _model(
+    "qwen3_moe", 6, 512, 16, 4, 2048, 2000,
+    head_dim=64, moe_intermediate_size=256, num_experts=32, num_experts_per_tok=4,
+)  # fmt: skip
 JAMBA = _model(
     "jamba", 32, 4096, 32, 8, 14_336, 65_536,
     attn_layer_period=8, attn_layer_offset=4, expert_layer_period=2, expert_layer_offset=1,
