@@ -6,7 +6,7 @@ from cluster.config.profiles import read_profile
 from cluster.config.schema import BadKey, dotted
 from cluster.config.yaml_text import KeyPath
 
-_OF_A_FILE = ("file", "shots", "start_s", "duration_s", "time_unit", "hash_block_tokens")
+_OF_A_FILE = ("file", "columns", "shots", "start_s", "duration_s", "time_unit", "hash_block_tokens")
 # By section and key: the neighbours that setting the key removes, since they cannot stand beside it.
 _REPLACES: dict[tuple[str, str | int], tuple[str, ...]] = {
     ("workers", "colocated"): ("prefill", "decode"),

@@ -132,9 +132,11 @@ def _check_workload(workload: Workload) -> None:
     sources = [key for key in ("file", "synthetic", "requests") if getattr(workload, key) is not None]
     if len(sources) > 1:
         raise refuse(sources[1], f"set only one of `{sources[0]}` and `{sources[1]}`")
-    for key in ("start_s", "duration_s", "time_unit", "hash_block_tokens"):
+    for key in ("columns", "start_s", "duration_s", "time_unit", "hash_block_tokens"):
         if getattr(workload, key) and not workload.file:
             raise refuse(key, "says how to read `workload.file`, which is not set")
+    if workload.columns and workload.columns.prompt and workload.columns.prompt_tokens:
+        raise refuse("columns.prompt_tokens", "set only one of `prompt` and `prompt_tokens`")
     if workload.start_s == "busiest" and not workload.duration_s:
         raise refuse("start_s", "`busiest` needs `duration_s`")
     if workload.shots and not workload.file:

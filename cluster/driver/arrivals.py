@@ -2,7 +2,9 @@
 
 import hashlib
 import heapq
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import inf
 
 from cluster.protocol.config import Config
 from cluster.protocol.faults import Fault
@@ -19,17 +21,16 @@ class Arrivals:
         self._items = items
         self._passes = workload.passes
         self._concurrency = workload.concurrency
-        self._order = [index for index, item in enumerate(items) if item.delay_ns is None]
+        self._order = [index for index, item in enumerate(items) if not item.waits_for]
         if not self._concurrency:
             self._order.sort(key=lambda index: items[index].at_ns)
         self._place = 0
-        self._next_turn: dict[int, int] = {}  # by index: the one that waits for it to end
-        self._thinking: list[tuple[int, int]] = []  # a heap of such turns, by when they are due
-        latest: dict[int | None, int] = {}
+        self._waiters: dict[int, list[int]] = {}  # by index: those that wait for it to end
+        self._ended_for = Counter[int]()  # by waiter: how many of those that it waits for have ended
+        self._thinking: list[tuple[int, int]] = []  # a heap of those that wait out their delay, by its end
         for index, item in enumerate(items):
-            if item.delay_ns is not None:
-                self._next_turn[latest[item.session]] = index
-            latest[item.session] = index
+            for awaited in item.waits_for:
+                self._waiters.setdefault(awaited, []).append(index)
 
     @property
     def next_ns(self) -> int | None:
@@ -38,13 +39,16 @@ class Arrivals:
             return None
         return self.began_ns + self._items[self._order[self._place]].at_ns
 
-    def ended(self, index: int, now_ns: int) -> int | None:
-        """Returns the delay of its session's next turn, if one was waiting for it."""
-        if (turn := self._next_turn.get(index)) is None:
-            return None
-        delay_ns = self._items[turn].delay_ns or 0
-        heapq.heappush(self._thinking, (now_ns + delay_ns, turn))
-        return delay_ns
+    def ended(self, index: int, now_ns: int) -> list[int]:
+        """Returns the delays of the requests that were waiting only for this one."""
+        delays_ns = []
+        for waiter in self._waiters.get(index, ()):
+            self._ended_for[waiter] += 1
+            if self._ended_for[waiter] == len((item := self._items[waiter]).waits_for):
+                del self._ended_for[waiter]
+                heapq.heappush(self._thinking, (now_ns + item.delay_ns, waiter))
+                delays_ns.append(item.delay_ns)
+        return delays_ns
 
     def due(self, now_ns: int, open_requests: int) -> Iterator[tuple[int, int, int]]:
         """The pass, index and arrival time of each request to send now."""
@@ -56,7 +60,7 @@ class Arrivals:
             self.pass_number, self._place, self.began_ns = self.pass_number + 1, 0, now_ns
         while self._place < len(self._order):
             planned_ns = self.next_ns
-            if busy_clients == self._concurrency or (planned_ns is not None and planned_ns > now_ns):
+            if busy_clients >= (self._concurrency or inf) or (planned_ns is not None and planned_ns > now_ns):
                 return
             self._place += 1
             busy_clients += 1

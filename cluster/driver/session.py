@@ -10,6 +10,7 @@ from cluster.driver.arrivals import Arrivals
 from cluster.driver.dispatch import Dispatcher
 from cluster.driver.probes import Probes
 from cluster.driver.referee import Referee
+from cluster.driver.replies import Replies, as_sent
 from cluster.driver.router import Router
 from cluster.parts import parts_for
 from cluster.protocol.commands import Command, Restart, Send, SetTimer
@@ -50,6 +51,7 @@ class Session:
         self._config = config
         self._serving = items is None
         self._arrivals = Arrivals(config.workload, self.items)
+        self._replies = Replies(self.items)
         parts = parts_for(config)
         self._dispatcher = parts[Dispatcher](config, layout, parts[Router])
         self._referee = Referee(config)
@@ -200,13 +202,13 @@ class Session:
 
     def _send_arrivals(self, now_ns: int) -> None:
         while self._dispatcher.just_ended:
-            if delay_ns := self._arrivals.ended(self._dispatcher.just_ended.pop().index, now_ns):
-                self._dispatcher.commands.append(SetTimer(delay_ns, _ARRIVAL))
+            delays_ns = self._arrivals.ended(self._dispatcher.just_ended.pop().index, now_ns)
+            self._dispatcher.commands += [SetTimer(delay_ns, _ARRIVAL) for delay_ns in delays_ns if delay_ns]
         for number, index, at_ns in self._arrivals.due(now_ns, len(self._dispatcher.flights)):
             item = self.items[index]
-            self._dispatcher.begin(
-                item, _record(number * len(self.items) + index, index, number, item, at_ns)
-            )
+            record = _record(number * len(self.items) + index, index, number, item, at_ns)
+            self._replies.fill_in(record, item)
+            self._dispatcher.begin(as_sent(item, record), record)
         if self._timed_pass < self._arrivals.pass_number:
             self._timed_pass = self._arrivals.pass_number
             self._set_fault_timers(now_ns)

@@ -33,14 +33,21 @@ class ChatTemplate:
         self._texts = _texts(folder, settings.get("chat_template"))
         self._compiled: dict[str, Template] = {}
 
-    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, variables: Mapping[str, Any]
+    ) -> str:
+        """`variables` are a request's `chat_template_kwargs`, such as `enable_thinking`."""
+        tools = variables.get("tools") if tools is None else tools
         name = "tool_use" if tools is not None and "tool_use" in self._texts else "default"
         if not self._texts.get(name):
             raise ValueError("it has none; send a plain prompt")
         if name not in self._compiled:
             self._compiled[name] = _compile(self._texts[name])
         return self._compiled[name].render(
-            self._tokens, messages=messages, tools=tools, documents=None, add_generation_prompt=True
+            {**self._tokens, "documents": None, **variables},
+            messages=messages,
+            tools=tools,
+            add_generation_prompt=True,
         )
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
+Variables = Mapping[str, Any] | None  # for the chat template
 
 
 class Tokenizer(Protocol):
@@ -25,7 +26,11 @@ class Tokenizer(Protocol):
         """Special tokens are left out, and a broken character reads as U+FFFD."""
 
     def encode_chat(
-        self, messages: Messages, tools: Tools = None, add_special_tokens: bool = False
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        add_special_tokens: bool = False,
+        variables: Variables = None,
     ) -> list[int]:
         """Up to where the assistant's answer begins. A template writes its own start token."""
 
@@ -44,12 +49,17 @@ class ByteTokenizer:
         return bytes(token for token in tokens if token < END_OF_TEXT).decode(errors="replace")
 
     def encode_chat(
-        self, messages: Messages, tools: Tools = None, add_special_tokens: bool = False
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        add_special_tokens: bool = False,
+        variables: Variables = None,
     ) -> list[int]:
         turns = f"tools: {json.dumps(tools)}\n" if tools else ""
         for message in messages:
             calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
-            turns += f"{message['role']}: {message['content']}{calls}\n"
+            reasoning = message.get("reasoning") or message.get("thinking") or ""
+            turns += f"{message['role']}: {reasoning}{message['content']}{calls}\n"
         return self.encode(f"{turns}assistant: ")
 
 
@@ -74,10 +84,14 @@ class CheckpointTokenizer:
         return str(self._tokenizer.decode(list(tokens))) if self._tokenizer else ""
 
     def encode_chat(
-        self, messages: Messages, tools: Tools = None, add_special_tokens: bool = False
+        self,
+        messages: Messages,
+        tools: Tools = None,
+        add_special_tokens: bool = False,
+        variables: Variables = None,
     ) -> list[int]:
         try:
-            text = self._template.render(messages, tools)
+            text = self._template.render(messages, tools, variables or {})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"model {self._source}: cannot apply its chat template: {error}") from None
         return self.encode(text, add_special_tokens)

@@ -58,6 +58,7 @@ class RequestRecord(Struct, kw_only=True):
     transfer_ns: int = 0  # from then until its KV was there
     handoff_first: bool = False  # those two came before its first token, which the decode worker sampled
     experts: bytearray = field(default_factory=bytearray)  # int16 rows of `Layout.expert_shape`
+    replies: tuple[tuple[int, tuple[int, ...]], ...] = ()  # of earlier turns, by where its prompt holds them
 
 
 class FiredFault(Struct, frozen=True):

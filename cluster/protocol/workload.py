@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from cluster.protocol.tags import MAX_POSITIONS
 
 Count = Annotated[int, Meta(ge=1)]
+Name = Annotated[str, Meta(pattern=r"[^\W_]")]
 Token = Annotated[int, Meta(ge=0)]
 Rate = Annotated[float, Meta(ge=1e-6, le=1e9)]
 Scale = Annotated[float, Meta(ge=1e-6, le=1e6)]
@@ -38,6 +39,25 @@ class Shots(Section, frozen=True, kw_only=True):
     count: Count = 5
 
 
+class Columns(Section, frozen=True, kw_only=True):
+    """What a file calls each thing. A dot reaches into a nested object."""
+
+    time: Name | None = None
+    prompt: Name | Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None  # several are joined
+    prompt_tokens: Name | None = None
+    output_tokens: Name | None = None
+    hash_ids: Name | None = None
+
+    @property
+    def prompt_parts(self) -> tuple[str, ...]:
+        return (self.prompt,) if isinstance(self.prompt, str) else self.prompt or ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        others = self.time, self.prompt_tokens, self.output_tokens, self.hash_ids
+        return (*filter(None, others), *self.prompt_parts)
+
+
 class InlineRequest(Section, frozen=True, kw_only=True, omit_defaults=True):
     """A request spelled out in the config, as a repro does. It ignores end-of-sequence tokens."""
 
@@ -53,6 +73,7 @@ class Workload(Section, frozen=True, kw_only=True):
     file: str | None = None
     synthetic: Synthetic | None = None
     requests: tuple[InlineRequest, ...] | None = None
+    columns: Columns | None = None
     limit: Count | None = None
     start_s: Annotated[float, Meta(ge=0, le=1e10)] | Literal["busiest"] = 0  # from the file's earliest row
     duration_s: Annotated[float, Meta(gt=0, le=1e10)] | None = None
@@ -90,6 +111,13 @@ Likeliest = tuple[tuple[int, float], ...]
 GREEDY = Sampling()
 
 
+class Continues(Struct, frozen=True):
+    """A prompt begins with that of the item at `index`. Its next `reply_tokens` stand for the reply."""
+
+    index: int
+    reply_tokens: int
+
+
 class WorkItem(Struct, frozen=True, kw_only=True):
     """One request as a client sends it."""
 
@@ -99,6 +127,7 @@ class WorkItem(Struct, frozen=True, kw_only=True):
     stop_tokens: tuple[int, ...] = ()
     sampling: Sampling = GREEDY
     experts_from: int | None = None  # first position whose routed experts are returned; None for none
-    session: int | None = None  # which conversation it is a turn of
-    delay_ns: int | None = None  # in place of `at_ns`: this long after its session's turn before it has ended
+    continues: Continues | None = None
+    waits_for: tuple[int, ...] = ()  # in place of `at_ns`: it is sent `delay_ns` after these items have ended
+    delay_ns: int = 0
     origin: str = ""  # for messages: "prompts.jsonl line 7"

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import msgspec
 
 from cluster.driver.experiment import Experiment
+from cluster.driver.replies import as_sent
 from cluster.protocol.layout import GroupKind
 from cluster.protocol.results import RunResult, Status
 from cluster.report import metrics
@@ -92,7 +93,7 @@ def request_rows(experiment: Experiment, result: RunResult) -> Iterator[dict[str
     decode = experiment.tokenizer.decode
     for record in sorted(result.records, key=lambda record: record.request):
         item = experiment.items[record.index]
-        real_prompt = item.prompt if isinstance(item.prompt, tuple) else ()
+        real_prompt = as_sent(item, record).prompt if isinstance(item.prompt, tuple) else ()
         yield {
             "index": record.index,
             "pass": record.pass_number,

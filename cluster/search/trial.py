@@ -13,8 +13,9 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import RunResult, Violation
-from cluster.protocol.workload import InlineRequest, Workload
+from cluster.protocol.workload import InlineRequest, WorkItem, Workload
 from cluster.runtime.sim.machine import Listener
+from cluster.runtime.sim.oracle import with_output
 from cluster.runtime.sim.runtime import Simulation
 from cluster.search.identity import finding_id
 from cluster.search.novelty import Moment, State, moments
@@ -90,6 +91,16 @@ def _traced(config: Config, layout: Layout, deadline: float | None) -> tuple[Tra
         return trace, simulation.run()
 
 
+def _simulated_prompts(items: list[WorkItem]) -> list[list[int]]:
+    """A later turn holds the replies that the simulated model gives to those before it."""
+    prompts = [list(item.prompt) for item in items]
+    for item, prompt in zip(items, prompts, strict=True):
+        if turn := item.continues:
+            earlier = with_output(prompts[turn.index], min(turn.reply_tokens, items[turn.index].max_tokens))
+            prompt[: len(earlier)] = earlier
+    return prompts
+
+
 def with_inline_requests(experiment: Experiment) -> Config:
     """The same experiment in a form that needs no file, and that can be shrunk."""
     config = with_pool(experiment.config, experiment.layout)
@@ -97,14 +108,14 @@ def with_inline_requests(experiment: Experiment) -> Config:
         return replace(config, workload=Workload())
     requests = tuple(
         InlineRequest(
-            prompt_token_ids=tuple(item.prompt),
+            prompt_token_ids=tuple(prompt),
             max_tokens=item.max_tokens,
             at_ms=item.at_ns / 1e6,
             stop_token_ids=item.stop_tokens,
             experts_from=item.experts_from or 0,
             wants_experts=item.experts_from is not None or not config.capture_experts,
         )
-        for item in experiment.items
+        for item, prompt in zip(experiment.items, _simulated_prompts(experiment.items), strict=True)
     )
     workload = Workload(
         requests=requests, concurrency=config.workload.concurrency, passes=config.workload.passes

@@ -2,10 +2,11 @@
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from cluster.config.text import shown
 from cluster.workload.row import Row, column_key
+from cluster.workload.unused import Unused
 
 MAX_PROMPT_CHARS = 8 << 20
 
@@ -15,10 +16,11 @@ _ROLES = (
     | dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant")  # as ShareGPT names it
 )
 
+T = TypeVar("T")
 Chat = list[dict[str, Any]]
 
 
-def chat_in(row: Row, column: str) -> Chat:
+def chat_in(row: Row, column: str, unused: Unused | None = None) -> Chat:
     """OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
     chat = []
     for number, written in enumerate(list_in(row, column), 1):
@@ -27,21 +29,36 @@ def chat_in(row: Row, column: str) -> Chat:
         given = {column_key(name): value for name, value in pairs if value is not None}
         if not given.keys() & {"role", "from"}:
             raise row.error(f"{what} needs `role` and `content`, or `from` and `value`")
-        role = text_in(row, f"the role in {what}", given.get("role", given.get("from"))).strip().lower()
-        content = given.get("content", given.get("value", "" if given.get("toolcalls") else None))
-        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            content = "\n".join(text_in(row, f"each part of {what}", part.get("text")) for part in content)
+        role = (
+            text_in(row, f"the role in {what}", given.pop("role" if "role" in given else "from"))
+            .strip()
+            .lower()
+        )
+        may_be_silent = given.get("toolcalls") or given.keys() & {"reasoning", "reasoningcontent", "thinking"}
+        content = given.pop("content" if "content" in given else "value", "" if may_be_silent else None)
         if role not in _ROLES:
             raise row.error(f"{what} has the role {shown(role)}, which is none of {', '.join(_ROLES)}")
-        message: dict[str, Any] = {"role": _ROLES[role], "content": text_in(row, what, content)}
-        if role == "tool":
-            message |= {
-                key: given[column_key(key)] for key in ("tool_call_id", "name") if column_key(key) in given
-            }
-        if isinstance(calls := given.get("toolcalls"), list) and calls:
+        message: dict[str, Any] = {"role": _ROLES[role], "content": content_in(row, what, content)}
+        message |= {
+            key: given.pop(column_key(key)) for key in ("tool_call_id", "name") if column_key(key) in given
+        }
+        if "thinking" in given:  # as gpt-oss's template reads it
+            message["thinking"] = text_in(row, f"the thinking in {what}", given.pop("thinking"))
+        reasoning = given.pop("reasoning" if "reasoning" in given else "reasoningcontent", None)
+        if reasoning is not None:
+            message |= with_reasoning(text_in(row, f"the reasoning in {what}", reasoning))
+        if isinstance(given.get("toolcalls"), list) and (calls := given.pop("toolcalls")):
             message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        for name, value in pairs:
+            if unused and column_key(name) in given:
+                unused.add(f"{column}.{name}", value)
         chat.append(message)
     return chat
+
+
+def with_reasoning(reasoning: str) -> dict[str, str]:
+    """Templates read it under either name, so vLLM gives them both."""
+    return {"reasoning": reasoning, "reasoning_content": reasoning}
 
 
 def prompt_ends(chat: Chat) -> list[int]:
@@ -63,6 +80,13 @@ def _with_parsed_arguments(call: Any) -> Any:
     return call
 
 
+def content_in(row: Row, what: str, content: Any) -> str:
+    """Text, or a list of parts that each have some."""
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content = "\n".join(text_in(row, f"each part of {what}", part.get("text")) for part in content)
+    return text_in(row, what, content)
+
+
 def text_in(row: Row, what: str, value: Any) -> str:
     if not isinstance(value, str):
         raise row.error(f"{what} must be text, not {shown(value)}")
@@ -76,13 +100,17 @@ def text_in(row: Row, what: str, value: Any) -> str:
 
 
 def list_in(row: Row, column: str) -> list[Any]:
-    """A CSV cell holds a list as JSON."""
+    return json_in(row, column, list, "list")
+
+
+def json_in(row: Row, column: str, kind: type[T], in_words: str) -> T:
+    """A CSV cell holds it as JSON."""
     value = row.get(column)
     if isinstance(value, str):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            raise row.error(f"{column} must be a JSON list, not {shown(value)}") from None
-    if not isinstance(value, list):
-        raise row.error(f"{column} must be a list, not {shown(value)}")
+            raise row.error(f"{column} must be a JSON {in_words}, not {shown(value)}") from None
+    if not isinstance(value, kind):
+        raise row.error(f"{column} must be a {in_words}, not {shown(value)}")
     return value

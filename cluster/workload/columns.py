@@ -141,6 +141,17 @@ class TimeColumn:
         return day_first
 
 
+def ids_in(row: Row, column: str) -> list[str]:
+    """A list of numbers or names. A CSV cell may leave out the brackets."""
+    ids = row.get(column)
+    if isinstance(ids, str):
+        return re.findall(r"""[^\s,\[\]"']+""", ids)
+    ids = ids if isinstance(ids, list) else [ids]
+    if not all(isinstance(id_, float | int | str) for id_ in ids):
+        raise row.error(f"{column} must be a list of numbers or names, not {shown(row.get(column))}")
+    return [str(int(id_) if isinstance(id_, float) and id_.is_integer() else id_).strip() for id_ in ids]
+
+
 def _cell(row: Row, column: str) -> Any:
     if (value := row.get(column)) is None:
         raise row.error(f"no value for {column}")

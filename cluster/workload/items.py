@@ -1,6 +1,6 @@
 """Expands a config's `workload` section into the requests that the driver sends."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
 from cluster.protocol.workload import GREEDY, Sampling, WorkItem
-from cluster.workload.formats import EXPECTED, TELLING, format_of, is_header
+from cluster.workload.formats import open_workload
 from cluster.workload.lazy_prompt import TokenSource
-from cluster.workload.prompts import Encoder, prompt_items
-from cluster.workload.rows import RowFile
+from cluster.workload.prompts import prompt_items
+from cluster.workload.row_prompts import Encoder
 from cluster.workload.synthetic import synthetic_items
 from cluster.workload.traces import trace_items
 
@@ -34,8 +34,7 @@ def load_workload(config: Config, layout: Layout, encoder: Encoder) -> Loaded:
     if workload.file is None:
         items = synthetic_items(config, source)
     else:
-        file = RowFile(Path(workload.file), is_header, EXPECTED, TELLING)
-        form = format_of(file)
+        file, form = open_workload(Path(workload.file), workload.columns)
         if made_up := bool(form.prompt):
             if workload.shots or workload.turns:
                 raise InputError(f"{workload.file} is a trace, with no text for workload.shots or turns")
@@ -44,8 +43,16 @@ def load_workload(config: Config, layout: Layout, encoder: Encoder) -> Loaded:
             raise InputError(f"{workload.file} holds real prompts, which workload.length_scale cannot scale")
         else:
             items, notices = prompt_items(config, file, form, encoder, source, layout.eos_tokens)
-    items.sort(key=lambda item: item.at_ns)  # later turns fall among other conversations
-    return Loaded(_with_settings(config, items), made_up, notices)
+    return Loaded(_with_settings(config, _in_time_order(items)), made_up, notices)
+
+
+def _in_time_order(items: list[WorkItem]) -> Iterator[WorkItem]:
+    """Later turns fall among other conversations, so the items that they refer to are numbered anew."""
+    order = sorted(range(len(items)), key=lambda index: items[index].at_ns)
+    places = sorted(range(len(items)), key=order.__getitem__)
+    for item in map(items.__getitem__, order):
+        continues = item.continues and replace(item.continues, index=places[item.continues.index])
+        yield replace(item, continues=continues, waits_for=tuple(places[index] for index in item.waits_for))
 
 
 def inline_items(config: Config) -> list[WorkItem]:

@@ -8,13 +8,11 @@ from typing import Any
 
 from cluster.config.text import joined, shown
 from cluster.protocol.errors import InputError
-from cluster.workload.row import Row, check_length, column_key
+from cluster.workload.nested import rows_of
+from cluster.workload.row import Row, check_length
 
 _MAX_DOCUMENT_CHARS = 2 << 30
 _GAP = re.compile(r"(?:\s|(?:#|//)[^\n]*)*+")
-_WRAPPERS = ("body", "payload")  # of a request, in an OpenAI batch and in aiperf
-_PROMPT_KEYS = frozenset(("prompttokenids", "prompt", "messages", "conversations", "question"))
-_TIME_KEYS = ("timestamp", "arrivedat", "relativetimestamp", "delay")
 
 
 def json_rows(file: str, lines: Iterator[str], names: dict[str, str]) -> Iterator[Row]:
@@ -40,43 +38,6 @@ def _is_broken(text: str) -> bool:
     except (ValueError, RecursionError):
         return True
     return False
-
-
-def rows_of(at: Row, value: Any, names: dict[str, str]) -> Iterator[Row]:
-    """The requests in one object. `names` gathers each key's own spelling."""
-    values = _by_column_key(at, value, names)
-    for wrapper in _WRAPPERS:
-        if isinstance(values.get(wrapper), dict) and all(values.get(key) is None for key in _PROMPT_KEYS):
-            values |= _by_column_key(at, values[wrapper], names)
-    turns = values.get("turns")
-    if not isinstance(turns, list) or not turns or values.keys() & _PROMPT_KEYS:
-        yield at._replace(values=values)
-        return
-    names.setdefault("sessionid", "session_id")
-    values = {key: cell for key, cell in values.items() if key not in ("turns", "text")}
-    for turn in turns:  # each continues the one before it, as aiperf's `text_input` does
-        for row in rows_of(at, turn, names):
-            own = {key: cell for key, cell in row.values.items() if cell is not None}
-            text = own.pop("text", None) or own.pop("prompt", None)
-            yield at._replace(values=values | {"sessionid": at.origin, "textinput": text} | own)
-        # The row's output length holds for every turn, but its time only for the first.
-        values = {key: cell for key, cell in values.items() if not key.startswith(_TIME_KEYS)}
-
-
-def _by_column_key(at: Row, value: Any, names: dict[str, str]) -> dict[str, Any]:
-    if isinstance(value, str):
-        value = {"prompt": value}
-    if not isinstance(value, dict):
-        raise at.error(f"expected an object or a string, not {shown(value)}")
-    values: dict[str, Any] = {}
-    for name, cell in value.items():
-        key = column_key(name)
-        if key and values.get(key) not in (None, cell):
-            raise at.error(f"the key {shown(name)} comes twice, with different values")
-        values[key] = cell
-        if len(names) < 1000:
-            names.setdefault(key, name)
-    return values
 
 
 def _values(file: str, text: str, line: int) -> Iterator[tuple[str, int, Any]]:

@@ -29,6 +29,10 @@ class Row(NamedTuple):
         return self.values.get(column_key(column))
 
     @property
+    def filled(self) -> list[str]:
+        return [key for key, value in self.values.items() if value is not None]
+
+    @property
     def origin(self) -> str:
         return f"{self.file.rpartition('/')[2]} {self.unit} {self.number}"
 

@@ -12,13 +12,14 @@ from tempfile import NamedTemporaryFile
 
 from cluster.config.text import shown, text_lines
 from cluster.protocol.errors import InputError
-from cluster.workload.json_rows import json_rows, rows_of
+from cluster.workload.json_rows import json_rows
+from cluster.workload.nested import flattened, rows_of
 from cluster.workload.row import MAX_LINE_CHARS, Row, check_length, column_key
+from cluster.workload.text_tables import SEPARATORS, looks_like_a_table
 
 _HEAD_ROWS = 1000
 _HEADER_WITHIN_LINES = 50
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_SEPARATORS = ",;\t|"
 _LOOKS_LIKE_JSON = re.compile(r'\s*((\[\s*)?\{\s*"[^"\n]*"\s*:|\[ *\n\s*"|\[".*"\]\s*$)')
 
 Recognizer = Callable[[Collection[str]], bool]
@@ -28,7 +29,8 @@ class RowFile:
     """It can be read through several times. `head` is its first rows, and `names` their columns by key.
 
     `is_header` tells a table's header from a title above it, and `expected` says in words what it wants.
-    A line of a text file passes for a header only with one of the `telling` columns too.
+    A line of a text file passes for a header only with one of the `telling` columns too. Those of them
+    that have dots reach into nested objects.
     """
 
     def __init__(
@@ -54,6 +56,10 @@ class RowFile:
         return chain(self.head, rest) if rest else self._read()
 
     def _read(self) -> Iterator[Row]:
+        rows, paths = self._rows(), [name for name in self._telling if "." in name]
+        return (flattened(row, paths, self.names) for row in rows) if paths else rows
+
+    def _rows(self) -> Iterator[Row]:
         file, suffix = self.name, Path(self.name.lower().removesuffix(".gz")).suffix
         if suffix == ".parquet":
             self.container = "Parquet"
@@ -72,10 +78,11 @@ class RowFile:
         if table := self._find_header(filled, surely_table=suffix in _TABLE_SUFFIXES):
             self.container = "CSV" + (f" from line {table[0]}" if table[0] > filled[0][0] else "")
             return self._table_rows(_whole_lines(file, lines), *table)
-        if suffix in _TABLE_SUFFIXES and filled:
+        if filled and (suffix in _TABLE_SUFFIXES or looks_like_a_table([line for _, line in filled])):
             first = shown(filled[0][1].strip())
             raise InputError(
                 f"{file} line 1: no known header here ({first}) or just below; expected {self._expected}"
+                + ". If these lines are prompts, save them as JSON strings" * (suffix not in _TABLE_SUFFIXES)
             )
         self.container = "plain text"
         numbered = enumerate(_whole_lines(file, lines), 1)
@@ -87,7 +94,7 @@ class RowFile:
         """The header's line number, and the separator."""
         for place, (number, line) in enumerate(filled[:_HEADER_WITHIN_LINES]):
             below = "".join(text for _, text in filled[place + 1 : place + 2])
-            for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            for separator in sorted(SEPARATORS, key=line.count, reverse=True):
                 keys = [column_key(name) for name in line.split(separator, 1000)]
                 if self._is_header(keys) and (surely_table or self._is_table(keys, separator, below)):
                     return number, separator
@@ -97,7 +104,7 @@ class RowFile:
         """In a text file, a prompt such as "Question, please" must not pass for a header."""
         return (
             (separator == "\t" and len(keys) > 1 and "\t" in below)
-            or any(key in self._telling for key in keys)
+            or any(column_key(name) in keys for name in self._telling)
             or not any(self._is_header([key]) for key in keys)
         )
 

@@ -18,11 +18,11 @@ from cluster.workload.formats import (
     Format,
     first_of,
     time_column,
-    unused_columns,
 )
 from cluster.workload.row import Row
 from cluster.workload.rows import RowFile
 from cluster.workload.sessions import Sessions
+from cluster.workload.unused import Unused
 
 _SECOND = 1_000_000  # times here are microseconds
 _BIN_S = 10
@@ -57,6 +57,19 @@ class Selection:
         else:
             self.rows = list(islice(self._requests(), most))
         self._check_count()
+        self.links = self.sessions.links(self.rows)
+        self.unused = Unused(file.names)
+        self._no_output = 0
+
+    def used(self, number: int, *columns: str) -> None:
+        """The row at this place in `rows` became a request, from these columns and its time and link."""
+        time = [self._times.column] if self._times else []
+        self.unused.columns(self.rows[number], [*columns, *time, *self.links[number].columns])
+
+    def at_least_one(self, output_tokens: int) -> int:
+        """A request with no output still had its prompt computed."""
+        self._no_output += not output_tokens
+        return output_tokens or 1
 
     def notices(self) -> list[str]:
         file, name = self._file, Path(self._file.name).name
@@ -72,8 +85,14 @@ class Selection:
             facts.append(f"sessions: {len(self.sessions):,}")
         notices = [f"{name}: {'; '.join(facts)}"]
         notices += [f"{name}: left out {count:,} {why}" for why, count in self._left_out.items()]
-        if unused := unused_columns(file, self._form, self._times):
-            notices.append(f"{name}: did not use {', '.join(unused[:12])}, which may be a time or a length")
+        if self._no_output:
+            notices.append(f"{name}: rows with no output, which ask for one token: {self._no_output:,}")
+        if cut_off := self.sessions.cut_off:
+            notices.append(
+                f"{name}: rows that do not wait for a request, as it is not among those used: {cut_off:,}"
+            )
+        if unused := str(self.unused):
+            notices.append(f"{name}: did not use {unused}")
         return notices
 
     def _timing(self) -> list[str]:
@@ -128,6 +147,8 @@ class Selection:
             session = self.sessions.name_of(row)
             if session in last_turns and row.get(times.column) is None:
                 time = last_turns[session]  # a turn with no time of its own stays beside the one before it
+            elif bins and row.values.get("waitfor") and row.get(times.column) is None:
+                pass  # and one that waits for others stays beside the row above it
             else:
                 try:
                     time = times.micros(row)

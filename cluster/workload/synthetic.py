@@ -4,7 +4,7 @@ import random
 from itertools import count
 
 from cluster.protocol.config import Config
-from cluster.protocol.workload import Synthetic, WorkItem
+from cluster.protocol.workload import Continues, Synthetic, WorkItem
 from cluster.workload.arrival_times import arrival_times, turn_time
 from cluster.workload.lazy_prompt import LazyPrompt, Segment, TokenSource
 
@@ -20,7 +20,7 @@ def synthetic_items(config: Config, source: TokenSource) -> list[WorkItem]:
         tokens = bounds if isinstance(bounds, int) else rng.randint(*bounds)
         return max(1, round(tokens * workload.length_scale))
 
-    items = []
+    items: list[WorkItem] = []
     total = min(synthetic.requests, workload.limit or synthetic.requests)
     for number, start_ns in enumerate(arrival_times(config, total)):
         history: list[Segment] = []
@@ -32,6 +32,7 @@ def synthetic_items(config: Config, source: TokenSource) -> list[WorkItem]:
                 prompt=LazyPrompt(source, tuple(history)),
                 max_tokens=length(synthetic.output_tokens),
                 at_ns=turn_time(config, start_ns, turn),
+                continues=Continues(len(items) - 1, items[-1].max_tokens) if turn else None,
                 origin=f"synthetic {number}" + (f", turn {turn + 1}" if workload.turns else ""),
             )
             items.append(item)

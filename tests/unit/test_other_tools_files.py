@@ -217,7 +217,7 @@ def test_what_was_understood_is_always_said(load):
     assert load(trace(busy), "w.csv", limit=3).notices == (
         "w.csv: Vidur trace in CSV, 1,150 rows; arrived_at read in s (see workload.time_unit), "
         "spanning 1,998 s; mean 0.575 a second, peak 1 in the 300 s from 900 s; 3 are used",
-        "w.csv: did not use Queue time, which may be a time or a length",
+        "w.csv: did not use Queue time",
     )
 
 
@@ -303,7 +303,7 @@ def test_turns_take_their_rows_time_and_output_length(load):
     turns = [{"text": "Hi"}, {"text": "Bye", "delay": 250, "output_length": 5}]
     loaded = load([{"timestamp": at, "output_length": 3, "turns": turns} for at in (0, 2000)])
     assert shapes(loaded) == [(0, 2, 3), (0, 8, 5), (2, 2, 3), (2, 8, 5)]
-    assert [item.delay_ns for item in loaded.items] == [None, 250_000_000] * 2
+    assert [item.delay_ns for item in loaded.items] == [0, 250_000_000] * 2
     assert len(loaded.notices) == 1
 
 

@@ -63,7 +63,7 @@ def test_every_format_and_spelling_gives_the_same_requests(load, text):
         (VIDUR + "1e999,1,1", "too large"),
         (VIDUR + "0,,1", "line 2: no value for num_prefill_tokens"),
         (VIDUR + "0,1.5,1", "whole number"),
-        (VIDUR + "0,1,0", "at least 1"),
+        (VIDUR + "0,0,1", "at least 1"),
         ("id," + VIDUR + "1,0,5,5\nTotal,0,5,5", "line 3: this is a row of totals"),
         (mooncake((0, 513, 1, [0])), "need a list of 2 hash_ids"),
     ],

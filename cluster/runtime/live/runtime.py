@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from importlib.util import find_spec
 
 from cluster.driver.experiment import Experiment
+from cluster.driver.replies import as_sent
 from cluster.driver.session import Session
 from cluster.interrupts import Interrupts
 from cluster.model.describe import fetch_weights
@@ -117,7 +118,7 @@ def _fail_the_rest(result: RunResult, cause: str) -> None:
 def check_against_reference(experiment: Experiment, records: Sequence[RequestRecord]) -> Iterator[Violation]:
     if not subject_for(experiment.config).transparent:  # it ran the tag model
         yield from filter(
-            None, (check_record(r, experiment.items[r.index], experiment.layout) for r in records)
+            None, (check_record(r, as_sent(experiment.items[r.index], r), experiment.layout) for r in records)
         )
         return
     from cluster.model.reference import Reference  # a run without checks should not wait for torch
@@ -127,5 +128,5 @@ def check_against_reference(experiment: Experiment, records: Sequence[RequestRec
     reference = Reference(experiment.config, experiment.info)
     # The passes of one request come together, so that the reference remembers an output that it has scored.
     for record in sorted(records, key=lambda record: record.index):
-        if violation := judge(reference, record, experiment.items[record.index], dtype):
+        if violation := judge(reference, record, as_sent(experiment.items[record.index], record), dtype):
             yield violation

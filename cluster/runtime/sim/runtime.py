@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from cluster.driver.replies import as_sent
 from cluster.driver.session import PROBE_NOW, Session
 from cluster.driver.sizing import with_pool
 from cluster.protocol.commands import Command, Copy, Forward, Restart, Send, SetTimer, Zero
@@ -86,7 +87,7 @@ class Simulation:
     def _check_outputs(self, result: RunResult) -> None:
         result.wrong = set(self._session.misread)  # simulated tokens do not depend on the KV
         for record in result.records:
-            violation = check_record(record, self._session.items[record.index], self.layout)
+            violation = check_record(record, as_sent(self._session.items[record.index], record), self.layout)
             if not violation and subject_for(self.config).transparent:  # others are not asked for any
                 violation = check_logprobs(record)
             if violation:
