@@ -157,8 +157,10 @@ class Session:
                     self._restart(worker)
             case WorkerReady(worker):
                 dispatcher.ready(worker)
-            case ClientSubmit(request, item):
-                dispatcher.begin(item, _record(request, request, 0, item, now_ns), streamed=True)
+            case ClientSubmit(request, item, arrival_ns):
+                dispatcher.begin(
+                    item, _record(request, request, 0, item, arrival_ns or now_ns), streamed=True
+                )
             case ClientAbort(request, stop_string):
                 dispatcher.cancel(request, stop_string)
             case Drain():

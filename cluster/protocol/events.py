@@ -74,6 +74,7 @@ class ClientSubmit(Event, frozen=True):
 
     request: int
     item: WorkItem
+    arrival_ns: int | None = None  # when the server first saw it, on the driver's clock
 
 
 class ClientAbort(Event, frozen=True):

@@ -2,6 +2,8 @@
 
 import secrets
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.applications import Starlette
@@ -21,6 +23,10 @@ from cluster.serve.reply import Reply
 
 _SMALLEST_BODY_LIMIT = 1 << 20
 _BODY_BYTES_PER_TOKEN = 32  # ample for a whole context, even in JSON's escapes
+_WARM_UPS: tuple[tuple[bytes, type[CompletionParams | ChatParams]], ...] = (
+    (b'{"prompt": "Hi"}', CompletionParams),
+    (b'{"messages": [{"role": "user", "content": "Hi"}]}', ChatParams),
+)
 
 
 class Routes:
@@ -50,7 +56,17 @@ class Routes:
             Route("/metrics", self._metrics),
         ]
         errors = (ApiError, HTTPException, ClientDisconnect, Exception)
-        return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _error_response))
+        return Starlette(
+            routes=routes, exception_handlers=dict.fromkeys(errors, _error_response), lifespan=self._warmed_up
+        )
+
+    @asynccontextmanager
+    async def _warmed_up(self, app: Starlette) -> AsyncIterator[None]:
+        """The first request must not wait for imports, or for the chat template to compile."""
+        for body, kind in _WARM_UPS:
+            with suppress(ApiError):  # a model may have no tokenizer or template
+                await run_in_threadpool(work_item, self._experiment, parse(body, kind))
+        yield
 
     async def _completions(self, request: Request) -> Response:
         return await self._generate(request, CompletionParams)
@@ -77,11 +93,12 @@ class Routes:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _generate(self, request: Request, kind: type[CompletionParams | ChatParams]) -> Response:
+        arrival_ns = self._gateway.now_ns()  # as in vLLM, reading and tokenizing count towards its TTFT
         self._check_key(request)
         self._gateway.check_room()  # before the work of reading a request that it cannot take
         params = parse(await self._body(request), kind)
         item = await run_in_threadpool(work_item, self._experiment, params)  # a long prompt takes a while
-        answer = self._gateway.submit(item, params.stop)
+        answer = self._gateway.submit(item, params.stop, arrival_ns)
         return Reply(answer, Formatter(self._experiment, params, answer), self._gateway.leave)
 
     async def _body(self, request: Request) -> bytes:

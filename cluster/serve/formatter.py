@@ -52,8 +52,8 @@ class Formatter:
         self._characters += len(delta.text)
         if self._params.return_token_ids:
             choice["token_ids"] = delta.tokens
-        if delta.finish_reason and self._params.return_routed_experts:
-            choice["routed_experts"] = self._routed_experts()
+        if delta.finish_reason and (start := self._answer.item.experts_from) is not None:
+            choice["routed_experts"] = self._routed_experts(start)
         body: Json = {**self._head, "choices": [choice]}
         if first and self._params.return_token_ids:  # where vLLM puts them
             (body if self._chat else choice)["prompt_token_ids"] = self._answer.item.prompt
@@ -73,11 +73,11 @@ class Formatter:
             "prompt_tokens_details": {"cached_tokens": self._answer.cached_tokens},
         }
 
-    def _routed_experts(self) -> str:
+    def _routed_experts(self, start: int) -> str:
         """A `.npy` file in base64, as vLLM sends it. Tokens past a stop string may have left rows too."""
         assert self._expert_shape
         rows = np.frombuffer(bytes(self._answer.experts), np.int16).reshape(-1, *self._expert_shape)
         computed = self._usage()["total_tokens"] - 1
         file = io.BytesIO()
-        np.save(file, rows[: computed - self._params.routed_experts_prompt_start])
+        np.save(file, rows[: computed - start])
         return base64.b64encode(file.getvalue()).decode()

@@ -13,7 +13,14 @@ from cluster.serve.errors import ApiError
 class Gateway:
     """Each request joins the experiment's items, which is where the output check and the report look."""
 
-    def __init__(self, experiment: Experiment, post: Callable[[Event], None], max_requests: int) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        post: Callable[[Event], None],
+        max_requests: int,
+        now_ns: Callable[[], int],
+    ) -> None:
+        self.now_ns = now_ns  # the driver's clock
         self._experiment = experiment
         self._post = post
         self._max_requests = max_requests
@@ -30,12 +37,12 @@ class Gateway:
             message = f"the queue is full, with {len(self._open)} requests open (--max-requests); try later"
             raise ApiError(429, "queue_full", message)
 
-    def submit(self, item: WorkItem, stops: Sequence[str]) -> Answer:
+    def submit(self, item: WorkItem, stops: Sequence[str], arrival_ns: int) -> Answer:
         self.check_room()
         request = len(self._experiment.items)
         self._open[request] = answer = Answer(request, item, self._experiment.tokenizer, stops)
         self._experiment.items.append(item)
-        self._post(ClientSubmit(request, item))
+        self._post(ClientSubmit(request, item, arrival_ns))
         return answer
 
     def leave(self, answer: Answer) -> None:

@@ -28,7 +28,7 @@ class HttpThread:
         self._server = uvicorn.Server(
             uvicorn.Config(
                 app,
-                lifespan="off",
+                lifespan="on",
                 ws="none",
                 log_config=None,
                 access_log=False,

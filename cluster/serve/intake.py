@@ -57,7 +57,8 @@ def check_model(experiment: Experiment, name: str) -> None:
 def _prompt(experiment: Experiment, params: CompletionParams | ChatParams) -> Sequence[int]:
     tokenizer, special = experiment.tokenizer, params.add_special_tokens
     if isinstance(params, ChatParams):
-        return tokenizer.encode_chat([message.for_template() for message in params.messages], None, special)
+        messages = [message.for_template() for message in params.messages]
+        return tokenizer.encode_chat(messages, None, special, params.chat_template_kwargs)
     return tokenizer.encode(params.prompt, special) if isinstance(params.prompt, str) else params.prompt
 
 
@@ -87,10 +88,13 @@ def _sampling(params: Params) -> Sampling:
 
 
 def _experts_from(experiment: Experiment, params: Params, prompt_tokens: int) -> int | None:
-    if not params.return_routed_experts:
-        return None
-    if not experiment.config.capture_experts:
+    """vLLM has no switch in the request: a server that captures experts puts them in every whole answer."""
+    captures, start = experiment.config.capture_experts, params.routed_experts_prompt_start
+    if params.return_routed_experts and not captures:
         raise invalid("return_routed_experts", "the server's config does not have `capture_experts: true`")
-    if params.routed_experts_prompt_start > prompt_tokens:
+    if start and start > prompt_tokens:
         raise invalid("routed_experts_prompt_start", f"lies past the prompt's {prompt_tokens} tokens")
-    return params.routed_experts_prompt_start
+    wanted = params.return_routed_experts
+    if wanted is None:
+        wanted = captures and (not params.stream or start is not None)
+    return start or 0 if wanted else None

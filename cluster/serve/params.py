@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from cluster.protocol.workload import Count, Section, Token
 from cluster.serve.errors import ApiError, invalid
+from cluster.workload.chats import with_reasoning
 
 # Clients send these unasked. At these values they change nothing.
 _NEUTRAL: dict[str, list[object]] = {
@@ -54,8 +55,8 @@ class Params(Section, frozen=True, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    return_routed_experts: bool = False
-    routed_experts_prompt_start: Annotated[int, Meta(ge=0)] = 0
+    return_routed_experts: bool | None = None  # unset: as `_experts_from` decides
+    routed_experts_prompt_start: Annotated[int, Meta(ge=0)] | None = None
     user: str = ""  # only a label
 
     @property
@@ -82,20 +83,27 @@ class TextPart(Section, frozen=True, kw_only=True):
 
 class ChatMessage(Section, frozen=True, kw_only=True):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | list[TextPart] | None = None  # an assistant may have only reasoned
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # its older name
     name: str | None = None
     # The official client echoes these in a message that came from the assistant.
     annotations: tuple[Any, ...] = ()
     tool_calls: Annotated[tuple[Any, ...], Meta(max_length=0)] = ()
 
     def for_template(self) -> dict[str, str]:
-        parts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content]
+        parts = (
+            [self.content] if isinstance(self.content, str) else [part.text for part in self.content or ()]
+        )
         role = "system" if self.role == "developer" else self.role  # its newer name, which few templates know
-        return {"role": role, "content": "\n".join(parts)} | ({"name": self.name} if self.name else {})
+        message = {"role": role, "content": "\n".join(parts)} | ({"name": self.name} if self.name else {})
+        reasoning = self.reasoning_content if self.reasoning is None else self.reasoning
+        return message | (with_reasoning(reasoning) if reasoning is not None and role == "assistant" else {})
 
 
 class ChatParams(Params, frozen=True, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -123,11 +131,19 @@ def parse(body: bytes, kind: type[P]) -> P:
         raise _explained(error) from None
     if params.stream_options and not params.stream:
         raise invalid("stream_options", "needs `stream: true`")
-    if isinstance(params, ChatParams) and params.top_logprobs and not params.logprobs:
-        raise invalid("top_logprobs", "needs `logprobs: true`")
-    if params.routed_experts_prompt_start and not params.return_routed_experts:
-        raise invalid("routed_experts_prompt_start", "needs `return_routed_experts: true`")
+    if isinstance(params, ChatParams):
+        _check_chat(params)
     return params
+
+
+def _check_chat(params: ChatParams) -> None:
+    if params.top_logprobs and not params.logprobs:
+        raise invalid("top_logprobs", "needs `logprobs: true`")
+    if reserved := sorted(params.chat_template_kwargs.keys() & {"chat_template", "tokenize"}):
+        raise invalid("chat_template_kwargs", f"cannot set {reserved[0]}")
+    for number, message in enumerate(params.messages):
+        if message.content is None and message.role != "assistant":
+            raise invalid(f"messages[{number}]", "needs `content`")
 
 
 def _without_nulls(value: Any) -> Any:

@@ -38,7 +38,12 @@ class Server:
         self._session = Session(experiment.config, experiment.layout, None)
         self._session_loop = SessionLoop(self._session, on_turn=self._turn, on_ready=self._ready)
         self._metrics = Metrics(experiment.config, self._session)
-        self._gateway = Gateway(experiment, self._session_loop.mailbox.post, max_requests)
+        self._gateway = Gateway(
+            experiment,
+            self._session_loop.mailbox.post,
+            max_requests,
+            lambda: self._session_loop.clock.now_ns(),
+        )
         routes = Routes(experiment, self._gateway, self._metrics.registry, api_key)
         self._http_thread = HttpThread(routes.app(), host, port)
         self._spool = Spool(experiment.items)

@@ -1,13 +1,19 @@
 """The HTTP side over real sockets. The test plays the driver, so it decides what happens when."""
 
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import openai
 import pytest
 
+from cluster.driver.session import Session
 from cluster.protocol.events import ClientAbort, ClientSubmit, Drain
 from cluster.protocol.workload import GREEDY, Sampling
+from tests.support.inputs import write_reasoning_model
 from tests.support.serving import Scripted
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -77,7 +83,9 @@ def stream(server, **options):
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix: is not supported"),
         (COMPLETIONS, {"prompt": "a", "stream_options": {}}, 400, "needs `stream: true`"),
         (COMPLETIONS, {"prompt": "a", "return_routed_experts": True}, 400, "`capture_experts: true`"),
-        (COMPLETIONS, {"prompt": "a", "routed_experts_prompt_start": 1}, 400, "needs `return_routed"),
+        (COMPLETIONS, {"prompt": "a", "routed_experts_prompt_start": 2}, 400, "lies past the prompt"),
+        (CHAT, {"messages": HELLO, "chat_template_kwargs": {"tokenize": False}}, 400, "cannot set tokenize"),
+        (CHAT, {"messages": HELLO, "chat_template_kwargs": "x"}, 400, "chat_template_kwargs"),
         (COMPLETIONS, {"prompt": "a", "model": "gpt"}, 404, "has tiny-hybrid, not gpt"),
         (COMPLETIONS, {"prompt": "a" * 8192}, 400, "exceed the model's context of 8192"),
         (COMPLETIONS, {"prompt": "a" * 2000}, 400, "but the pool has 64"),
@@ -246,3 +254,69 @@ def test_the_key_guards_the_api_and_not_the_probes(start):
         assert [server.error(path, body, key)[0] for key in ("", "sesam", "sésame")] == [401] * 3
     assert server.call("/health", key="")[0] == server.call("/metrics", key="")[0] == 200
     assert server.openai.models.retrieve("tiny-hybrid").id == "tiny-hybrid"
+
+
+@pytest.mark.parametrize(
+    ("body", "start_at"),
+    [
+        ({}, 0),
+        ({"routed_experts_prompt_start": 2}, 2),
+        ({"return_routed_experts": False}, None),
+        ({"stream": True}, None),
+        ({"stream": True, "routed_experts_prompt_start": 0}, 0),
+    ],
+)
+def test_experts_need_no_switch_in_the_request_as_in_vllm(start, body, start_at):
+    server = start("model=tiny-moe", "capture_experts=true")
+    item, (_, text) = exchange(server, lambda: server.call(COMPLETIONS, {"prompt": "abc"} | body))
+    assert (item.experts_from, "routed_experts" in text) == (start_at, start_at is not None)
+
+
+def test_a_server_that_captures_no_experts_takes_their_start(shared):
+    assert (
+        item_for(shared, COMPLETIONS, {"prompt": "abc", "routed_experts_prompt_start": 2}).experts_from
+        is None
+    )
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+def test_reasoning_and_chat_template_kwargs_reach_the_template(start, tmp_path, key):
+    server = start(f"model={write_reasoning_model(tmp_path)}")
+    messages = [*HELLO, {"role": "assistant", "content": None, key: "hmm"}, *HELLO]
+    item = item_for(server, CHAT, {"messages": messages, "chat_template_kwargs": {"opening": "<t>"}})
+    assert bytes(item.prompt) == b"[user]hi[assistant]<t>hmm</t>[user]hi[assistant]<t>"
+
+
+def test_a_requests_clock_starts_before_its_prompt_is_tokenized(server, monkeypatch):
+    encode, tokenized_ns = server.experiment.tokenizer.encode, []
+    monkeypatch.setattr(
+        server.experiment.tokenizer,
+        "encode",
+        lambda *given: tokenized_ns.append(time.monotonic_ns()) or encode(*given),
+    )
+    sent_ns = time.monotonic_ns()
+    with closing(server.send({"prompt": "a"})):
+        submit = server.event()
+    assert sent_ns < submit.arrival_ns < tokenized_ns[-1]
+    session = Session(server.experiment.config, server.experiment.layout, None)
+    session.handle(time.monotonic_ns(), submit)
+    assert session.records[0].arrival_ns == submit.arrival_ns
+
+
+FIRST_REQUEST = """
+import sys, threading
+from tests.support.serving import Scripted
+
+server = Scripted(f"model={sys.argv[1]}")
+server.call("/health")
+before = set(sys.modules)
+threading.Thread(target=lambda: server.deliver(server.event().request, b"ok", "finished", "length")).start()
+body = {"messages": [{"role": "user", "content": "hi"}], "stream": True}
+status, _ = server.call("/v1/chat/completions", body)
+print(status, *sorted(set(sys.modules) - before))
+"""
+
+
+def test_the_first_request_waits_for_no_import(tmp_path):
+    command = [sys.executable, "-c", FIRST_REQUEST, write_reasoning_model(tmp_path)]
+    assert subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2]).split() == ["200"]

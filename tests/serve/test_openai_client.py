@@ -80,18 +80,18 @@ def test_a_stop_string_cuts_the_text_and_counts_as_finished(server):
     assert server.metric("vllm:request_success_total", finished_reason="stop") == stops + 1
 
 
-def test_routed_experts_come_on_request(server):
+def test_routed_experts_come_unless_declined(server):
     def rows(choice):
         return np.load(io.BytesIO(base64.b64decode(choice.routed_experts)))
 
-    asked = {"return_routed_experts": True}
-    assert "routed_experts" not in complete(server, **SEEDED).choices[0].model_extra
-    whole = rows(complete(server, extra=asked, **SEEDED).choices[0])
+    declined = complete(server, extra={"return_routed_experts": False}, **SEEDED)
+    assert "routed_experts" not in declined.choices[0].model_extra
+    whole = rows(complete(server, **SEEDED).choices[0])
     assert whole.shape == (len(PROMPT) + 39, 2, 2)
-    *_, last = complete(server, extra=asked | {"routed_experts_prompt_start": 20}, stream=True, **SEEDED)
+    *_, last = complete(server, extra={"routed_experts_prompt_start": 20}, stream=True, **SEEDED)
     assert np.array_equal(rows(last.choices[0]), whole[20:])
     with pytest.raises(openai.BadRequestError, match="lies past the prompt"):
-        complete(server, extra=asked | {"routed_experts_prompt_start": len(PROMPT) + 1})
+        complete(server, extra={"routed_experts_prompt_start": len(PROMPT) + 1})
 
 
 def test_metrics_count_what_was_served(server):

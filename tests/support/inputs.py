@@ -1,14 +1,17 @@
 """Builds experiments from files that a test writes, and results that a test spells out."""
 
+import json
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 from cluster.config.file import with_values
 from cluster.driver.experiment import prepare
 from cluster.protocol.config import Config
 from cluster.protocol.results import RequestRecord, RunResult
+from tests.support.model_configs import SMALL_LLAMA
 
 MS = 1_000_000
 
@@ -23,6 +26,19 @@ def public_data(name):
 def write(folder, name, content):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return str(folder / name)
+
+
+def write_reasoning_model(folder):
+    """It has no weights. Each ASCII character is a token, and its template shows an assistant's reasoning."""
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(128)}, []))
+    letters.save(str(folder / "tokenizer.json"))
+    write(folder, "config.json", json.dumps(SMALL_LLAMA | {"max_position_embeddings": 8192}))
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{% if m.reasoning_content %}<t>{{ m.reasoning_content }}</t>"
+        "{% endif %}{{ m.content }}{% endfor %}[assistant]{{ opening }}"
+    )
+    write(folder, "chat_template.jinja", template)
+    return str(folder)
 
 
 def experiment(workload=None, **settings):

@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import time
 from contextlib import closing
 from http.client import HTTPConnection
 from queue import SimpleQueue
@@ -98,7 +99,7 @@ class Scripted(Client):
     def __init__(self, *settings, key=None, max_requests=64):
         self.experiment = prepare_model(load_config("demo", settings))
         self.events = SimpleQueue()
-        self.gateway = Gateway(self.experiment, self.events.put, max_requests)
+        self.gateway = Gateway(self.experiment, self.events.put, max_requests, time.monotonic_ns)
         self.gateway.open()
         routes = Routes(self.experiment, self.gateway, CollectorRegistry(), key)
         self.http_thread = HttpThread(routes.app(), "127.0.0.1", 0)

@@ -3,15 +3,13 @@
 import json
 
 import pytest
-import tokenizers
 from msgspec.structs import replace
 
 from cluster.config.file import with_values
 from cluster.protocol.errors import InputError
 from cluster.runtime.launch import launch
 from cluster.search.trial import with_inline_requests
-from tests.support.inputs import experiment, write
-from tests.support.model_configs import SMALL_LLAMA
+from tests.support.inputs import experiment, write, write_reasoning_model
 
 SECOND = 10**9
 NOTE = "The ferry leaves the north pier at seven and returns at noon, unless the wind is over force six. " * 3
@@ -81,24 +79,14 @@ def test_a_system_turn_is_no_request_and_leads_the_others(load):
         assert first == "Be brief.\n\nOpen?" and second.startswith(first) and second.count("Be brief.") == 1
 
 
-@pytest.fixture
-def reasoning_model(tmp_path):
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(128)}, []))
-    letters.save(str(tmp_path / "tokenizer.json"))
-    write(tmp_path, "config.json", json.dumps(SMALL_LLAMA))
-    template = (
-        "{% for m in messages %}[{{ m.role }}]{% if m.reasoning_content %}<t>{{ m.reasoning_content }}</t>"
-        "{% endif %}{{ m.content }}{% endfor %}[assistant]{{ opening }}"
-    )
-    write(tmp_path, "chat_template.jinja", template)
-    return str(tmp_path)
-
-
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
-def test_reasoning_and_variables_reach_the_chat_template(load, reasoning_model, key):
+def test_reasoning_and_variables_reach_the_chat_template(load, tmp_path, key):
     chat = [says("user", "Depth?"), says("assistant", None, **{key: "r" * 300}), says("tool", "9 m")]
     rows = [{"messages": chat}, {"messages": chat, "chat_template_kwargs": {"opening": "<t>"}}]
-    assert [len(item.prompt) for item in load(rows, model=reasoning_model).items] == [350, 353]
+    assert [len(item.prompt) for item in load(rows, model=write_reasoning_model(tmp_path)).items] == [
+        350,
+        353,
+    ]
 
 
 def test_a_recorded_reply_is_as_long_as_its_reasoning_and_its_text(load):

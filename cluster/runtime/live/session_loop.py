@@ -1,5 +1,6 @@
 """The loop that feeds a session its events and carries out its commands. It needs no Ray."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -39,6 +40,7 @@ class SessionLoop:
         self.session = session
         self.mailbox = Mailbox()
         self.started = False
+        self.clock = WallClock(time.time_ns())  # counts from the start of the workers, once they are up
         self._on_progress = on_progress
         self._on_turn = on_turn
         self._on_ready = on_ready
@@ -46,14 +48,14 @@ class SessionLoop:
     def run(self, workers: WorkerSet, interrupts: Interrupts) -> None:
         """Start the workers, and return when the session is done."""
         with interrupts.allowed():
-            clock = WallClock(workers.start())
+            self.clock = WallClock(workers.start())
         self.started = True
         if self._on_ready:
             self._on_ready()
         events: Sequence[Event] = [Start()]
         shown = None
         while True:
-            self._dispatch(self.session.handle(clock.now_ns(), *events), workers)
+            self._dispatch(self.session.handle(self.clock.now_ns(), *events), workers)
             if self._on_progress and shown != (progress := self.session.progress()):
                 shown = progress
                 self._on_progress(*progress)
