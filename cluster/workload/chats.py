@@ -29,16 +29,10 @@ def chat_in(row: Row, column: str, unused: Unused | None = None) -> Chat:
         given = {column_key(name): value for name, value in pairs if value is not None}
         if not given.keys() & {"role", "from"}:
             raise row.error(f"{what} needs `role` and `content`, or `from` and `value`")
-        role = (
-            text_in(row, f"the role in {what}", given.pop("role" if "role" in given else "from"))
-            .strip()
-            .lower()
-        )
+        role = role_in(row, what, given.pop("role" if "role" in given else "from"))
         may_be_silent = given.get("toolcalls") or given.keys() & {"reasoning", "reasoningcontent", "thinking"}
         content = given.pop("content" if "content" in given else "value", "" if may_be_silent else None)
-        if role not in _ROLES:
-            raise row.error(f"{what} has the role {shown(role)}, which is none of {', '.join(_ROLES)}")
-        message: dict[str, Any] = {"role": _ROLES[role], "content": content_in(row, what, content)}
+        message: dict[str, Any] = {"role": role, "content": content_in(row, what, content)}
         message |= {
             key: given.pop(column_key(key)) for key in ("tool_call_id", "name") if column_key(key) in given
         }
@@ -54,6 +48,12 @@ def chat_in(row: Row, column: str, unused: Unused | None = None) -> Chat:
                 unused.add(f"{column}.{name}", value)
         chat.append(message)
     return chat
+
+
+def role_in(row: Row, what: str, written: Any) -> str:
+    if (role := text_in(row, f"the role in {what}", written).strip().lower()) not in _ROLES:
+        raise row.error(f"{what} has the role {shown(role)}, which is none of {', '.join(_ROLES)}")
+    return _ROLES[role]
 
 
 def with_reasoning(reasoning: str) -> dict[str, str]:

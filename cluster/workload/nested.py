@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from cluster.config.text import shown
+from cluster.workload.chats import role_in
 from cluster.workload.row import Row, column_key
 
 _WRAPPERS = ("body", "payload")  # of a request, in an OpenAI batch and in aiperf
@@ -45,7 +46,8 @@ def _turns(at: Row, values: Values, turns: list[Values]) -> Iterator[Row]:
     values = {key: cell for key, cell in values.items() if key not in ("turns", "text")}
     system: list[str] = []
     for number, own in enumerate(turns, 1):
-        text, role = own.pop("text", None) or own.pop("prompt", None), str(own.get("role")).strip().lower()
+        text = own.pop("text", None) or own.pop("prompt", None)
+        role = role_in(at, f"turn {number}", own["role"]) if "role" in own else None
         if role in ("system", "developer") and isinstance(text, str) and number < len(turns):
             system.append(text)
             values |= {key: cell for key, cell in own.items() if key.startswith(_TIME_KEYS)}

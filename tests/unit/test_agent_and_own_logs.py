@@ -79,6 +79,11 @@ def test_a_system_turn_is_no_request_and_leads_the_others(load):
         assert first == "Be brief.\n\nOpen?" and second.startswith(first) and second.count("Be brief.") == 1
 
 
+def test_a_turn_with_an_unknown_role_is_refused(load):
+    with pytest.raises(InputError, match="line 1: turn 1 has the role 'sytem'"):
+        load([{"turns": [{"role": "sytem", "text": "Be brief."}, {"text": "Open?"}]}])
+
+
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
 def test_reasoning_and_variables_reach_the_chat_template(load, tmp_path, key):
     chat = [says("user", "Depth?"), says("assistant", None, **{key: "r" * 300}), says("tool", "9 m")]
@@ -159,6 +164,13 @@ def test_a_request_waits_for_all_that_it_names(load, keys):
     root, join, a, b = run(loaded)[-4:]
     assert (a.arrival_ns - root.end_ns, b.arrival_ns - root.end_ns) == (3 * SECOND, 0)
     assert join.arrival_ns - max(a.end_ns, b.end_ns) == 0.75 * SECOND and len(loaded.notices) == 1
+
+
+def test_requests_that_fan_out_let_no_further_client_start(load):
+    root, a, b, later = run(
+        load([agent("root"), agent("a", "root"), agent("b", "root"), agent("later")], concurrency=1)
+    )
+    assert a.arrival_ns == b.arrival_ns == root.end_ns and later.arrival_ns == max(a.end_ns, b.end_ns)
 
 
 def test_a_request_cannot_wait_for_a_row_that_is_not_used(load):
