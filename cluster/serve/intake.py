@@ -97,4 +97,4 @@ def _experts_from(experiment: Experiment, params: Params, prompt_tokens: int) ->
     wanted = params.return_routed_experts
     if wanted is None:
         wanted = captures and (not params.stream or start is not None)
-    return start or 0 if wanted else None
+    return (start or 0) if wanted else None

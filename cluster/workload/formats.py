@@ -144,9 +144,8 @@ def time_column(file: RowFile, form: Format, stated_unit: str | None) -> TimeCol
         if first is None or file.names[key].lower() == f"{name.lower()}s":  # a plural is no unit
             continue
         unit = stated_unit or named_unit
-        if not form.prompt and first_of(
-            _TIME_COLUMNS[1:], [column_key(name)]
-        ):  # aiperf's milliseconds go by that name alone
+        # aiperf's milliseconds go by the name `timestamp` alone.
+        if not form.prompt and first_of(_TIME_COLUMNS[1:], [column_key(name)]):
             unit = unit or "s"
         column = TimeColumn(file, first, file.names[key], unit or form.unit, stated=bool(stated_unit))
         if not unit and form.unit and column.unit == form.unit:

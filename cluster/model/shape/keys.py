@@ -45,7 +45,8 @@ _SPELLINGS = {
 _LIKE_A_SIZE = re.compile(r"(^|_)(sizes?|dims?|heads?|layers?|experts?|rank|width|window|channels)(_|$)")
 _NO_SIZE = re.compile(
     r"vision|visual|image|audio|video|projector|mtp|nextn|draft"  # parts that a text request does not run
-    r"|rope|rotary|chunk_size|ngram|token_id|eps|ep_size|expert_group|block_size|_offset|time_step|dt_rank|embed_proj"
+    r"|rope|rotary|chunk_size|ngram|token_id|eps|ep_size|expert_group|block_size|_offset"
+    r"|time_step|dt_rank|embed_proj"
     # These follow from keys that are read, or matter only beside them.
     r"|^(qk_head_dim|max_window_layers|mlp_only_layers|kda_layers|vocab_size_per_layer_input)$"
     r"|^(mamba_d_head|mamba_n_heads|mamba_num_heads|mamba_head_dim|moe_layer_freq|_?sliding_window_pattern)$"
