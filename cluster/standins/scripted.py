@@ -20,7 +20,7 @@ ENGINES: list["ScriptedHost"] = []
 WRONG: list[str] = []  # each read of a slot that did not hold the request's KV
 RACES: list[str] = []  # each pair of operations on the same bytes that nothing ordered
 _RUNNING: list["Work"] = []  # in the order that they began
-_FOLDERS: list[object] = []
+_FOLDERS: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 
 class Work:
@@ -199,10 +199,12 @@ class ScriptedHost(Host):
 
 
 def model_folder(config: dict[str, object]) -> str:
-    """One that holds this `config.json`, until the test's process ends."""
-    _FOLDERS.append(folder := tempfile.TemporaryDirectory())
-    Path(folder.name, "config.json").write_text(json.dumps(config))
-    return folder.name
+    """One that holds this `config.json`. Peers compare their models' paths, so there is one for each."""
+    text = json.dumps(config)
+    if text not in _FOLDERS:
+        _FOLDERS[text] = tempfile.TemporaryDirectory()
+        Path(_FOLDERS[text].name, "config.json").write_text(text)
+    return _FOLDERS[text].name
 
 
 def skip(seconds: float) -> None:

@@ -1,5 +1,6 @@
 """The loop that feeds a session its events and carries out its commands. It needs no Ray."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -40,13 +41,14 @@ class SessionLoop:
         self.mailbox = Mailbox()
         self.started = False
         self._observer = observer or Observer()
+        self.clock = WallClock(time.time_ns())  # counts from the start of the workers, once they are up
         self._on_turn = on_turn
         self._on_ready = on_ready
 
     def run(self, workers: WorkerSet, interrupts: Interrupts) -> None:
         """Start the workers, and return when the session is done."""
         with interrupts.allowed():
-            clock = WallClock(workers.start())
+            self.clock = WallClock(workers.start())
         self.started = True
         if self._on_ready:
             self._on_ready()
@@ -55,7 +57,7 @@ class SessionLoop:
         while True:
             self._observer.pulse()
             try:
-                commands = self.session.handle(clock.now_ns(), *events)
+                commands = self.session.handle(self.clock.now_ns(), *events)
             finally:
                 self._observer.rest()
             self._dispatch(commands, workers)

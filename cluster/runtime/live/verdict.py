@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from cluster.check.output import check_experts, check_output
 from cluster.driver.experiment import Experiment
+from cluster.driver.replies import as_sent
 from cluster.protocol.results import RequestRecord, Violation
 from cluster.protocol.workload import WorkItem
 from cluster.runtime.sim.oracle import check_record
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 def check_against_reference(experiment: Experiment, records: Sequence[RequestRecord]) -> Iterator[Violation]:
     if not contract_for(experiment.config).runs_the_model:
         yield from filter(
-            None, (check_record(r, experiment.items[r.index], experiment.layout) for r in records)
+            None, (check_record(r, as_sent(experiment.items[r.index], r), experiment.layout) for r in records)
         )
         return
     from cluster.model.reference import Reference  # a run without checks should not wait for torch
@@ -26,7 +27,7 @@ def check_against_reference(experiment: Experiment, records: Sequence[RequestRec
     reference = Reference(experiment.config, experiment.info)
     # The passes of one request come together, so that the reference remembers an output that it has scored.
     for record in sorted(records, key=lambda record: record.index):
-        if violation := judge(reference, record, experiment.items[record.index], dtype):
+        if violation := judge(reference, record, as_sent(experiment.items[record.index], record), dtype):
             yield violation
 
 

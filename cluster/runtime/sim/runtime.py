@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from cluster.driver.replies import as_sent
 from cluster.driver.session import PROBE_NOW, Session
 from cluster.driver.sizing import with_pool
 from cluster.protocol.commands import Command, Copy, Forward, Restart, Send, SetTimer, Zero
@@ -114,7 +115,7 @@ class Simulation:
         result.wrong = set(misread)  # simulated tokens do not depend on the KV
         for record in result.records:
             self._observer.pulse()
-            violation = check_record(record, self._items[record.index], self.layout)
+            violation = check_record(record, as_sent(self._items[record.index], record), self.layout)
             if not violation and contract_for(self.config).runs_the_model:  # others are not asked for any
                 violation = check_logprobs(record)
             if violation:

@@ -52,7 +52,10 @@ class Source:
     def text(self, kept: set[ast.stmt]) -> str:
         """Each statement comes with the comments and the blank lines above it."""
         heading = textwrap.fill(
-            ast.get_docstring(self.tree) or "", WIDTH, initial_indent="# ", subsequent_indent="# "
+            (ast.get_docstring(self.tree) or "").partition("\n\n")[0],
+            WIDTH,
+            initial_indent="# ",
+            subsequent_indent="# ",
         )
         ends = [0, *[node.end_lineno for node in self.tree.body]]
         spans = [(ends[at], ends[at + 1]) for at, node in enumerate(self.tree.body) if node in kept]
