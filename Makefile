@@ -10,7 +10,7 @@ demo: $(VENV)/.runs
 
 # It stops at its first finding, with status 1.
 hunt-vllm: $(VENV)-vllm/.runs
-	$(VENV)-vllm/bin/kvrig hunt vllm-real
+	$(VENV)-vllm/bin/kvrig hunt vllm
 
 test: setup
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder

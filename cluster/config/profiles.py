@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from cluster.config.migrations import migrated
 from cluster.config.rules import check_cost
 from cluster.config.schema import BadKey, to_config
 from cluster.config.text import read_text, shown
@@ -34,7 +35,7 @@ def read_profile(name_or_path: object) -> dict[str, Any]:
     if not (isinstance(data, dict) and data.keys() == {"version", "cost"} and isinstance(data["cost"], dict)):
         raise InputError(f"{path}: a profile has just two keys, `version: 1` and a `cost` mapping")
     try:
-        cost = to_config(data).cost
+        cost = to_config(migrated(data)).cost
         check_cost(cost)
         if cost.profile is not None:
             raise BadKey(("cost", "profile"), "one profile cannot name another")

@@ -95,7 +95,13 @@ def _with_workload(experiment: Experiment, config: Config, is_sample: bool = Fal
     smallest_pool = with_pool(config, layout)
     _check_capacity(items, layout, smallest_pool, is_sample)
     subject_for(config).check(smallest_pool, layout)
-    notices = [*experiment.notices, *notices, *_unused_ranks(config), *subject_for(config).notices(config)]
+    notices = [
+        *experiment.notices,
+        *notices,
+        *_unused_ranks(config),
+        *_other_release(config),
+        *subject_for(config).notices(config),
+    ]
     return replace(experiment, layout=layout, items=items, notices=tuple(notices))
 
 
@@ -106,6 +112,16 @@ def _unused_ranks(config: Config) -> list[str]:
     return [
         f"ranks: it names no role that has workers, so each {' and '.join(config.rank_counts)} worker has one"
     ]
+
+
+def _other_release(config: Config) -> list[str]:
+    if not config.fails:
+        return []
+    version = subject_for(config).version(config)
+    if ".".join(version.split(".")[:2]) in config.fails.releases:
+        return []
+    releases = ", ".join(config.fails.releases)
+    return [f"this repro is known to fail on {config.subject} {releases}, and this is {version}"]
 
 
 def _check_features(config: Config, layout: Layout) -> None:

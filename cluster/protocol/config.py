@@ -119,7 +119,7 @@ class Search(Section, frozen=True, kw_only=True):
 class KnownFailure(Section, frozen=True, kw_only=True):
     """What a shipped repro records of itself."""
 
-    check: str
+    finding: str  # its id, or only its check where the id differs among releases
     releases: tuple[str, ...]  # of the engine, among those that it was tried on
 
 

@@ -135,7 +135,6 @@ class Subject:
 
     package = "cluster"  # the engine's import name
     options: type[Section] | None = None  # of the config section that has the subject's name
-    strict_options: tuple[str, ...] = ()  # of those, the ones that are refused under another subject
     runtimes: tuple[str, ...] = ("ray", "sim")
     space = SearchSpace()
     exporter: Exporter | None = None
@@ -168,7 +167,7 @@ class Subject:
 
     def named_connectors(self, config: Config) -> list[str]:
         """Those that the user chose, as in the counters `loads.<name>`, `stores.<name>` and `hits.<name>`.
-        A run in which one of them moves no KV has not tested it."""
+        A run in which one of them loads no KV has not tested it."""
         return []
 
     def servers(self, config: Config, layout: Layout) -> AbstractContextManager[Config]:

@@ -1,5 +1,8 @@
 # Decode promises prefill a host hit, and evicts it from the host before it has loaded it. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: outcome/unexplained-failure-after-load
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

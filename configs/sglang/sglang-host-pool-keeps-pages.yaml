@@ -1,5 +1,8 @@
 # Decode's radix cache writes through to the retraction pool, and never unlocks the pages. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: leak/locked-slots
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

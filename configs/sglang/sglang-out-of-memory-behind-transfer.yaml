@@ -1,6 +1,9 @@
 # The only running request is aborted, since a request that is still loading holds the rest of the pool.
 # See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: outcome/unexplained-failure-after-running
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

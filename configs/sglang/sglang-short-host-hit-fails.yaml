@@ -1,5 +1,8 @@
 # Decode promises prefill a host hit that is too short for it to load back. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: outcome/unexplained-failure-after-load
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

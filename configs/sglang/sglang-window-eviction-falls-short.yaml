@@ -1,5 +1,8 @@
 # Decode counts cached tokens that have no window slot as room, admits a request, and then fails it.
-version: 1
+version: 2
+fails:
+  finding: outcome/unexplained-failure-after-failed-load
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

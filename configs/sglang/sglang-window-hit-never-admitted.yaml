@@ -1,5 +1,8 @@
 # An idle prefill worker waits for window slots that the request's own hit has locked. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: outcome/unexplained-failure-after-failed-load
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A retracted request resumes with a window page that its backup left out, and caches it. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: content/slot-not-filled
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

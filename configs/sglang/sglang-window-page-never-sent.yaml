@@ -1,5 +1,8 @@
 # Decode caches a window page that it allocated and prefill never sent. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: content/slot-not-filled
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

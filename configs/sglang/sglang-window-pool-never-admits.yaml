@@ -1,5 +1,8 @@
 # With pages of 1, decode never admits a request that is longer than its window pool. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: outcome/unexplained-failure-after-failed-load
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

@@ -1,6 +1,9 @@
 # With pages of 1, decode sizes its window pool for windows, and then needs it for whole prompts.
 # See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: outcome/unexplained-failure-after-failed-load
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

@@ -1,5 +1,8 @@
 # With pages of 1, decode caches one window slot more than prefill sent. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: content/slot-not-filled
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

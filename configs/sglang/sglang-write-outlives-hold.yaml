@@ -1,5 +1,8 @@
 # A limit that SGLang documents: it frees an aborted transfer's pages after 30 s. See docs/sglang.md.
-version: 1
+version: 2
+fails:
+  finding: race/write-outlives-hold
+  releases: ['1.0']
 runtime: sim
 subject: sglang
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A failed load is recomputed from its first block, and the window of that block was never loaded.
 version: 2
+fails:
+  finding: content/block-missing-after-load
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A request whose load failed waits for blocks that the request behind it holds. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: progress/stuck-after-failed-load-and-after-load
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

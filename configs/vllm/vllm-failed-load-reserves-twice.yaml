@@ -1,5 +1,8 @@
 # After a failed load, a request's own reservation keeps its next load from starting. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: progress/stuck-after-failed-load
+  releases: ['0.31', '0.33', '0.34', '0.35']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A request that fails in mid-prompt offloads a block that it had only begun. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: publish/stored-too-soon-at-cancel
+  releases: ['0.31', '0.33']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # Heartbeats are lost during a slow read. Decode counts them as renewals, and accepts KV from freed blocks.
 version: 2
+fails:
+  finding: content/loaded-after-lease-ended
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,6 +1,9 @@
 # A refused request's release waits for the first handshake. By then the decode engine is idle, and sends none.
 # See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: leak/unexplained-expiry-of-cancelled-request
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,6 +1,9 @@
 # With a tier smaller than the blocks that lazy offload covers, two stores evict each other's copies for ever.
 # See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: progress/livelock
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A store reads window blocks that vLLM has freed and given out again.
 version: 2
+fails:
+  finding: race/forward-beside-own-store
+  releases: ['0.31', '0.33']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # On vLLM 0.32, a NIXL load overwrites a block that the offload tier is still saving. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: race/load-over-store
+  releases: ['0.31', '0.36']
 runtime: sim
 subject: vllm
 vllm:

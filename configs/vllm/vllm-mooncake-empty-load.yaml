@@ -1,5 +1,8 @@
 # With a window of one token a load may need no block, and such a load is never reported.
 version: 2
+fails:
+  finding: progress/stuck-in-queue
+  releases: ['0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

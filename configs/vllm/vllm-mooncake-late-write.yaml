@@ -1,5 +1,8 @@
 # Mooncake gives up on a slow write without cancelling it, and the decode worker uses those blocks again.
 version: 2
+fails:
+  finding: race/forward-beside-own-load
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

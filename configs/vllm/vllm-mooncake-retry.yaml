@@ -1,5 +1,8 @@
 # A retry pulls a hand-off a second time, and the first write's end frees the blocks under the second.
 version: 2
+fails:
+  finding: race/block-reused-under-push-of-live-request
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A prompt whose first token is a stop token is never sent, and its decode worker waits until it times out.
 version: 2
+fails:
+  finding: outcome/unexplained-failure-in-queue
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

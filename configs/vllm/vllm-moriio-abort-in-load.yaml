@@ -1,5 +1,8 @@
 # A prefill request that is aborted while it loads from a store is freed twice, the first time under the load.
 version: 2
+fails:
+  finding: crash/AssertionError-in-scheduler._update_from_kv_xfer_finished
+  releases: ['0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

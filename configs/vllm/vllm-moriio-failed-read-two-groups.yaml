@@ -1,5 +1,8 @@
 # MoRIIO reports a failed read by block, which vLLM refuses for a model with several groups.
 version: 2
+fails:
+  finding: crash
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

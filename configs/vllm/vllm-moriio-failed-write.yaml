@@ -1,5 +1,8 @@
 # The decode worker is never told that a write failed, and waits for ever.
 version: 2
+fails:
+  finding: progress/stuck-after-load
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A hand-off that nobody reads times out only after a forward pass, and none fits while it holds the pool.
 version: 2
+fails:
+  finding: progress/stuck-in-queue
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

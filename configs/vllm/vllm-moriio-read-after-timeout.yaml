@@ -1,5 +1,8 @@
 # Prefill times a hand-off out and frees its blocks. A request that the proxy held up still reads them.
 version: 2
+fails:
+  finding: content/loaded-after-lease-ended
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

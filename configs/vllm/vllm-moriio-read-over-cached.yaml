@@ -1,5 +1,8 @@
 # A read also writes the blocks that the decode worker has cached, while another request is reading them.
 version: 2
+fails:
+  finding: race/block-reused-under-compute-of-live-request
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

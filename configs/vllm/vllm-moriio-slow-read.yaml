@@ -1,5 +1,8 @@
 # A read that outlasts `transfer_timeout` ends the decode engine, since it cannot be cancelled.
 version: 2
+fails:
+  finding: crash/TransferError-in-moriio_engine.waiting_for_transfer_complete
+  releases: ['0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A prompt whose first token is a stop token frees its blocks before they are written to the decode worker.
 version: 2
+fails:
+  finding: content/wrong-push
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # Room for drafts lengthens the decode worker's window table, so each block is read into the next one's place.
 version: 2
+fails:
+  finding: content/wrong-load
+  releases: ['0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # Decode's scheduler asks for a write into blocks that a store to its offload tier still reads.
 version: 2
+fails:
+  finding: race/load-over-store
+  releases: ['0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

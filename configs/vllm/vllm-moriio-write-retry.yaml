@@ -1,5 +1,8 @@
 # A retry takes the end of the first attempt's write for its own, and reads blocks that nothing has written.
 version: 2
+fails:
+  finding: content/slot-not-filled
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

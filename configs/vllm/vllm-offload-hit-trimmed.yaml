@@ -1,5 +1,8 @@
 # The scheduler cuts an offload hit back to a block's edge, and the window there is not in the tier.
 version: 2
+fails:
+  finding: crash/AssertionError-in-manager._prepare_load
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A prompt of one token is loaded whole. That leaves no token computed, so it is looked up and loaded again.
 version: 2
+fails:
+  finding: progress/stuck-after-load
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,6 +1,9 @@
 # A WRITE fails, nothing tells the decode worker, and its heartbeats keep the lease alive for ever.
 # See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: progress/stuck-after-load
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

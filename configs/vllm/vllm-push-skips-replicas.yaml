@@ -1,5 +1,8 @@
 # Four decode ranks share two KV heads, and a push writes attention's KV to only one rank of each pair.
 version: 2
+fails:
+  finding: content/slot-not-filled
+  releases: ['0.35']
 runtime: sim
 subject: vllm
 model: tiny-mamba

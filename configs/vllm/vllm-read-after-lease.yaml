@@ -1,5 +1,8 @@
 # A lease runs out during a long step, and the late read returns another request's KV. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: content/loaded-after-lease-ended
+  releases: ['0.31', '0.33', '0.34']
 runtime: sim
 subject: vllm
 model: tiny-dense

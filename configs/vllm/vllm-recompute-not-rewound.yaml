@@ -1,5 +1,8 @@
 # After a failed synchronous load, the scheduler starts the prompt again, and the model runner does not.
 version: 2
+fails:
+  finding: content/block-missing
+  releases: ['0.31', '0.33', '0.34', '0.35']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A load that is reported again, after its request has ended, kills the engine. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: crash/AssertionError-in-scheduler._update_from_kv_xfer_finished
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

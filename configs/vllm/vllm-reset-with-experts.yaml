@@ -1,5 +1,8 @@
 # A reset that preempts a running request kills an engine that returns routed experts. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: crash/AssertionError-in-worker.begin_step
+  releases: ['0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-moe

@@ -1,6 +1,9 @@
 # An aborted attempt releases its hand-off. A retry with the same one then reads the next request's KV.
 # See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: content/loaded-after-lease-ended
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

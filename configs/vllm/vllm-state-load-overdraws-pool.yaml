@@ -1,5 +1,8 @@
 # A synchronous load takes two blocks for a Mamba state where the scheduler counted one, and the pool runs out.
 version: 2
+fails:
+  finding: crash/ValueError-in-block_pool.get_new_blocks
+  releases: ['0.35']
 runtime: sim
 subject: vllm
 model: tiny-mamba

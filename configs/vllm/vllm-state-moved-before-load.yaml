@@ -1,6 +1,9 @@
 # vLLM 0.35: the runner moves a Mamba state to its next block before a synchronous load has brought that state.
 # It fails the `content` check, and passes without `sync_load_budget_bytes`.
 version: 2
+fails:
+  finding: content/slot-not-filled
+  releases: ['0.35']
 runtime: sim
 subject: vllm
 model: tiny-mamba

@@ -1,6 +1,9 @@
 # vLLM 0.35: the runner moves a Mamba state into a preempted request's block before that block is stored.
 # It fails the `content` check, and passes with one more block, since nothing is then preempted.
 version: 2
+fails:
+  finding: content/wrong-restore
+  releases: ['0.35']
 runtime: sim
 subject: vllm
 model: tiny-mamba

@@ -1,5 +1,8 @@
 # A request lacks the blocks that its own stores pin, so it preempts itself, and does the same on every try.
 version: 2
+fails:
+  finding: progress/livelock
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

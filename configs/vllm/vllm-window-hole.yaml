@@ -1,5 +1,8 @@
 # After a hand-off, the token that decode runs again needs a window block that it never got. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: content/block-missing-after-load
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # Two loads fill the pool, since nothing was reserved for the next block of a long request's window.
 version: 2
+fails:
+  finding: progress/stuck-after-load
+  releases: ['0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,5 +1,8 @@
 # A freed block is zeroed for its next owner before the offload tier has read it. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: race/compute-over-store
+  releases: ['0.31', '0.33', '0.34', '0.35']
 runtime: sim
 subject: vllm
 vllm: {mixed_precision: true}

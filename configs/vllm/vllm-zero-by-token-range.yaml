@@ -1,5 +1,8 @@
 # On vLLM 0.31, a window block before the loaded token range is zeroed under its load. See docs/vllm-findings.md.
 version: 2
+fails:
+  finding: race/load-beside-own-zero
+  releases: ['0.31']
 runtime: sim
 subject: vllm
 vllm: {mixed_precision: true}

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from cluster.protocol.errors import RunError
+from cluster.standins.errors import SimulatorError
 from tests.support.sglang import SCHEDULER, needs_sglang, run, sglang_class
 
 pytestmark = needs_sglang
@@ -50,13 +51,13 @@ def test_the_end_of_a_process_is_placed_at_sglangs_call(monkeypatch, bystander):
 def test_an_error_in_the_adapter_is_no_finding(monkeypatch):
     sglang_class(SCHEDULER)
     monkeypatch.delattr("cluster.subjects.sglang.tag_model.TagModel.launch")
-    with pytest.raises(RunError, match="This is not a finding"):
+    with pytest.raises(RunError, match="This is no finding"):
         run()
 
 
 def test_a_replaced_name_that_is_gone_is_reported(monkeypatch):
     monkeypatch.delattr(sglang_class("managers.req:Req"), "reset_for_retract")
-    from cluster.subjects.sglang.replaced import install
+    from cluster.subjects.sglang.listeners import install
 
-    with pytest.raises(RunError, match=r"kvrig replaces .*Req.reset_for_retract"):
+    with pytest.raises(SimulatorError, match=r"kvrig replaces .*Req.reset_for_retract"):
         install()

@@ -14,12 +14,12 @@ from cluster.subjects.registry import subject_for
 from tests.support.sglang import needs_sglang, scenarios, sglang_class
 
 ROOT = Path(__file__).parents[2]
-FINDINGS = dict(re.findall(r"^\| `(sglang-[a-z-]+)` \| `(\S+)`", (ROOT / "docs/sglang.md").read_text(), re.M))
+FINDINGS = {path.stem: load_config(path).fails.finding for path in (ROOT / "configs/sglang").iterdir()}
 NO_HOLD = "sglang.env.all={SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE: false}"
 
 
 def test_the_manual_explains_every_shipped_repro():
-    assert set(FINDINGS) == {path.stem for path in (ROOT / "configs/sglang").iterdir()}
+    assert [name for name in FINDINGS if f"`{name}`" not in (ROOT / "docs/sglang.md").read_text()] == []
 
 
 @needs_sglang
@@ -86,6 +86,6 @@ def test_a_page_left_out_of_a_transfer_is_found(monkeypatch):
 def test_an_exported_test_fails_without_kvrig():
     repro = load_config("sglang-window-page-never-sent")
     violation = run_scenario(repro).violations[0]
-    test = subject_for(repro).export(repro, violation, partial(run_scenario, repro))
+    test = subject_for(repro).exporter.export(repro, violation, partial(run_scenario, repro))
     assert not re.search(r"(from|import) cluster", test.source)
     assert test.fails_with in _failure_of(test.source, "test_exported.py")

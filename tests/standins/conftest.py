@@ -1,12 +1,12 @@
 import pytest
-from cluster.subjects.standins import replaced
 
+from cluster.standins.install import install_standins
 from cluster.standins.world import World
 
 
 @pytest.fixture
 def world():
-    replaced.install()
+    install_standins()
     world = World()
     yield world
     world.close()

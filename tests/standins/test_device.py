@@ -6,16 +6,19 @@ import time
 
 import pytest
 import torch
-from cluster.subjects.standins import nixl, replaced, streams
 
 from cluster.protocol.commands import Copy, PeerWrite, PeerWriteEnded, Send, Zero
 from cluster.protocol.config import Config
 from cluster.protocol.events import ComputeDone, CopyDone, Received
 from cluster.protocol.ids import Address, Memory
 from cluster.protocol.messages import Request
+from cluster.standins.device import streams
+from cluster.standins.device.regions import Region
+from cluster.standins.install import install_standins
+from cluster.standins.libraries import nixl
 from cluster.subjects.hosted.copies import NoOwner
 from cluster.subjects.hosted.host import Packet
-from cluster.subjects.hosted.memory import AddressMap, IllegalAddress, Region
+from cluster.subjects.hosted.memory import AddressMap, IllegalAddress
 from cluster.subjects.hosted.node import HostedNode, Nudge
 from tests.support.stations import FULL, layout_of
 
@@ -31,7 +34,7 @@ class Bare(HostedNode):
         self.bytes = bytearray(2 * PAGES * PAGE)
         self.base = ctypes.addressof((ctypes.c_char * 1).from_buffer(self.bytes))
         regions = [Region(self.at(layer, 0), PAGE, PAGE, PAGES, layer) for layer in range(2)]
-        self.process.memory.add_pool(self.out.me, regions)
+        self.host.memory.add_pool(self.out.me, regions)
 
     def at(self, layer, block):
         return self.base + (layer * PAGES + block) * PAGE
@@ -45,7 +48,7 @@ class Bare(HostedNode):
         pass
 
     def do(self, function, *arguments):
-        return self.process.threads.call(function, *arguments)
+        return self.host.process.call(function, *arguments)
 
     def issued(self, kind, *events):
         return [command for command in self.handle(0, *events) if isinstance(command, kind)]
@@ -53,7 +56,7 @@ class Bare(HostedNode):
 
 @pytest.fixture
 def pair():
-    replaced.install()
+    install_standins()
     nodes, shared = [Bare(Config(), layout_of(FULL), Address(name)) for name in "ab"], {}
     for node in nodes:
         node.start(0, shared)
@@ -64,7 +67,7 @@ def pair():
 def test_one_span_becomes_a_copy_for_each_request_and_moves_only_when_told(pair):
     a, b = pair
     b.bytes[:] = range(len(b.bytes))
-    batch = a.process.copies.start([b.at(1, 0)], [a.at(1, 1)], [2 * PAGE])
+    batch = a.host.plan_copy([b.at(1, 0)], [a.at(1, 1)], [2 * PAGE]).start()
     first, second = a.issued(Copy)
     assert [(copy.request, copy.source_blocks, copy.target_blocks) for copy in (first, second)] == [
         (0, (0,), (1,)),
@@ -82,7 +85,7 @@ def test_one_span_becomes_a_copy_for_each_request_and_moves_only_when_told(pair)
 def test_a_copy_past_the_end_of_a_pool_is_the_engines_fault_and_moves_nothing(pair):
     a, b = pair
     with pytest.raises(IllegalAddress):
-        a.process.copies.start([b.at(0, 0)], [a.at(1, PAGES - 1)], [PAGE + 1])
+        a.host.plan_copy([b.at(0, 0)], [a.at(1, PAGES - 1)], [PAGE + 1]).start()
     assert a.issued(Copy) == []
 
 
@@ -97,7 +100,7 @@ def test_a_tensor_that_is_hidden_from_the_collector_is_still_found():
 
 def test_a_peer_is_told_of_a_write_for_as_long_as_bytes_may_move(pair):
     a, b = pair
-    a.process.copies.start([a.at(0, 0)], [b.at(0, 2)], [2 * PAGE])
+    a.host.plan_copy([a.at(0, 0)], [b.at(0, 2)], [2 * PAGE]).start()
     (copy,) = a.issued(Copy)
     a.move(copy, 0, 1)
     assert b.issued(PeerWrite | PeerWriteEnded) == [PeerWrite(copy)]
@@ -128,7 +131,7 @@ def test_only_an_event_holds_a_copy_behind_the_compute_stream(pair, waits):
 @pytest.mark.parametrize("ok, state", [(True, "DONE"), (False, "ERR")])
 def test_a_nixl_notification_follows_only_a_transfer_that_succeeded(pair, ok, state):
     a, b = pair
-    reader, holder = a.do(nixl.Agent, "reader"), b.do(nixl.Agent, "holder")
+    reader, holder = a.do(nixl.NixlAgent, "reader"), b.do(nixl.NixlAgent, "holder")
     for node, agent in (a, reader), (b, holder):
         agent.register_memory([(node.base, len(node.bytes), 0, "")])
     name = reader.add_remote_agent(holder.get_agent_metadata())

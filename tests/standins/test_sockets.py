@@ -16,7 +16,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from cluster.protocol.errors import RunError
+from cluster.standins.errors import SimulatorError
 
 
 def open_socket(context, kind, **options):
@@ -159,5 +159,5 @@ def test_a_plain_connection_is_refused_as_a_gap_of_the_simulator(world):
         with contextlib.suppress(Exception):
             socket.create_connection(("127.0.0.1", 9))
 
-    with pytest.raises(RunError, match="plain TCP"):
+    with pytest.raises(SimulatorError, match="plain TCP"):
         world.process("p").call(main)

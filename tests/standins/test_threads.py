@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from time import monotonic
 
 import pytest
-from cluster.subjects.standins import replaced
 
-from cluster.protocol.errors import RunError
+from cluster.standins.errors import SimulatorError
+from cluster.standins.patching import assign
 from cluster.standins.world import World, unsupported, wait_until
 
 SECOND = 10**9
@@ -138,7 +138,7 @@ def test_a_gap_in_the_stand_ins_ends_the_run_even_if_caught(world):
         with contextlib.suppress(Exception):
             unsupported("telepathy")
 
-    with pytest.raises(RunError, match="no stand-in for telepathy"):
+    with pytest.raises(SimulatorError, match="no stand-in for telepathy"):
         world.process("p").call(main)
 
 
@@ -146,7 +146,7 @@ def test_a_deadlock_names_the_line(world):
     def stuck():
         threading.Event().wait()
 
-    with pytest.raises(RunError, match=r"waits for ever in stuck \(.*test_threads.py"):
+    with pytest.raises(SimulatorError, match=r"waits for ever in stuck \(.*test_threads.py"):
         world.process("p").call(stuck)
 
 
@@ -218,6 +218,7 @@ def test_an_eventfd_wakes_a_poll(world):
     assert world.process("p").call(main) == (3, [], 7)
 
 
-def test_a_name_that_has_moved_is_an_error_of_the_run():
-    with pytest.raises(RunError, match="time:nap"):
-        replaced.replace("time:nap", print)
+def test_a_name_that_has_moved_is_named_and_nothing_is_replaced():
+    with pytest.raises(SimulatorError, match="time:nap"):
+        assign({"time:ctime": print, "time:nap": print})
+    assert time.ctime is not print

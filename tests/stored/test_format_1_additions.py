@@ -79,6 +79,5 @@ def test_a_folder_gets_its_report(tmp_path, folder, shown):
 
 def test_a_repro_for_another_engine_keeps_that_engines_own_settings():
     vllm, sglang = (load_config(STORED / f"{name}-repro.yaml") for name in ("vllm-real", "sglang"))
-    assert vllm.vllm.worker == "real"
     assert vllm.vllm.kv_transfer_config["decode"]["kv_connector"] == "NixlPushConnector"
     assert sglang.sglang.args.decode == {"disaggregation_decode_enable_radix_cache": True}

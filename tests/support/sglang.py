@@ -9,7 +9,7 @@ from cluster.config.file import load_config
 from cluster.driver.experiment import prepare
 from cluster.runtime.sim.runtime import simulate
 from cluster.search.scenarios import scenario
-from cluster.subjects.sglang.installed import import_sglang
+from cluster.subjects.sglang.simulator import import_sglang
 
 needs_sglang = pytest.mark.skipif(
     find_spec("sglang") is None,

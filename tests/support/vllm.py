@@ -1,16 +1,16 @@
-"""Helpers for the tests of vLLM's scheduler. They import vLLM only when called."""
+"""Helpers for the tests of vLLM. They import vLLM only when called."""
 
 import importlib
 from importlib.util import find_spec
 
 import pytest
 
-from cluster.config.file import load_config
+from cluster.config.file import load_config, shipped_configs
 from cluster.driver.experiment import prepare
 from cluster.runtime.sim.runtime import simulate
 from cluster.search.scenarios import scenario
 from cluster.search.trial import run_scenario
-from cluster.subjects.vllm.installed import import_vllm
+from cluster.subjects.vllm.simulator import import_for_simulator
 
 needs_vllm = pytest.mark.skipif(
     find_spec("vllm") is None, reason="vLLM is not installed; `.ci/vllm-env` makes an environment with it"
@@ -18,11 +18,14 @@ needs_vllm = pytest.mark.skipif(
 
 SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 CACHE = "v1.core.kv_cache_manager:KVCacheManager"
+REPROS = {
+    name: load_config(name).fails for name, path in shipped_configs().items() if path.parent.name == "vllm"
+}
 
 
 def release():
     """35 for vLLM 0.35.0."""
-    return int(import_vllm(False).split(".")[1])
+    return int(import_for_simulator(False).split(".")[1])
 
 
 def run(name, *overrides):
@@ -40,7 +43,7 @@ def first_violation(config):
 
 
 def vllm_class(path):
-    import_vllm(False)
+    import_for_simulator(False)
     module, name = path.split(":")
     return getattr(importlib.import_module(f"vllm.{module}"), name)
 

@@ -82,7 +82,7 @@ def test_anchors_and_merges_work(load):
         ("seed: 1\nseed: 2", "line 2: 'seed' is already set on line 1"),
         ("cost: {latency_ms: .inf}", "latency_ms: must be a finite number"),
         ("cost: {latency_ms: .nan}", "latency_ms: must be a"),
-        ("version: 2\nnew_key: 1", "upgrade kvrig"),
+        ("version: 3\nnew_key: 1", "upgrade kvrig"),
         ("engine:\n\tblocks: 1", "line 2: .*not tabs"),
         ("seed: !!python/object/apply:os.getpid []", "tag .* is not allowed"),
         ("seed: !!int x", "cannot read the value"),

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.subjects.export.source import fold, prompt_literal
+from cluster.subjects.export.script import fold, prompt_literal
 
 quick = settings(max_examples=100, derandomize=True, deadline=None)
 

@@ -5,7 +5,8 @@ import socket
 import sys
 
 import pytest
-from cluster.subjects.vllm.live.servers import HOST, reserve_port
+
+from cluster.subjects.vllm.connectors.servers import HOST, reserve_port
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="SO_REUSEADDR means something else here")

@@ -4,8 +4,7 @@ import ast
 import json
 import re
 import sys
-from collections import Counter
-from pathlib import Path
+from functools import partial
 
 import pytest
 
@@ -16,15 +15,15 @@ from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.search import export
 from cluster.search.enlarge import enlarge
-from cluster.search.trial import Trial, with_inline_requests
+from cluster.search.trial import Trial, run_scenario, with_inline_requests
 from cluster.search.watchdog import OutOfTime
-from cluster.subjects.export.source import paste_together
-from tests.support.vllm import needs_vllm, release
-from tests.vllm.test_findings import FINDINGS
+from cluster.subjects.registry import subject_for
+from tests.support.vllm import REPROS, needs_vllm, release
+from tests.vllm.test_shipped import CONNECTORS, prepared
 
 HOSTILE = "'''\"\"\"\nraise SystemExit('run as code')  # ``` `"
 NOT_EXPORTED = {
-    "vllm-half-written-store",  # these two need the modelled worker
+    "vllm-half-written-store",  # these two break vLLM's contract
     "vllm-repeated-completion",
     "vllm-moriio-slow-read",  # vLLM stops on purpose
 }
@@ -32,41 +31,24 @@ NOT_EXPORTED = {
 
 @needs_vllm
 def test_a_finding_becomes_a_failing_test_at_real_sizes_and_a_measured_report(tmp_path):
-    nixl = {"kv_connector": "NixlConnector", "kv_connector_extra_config": {"label": HOSTILE}}
+    nixl = {
+        "kv_connector": "NixlConnector",
+        "kv_connector_extra_config": {"password": "hunter2", "x": HOSTILE},
+    }
     roles = {"prefill": nixl | {"kv_role": "kv_producer"}, "decode": nixl | {"kv_role": "kv_consumer"}}
-    options = {"worker": "real", "kv_transfer_config": roles}
+    options = {"kv_transfer_config": roles}
     test = api.export("vllm-window-hole", [f"vllm={json.dumps(options)}"], out=tmp_path)
     nodes = list(ast.walk(ast.parse(test.read_text())))
     imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     imported += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert packages == {"numpy", "psutil", "torch", "vllm"}
-    assert any(isinstance(node, ast.Constant) and node.value == HOSTILE for node in nodes)
+    assert packages == {"numpy", "torch", "vllm", "zmq"}
     report = (tmp_path / "report.md").read_text()
     assert "1 of 128 slots" in report and "**2 of 32**" in report
     assert re.search(
         r"On prefill-0, block \d+ is freed at .*scheduler.py:\d+` in `_connector_finished`", report
     )
-    assert "\nraise SystemExit" not in report
-
-
-TAKES_THE_PORT = """
-def EngineCore(*arguments, real=EngineCore):
-    import errno, socket, pytest
-    with socket.socket() as other, pytest.raises(OSError, match=f"Errno {errno.EADDRINUSE}"):
-        other.bind(("127.0.0.1", int(os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"])))
-    return real(*arguments)
-"""
-
-
-@needs_vllm
-def test_nixls_port_stays_reserved_while_an_exported_test_builds_its_engines(monkeypatch):
-    run = export._failure_of
-    monkeypatch.setattr(export, "_failure_of", lambda source, name: run(source + TAKES_THE_PORT, name))
-    repro = prepare(load_config("vllm-window-hole", ["search.vary=[]"]))
-    config, _ = export._on_real_code(with_inline_requests(repro))
-    *_, failure = export._first_failing_test([config], "test_it.py")
-    assert "the KV cache is corrupted" in failure
+    assert [text for text in ("hunter2", "run as code") if text in report + test.read_text()] == []
 
 
 @needs_vllm
@@ -91,9 +73,9 @@ def test_a_test_that_does_not_show_the_finding_is_not_written(tmp_path, monkeypa
     ("repro", "overrides", "message"),
     [
         ("vllm-repeated-completion", ["faults=[]"], "the repro passes"),
-        ("vllm-repeated-completion", [], "only with the modelled worker"),
+        ("vllm-repeated-completion", [], "breaks vLLM's contract"),
         ("vllm-own-connector", [], "no real code to export"),
-        ("vllm-window-hole", ["transfer.mode=push"], "only vLLM's pull connector"),
+        ("vllm-window-hole", ["transfer.mode=push"], "name NixlPushConnector"),
     ],
 )
 def test_what_real_code_does_not_show_is_refused(tmp_path, repro, overrides, message):
@@ -116,18 +98,40 @@ def test_a_folder_with_files_in_it_is_left_alone(tmp_path):
         api.export("vllm-window-hole", out=tmp_path)
 
 
-def test_no_two_parts_of_an_exported_test_define_the_same_name():
-    folder = Path(export.__file__).parents[1] / "subjects/vllm/real/export/support"
-    tree = ast.parse(paste_together("", "", sorted(folder.glob("[a-z]*.py"))))
-    names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    for node in tree.body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names += [each.asname or each.name for each in node.names]
-        elif isinstance(node, ast.Assign):
-            names += [
-                n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-            ]
-    assert [name for name, count in Counter(names).items() if count > 1] == []
+def written_test(name, *overrides):
+    """Without growing the repro, and so in seconds."""
+    config = with_inline_requests(prepare(load_config(name, ["search.vary=[]", *overrides])))
+    violation = next(iter(run_scenario(config).violations), Violation("content", ""))
+    return subject_for(config).exporter.export(config, violation, partial(run_scenario, config))
+
+
+@needs_vllm
+def test_text_that_the_test_needs_stays_text():
+    connector = {
+        "kv_connector": "NixlConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"x": HOSTILE},
+    }
+    roles = json.dumps({"prefill": connector, "decode": connector})
+    test = written_test("vllm-window-hole", f"vllm.kv_transfer_config={roles}")
+    assert any(getattr(node, "value", None) == HOSTILE for node in ast.walk(ast.parse(test.source)))
+    assert not any("\n" in line for line in test.needs)
+
+
+@needs_vllm
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("vllm-multi", "vllm-mooncake-pull") else pytest.mark.slow)
+        for name in CONNECTORS
+        if name != "vllm-own-connector"
+    ],
+)
+def test_the_test_of_a_passing_run_passes_on_each_connector(name):
+    prepared(name)
+    test = written_test(name, "workload.limit=10")
+    assert "finish_copy" in test.source.partition("run_to_end(")[0]
+    assert export._failure_of(test.source, "test_it.py") == ""
 
 
 def test_a_repro_stops_growing_when_a_run_of_it_takes_too_long():
@@ -142,9 +146,9 @@ def test_a_repro_stops_growing_when_a_run_of_it_takes_too_long():
 
 @needs_vllm
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in FINDINGS if name not in NOT_EXPORTED])
+@pytest.mark.parametrize("name", [name for name in REPROS if name not in NOT_EXPORTED])
 def test_every_finding_is_exported(tmp_path, name):
-    if release() not in FINDINGS[name][1]:
+    if f"0.{release()}" not in REPROS[name].releases:
         pytest.skip("this release does not have it")
     assert api.export(name, out=tmp_path).exists()
 

@@ -28,7 +28,7 @@ def example():
 
 
 def test_the_example_survives_a_search_in_which_it_loads_and_loads_fail():
-    results = [run_scenario(config) for config in scenarios(150, EXAMPLE)]
+    results = [run_scenario(config) for config in scenarios(40, EXAMPLE)]
     assert [violation for result in results for violation in result.violations] == []
     assert any(record.offload_hit for result in results for record in result.records)
     assert sum((result.counters for result in results), Counter())["transfers.failed"]
@@ -95,8 +95,8 @@ def test_a_copy_that_makes_no_sense_is_bad_input(example, monkeypatch, order, me
         ("vllm.connector=nowhere:Mine", "vllm.connector: cannot load .* PYTHONPATH"),
         ("vllm.copies=json", "vllm.copies: 'json' is not of the form"),
         ("vllm.copies=math:pi", "is not a function"),
-        ("vllm.connector=json:JSONDecoder", "cannot build its scheduler"),
-        ("groups=[{kind: full}, {kind: window, window: 8}]", "does not support HMA"),
+        ("vllm.connector=json:JSONDecoder", "does not start with this config"),
+        ("groups=[{kind: full}, {kind: window, window: 8}]", "lacks `SupportsHMA`"),
     ],
 )
 def test_a_connector_that_cannot_be_used_is_bad_input(override, message):

@@ -15,20 +15,16 @@ from tests.support.vllm import run
     [
         (["model=tiny-hybrid", "engine.block_size=4"], "ring is one block"),
         (["groups=[{kind: private_window, window: 4}]"], "needs a `full` or a `window` group"),
-        (["ranks={prefill: 2}"], "with one rank a worker only"),
-        (["transfer.mode=push"], "only vLLM's pull connector"),
-        (["engine.draft_tokens=2"], "speculative decoding is not modelled"),
-        (["model=tiny-moe", "capture_experts=true"], "routed experts is not modelled"),
+        (["transfer.mode=push"], "name NixlPushConnector"),
         (["faults=[{kind: clock_skew}]"], "monotonic clock"),
         (["vllm.mixed_precision=true"], "needs two groups"),
-        (["vllm.connector=a:B"], "set both or neither"),
+        (["vllm.copies=a:c"], "needs `vllm.connector`"),
         (["vllm={connector: 'a:B', copies: 'a:c'}", "offload.blocks=4"], "takes the offload tier's place"),
-        (["vllm={worker: real, connector: 'a:B'}", "offload.blocks=4"], "takes the offload tier's place"),
-        (["vllm={worker: real, connector: 'a:B', copies: 'a:c'}"], "runs the connector's own worker half"),
-        (["vllm={worker: real, connector: a.B}"], "not of the form module:name"),
+        (["vllm={connector: 'a:B'}", "offload.blocks=4"], "takes the offload tier's place"),
+        (["vllm={connector: a.B}"], "not of the form module:name"),
     ],
 )
-def test_what_is_not_modelled_is_refused_by_name(overrides, message):
+def test_what_it_cannot_run_is_refused_by_name(overrides, message):
     with pytest.raises(InputError, match=message):
         run("vllm", *overrides)
 
@@ -44,7 +40,7 @@ def test_a_missing_vllm_gets_the_way_to_install_it(tmp_path):
     ("options", "status", "message"),
     [
         ([], 2, "but this is 0.1.0; add `--set vllm.allow_untested=true`"),
-        (["--set", "vllm.allow_untested=true"], 3, "cannot import vLLM's scheduler: ModuleNotFoundError"),
+        (["--set", "vllm.allow_untested=true"], 3, "cannot import vLLM's engine: ModuleNotFoundError"),
     ],
 )
 def test_an_untested_vllm_is_tried_only_on_request(tmp_path, options, status, message):

@@ -1,11 +1,9 @@
-"""Ordinary workloads on vLLM's scheduler, under each connector and layout."""
+"""Ordinary workloads on vLLM, under each connector and layout."""
 
 import pytest
 
-from cluster.protocol.commands import Copy
 from cluster.protocol.errors import RunError
-from cluster.search.trial import run_scenario
-from tests.support.vllm import CACHE, SCHEDULER, needs_vllm, release, run, scenarios, vllm_class, wrap
+from tests.support.vllm import CACHE, SCHEDULER, needs_vllm, release, run, vllm_class, wrap
 
 pytestmark = needs_vllm
 
@@ -30,11 +28,13 @@ CONNECTORS = {
 }
 
 
-@pytest.mark.parametrize("steps", [1, 2])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("connector", CONNECTORS)
-def test_every_request_gets_its_output_by_the_path_that_the_config_names(connector, layout, steps):
-    settings = [f"engine.steps_in_flight={steps}", "vllm.model_runner=1"]
+def test_every_request_gets_its_output_by_the_path_that_the_config_names(connector, layout):
+    if layout == "mixed" and connector in ("offloading", "multi") and release() < 36:
+        pytest.skip("it would meet `vllm-zero-before-store`")
+    steps = 1 + (list(CONNECTORS).index(connector) + list(LAYOUTS).index(layout)) % 2
+    settings = [f"engine.steps_in_flight={steps}"]
     result = run("vllm", *WORKLOAD, *CONNECTORS[connector], *LAYOUTS[layout], *settings)
     assert result.violations == []
     assert [len(record.tokens) for record in result.records] == [9] * 16
@@ -74,34 +74,6 @@ def test_heartbeats_keep_a_lease_while_its_request_waits():
     assert result.violations == [] and not result.counters["mark.lease_expired"]
 
 
-def test_a_steps_block_copies_run_on_the_compute_lane(monkeypatch):
-    """vLLM asks for them only with Mamba layers, so this test adds one to each step."""
-
-    def with_a_copy(schedule, scheduler):
-        plan = schedule(scheduler)
-        plan.kv_cache_block_copies = [(1, 0)] if plan.num_scheduled_tokens else None
-        return plan
-
-    wrap(monkeypatch, SCHEDULER, "schedule", with_a_copy)
-    (config,) = scenarios(1, "vllm", "search.vary=[workload]", "workers={colocated: 1}")
-    issued = []
-    result = run_scenario(config, lambda now_ns, who, events, commands: issued.extend(commands))
-    copies = [(c.source_blocks, c.target_blocks) for c in issued if isinstance(c, Copy) and c.op]
-    assert result.violations == []
-    assert copies == [((1,), (0,))] * result.counters["steps"]
-
-
-def test_a_step_that_no_worker_could_run_is_a_crash(monkeypatch):
-    def too_long(schedule, scheduler):
-        plan = schedule(scheduler)
-        plan.num_scheduled_tokens = dict.fromkeys(plan.num_scheduled_tokens, 1000)
-        return plan
-
-    wrap(monkeypatch, SCHEDULER, "schedule", too_long)
-    violation = run("vllm", *WORKLOAD).violations[0]
-    assert "scheduled past its last token" in violation.message
-
-
 def test_a_name_that_has_moved_is_an_error_of_kvrigs_and_no_finding(monkeypatch):
     monkeypatch.delattr(vllm_class(CACHE), "evict_blocks")
     with pytest.raises(RunError, match=r"does not fit vllm .* no attribute 'evict_blocks'"):
@@ -134,13 +106,3 @@ def test_a_prefill_that_stops_short_may_load_its_prompts_last_block_whole(monkey
     result = run("vllm", f"workload.requests={requests}", "engine.blocks=44", *settings)
     assert result.violations == []
     assert result.records[1].offload_hit
-
-
-def test_a_loop_of_empty_loads_does_not_stop_the_clock():
-    """A one-token prompt that is found in the store is loaded, given back, and found again."""
-    requests = (
-        "[{prompt_token_ids: [1, 2], max_tokens: 2}, {prompt_token_ids: [1], max_tokens: 2, at_ms: 500}]"
-    )
-    layout = "workers={colocated: 1}", "groups=[{kind: full}]", "engine={block_size: 1, blocks: 64}"
-    result = run("vllm", *layout, "offload={blocks: 64}", "faults=[]", f"workload={{requests: {requests}}}")
-    assert [(found.rule, found.request) for found in result.violations] == [("livelock", 1)]

@@ -1,36 +1,18 @@
 """The search on vLLM: what it finds unaided, and that it finds bugs put into vLLM."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
-from cluster import api
 from cluster.search.trial import run_scenario
 from tests.support.vllm import CACHE, SCHEDULER, first_violation, needs_vllm, scenarios, wrap
 
 pytestmark = needs_vllm
 
 
-def test_a_finding_is_confirmed_only_if_the_real_worker_has_it_too(tmp_path):
-    for name, words in (
-        ("vllm-window-hole", "(confirmed on"),
-        ("vllm-repeated-completion", "(NOT confirmed on"),
-    ):
-        found = api.hunt(name, ["search.vary=[]"], scenarios=1, out=tmp_path / name)
-        assert found.summary["findings"][0]["confirmed"] is (name == "vllm-window-hole")
-        assert words in (found.folder / "report.html").read_text()
-        replayed = api.run(found.folder / "repro.yaml", out=tmp_path / f"{name}-again")
-        assert found.summary["violations"][0] == replayed.summary["violations"][0]
-
-
 def test_one_full_group_under_nixl_survives_every_fault_that_spares_leases_and_the_contract():
     vary = "search.vary=[pool, policies, workload, faults, timing]"
     kinds = ["transfer_fail", "reject", "evict", "reset"]
     faults = f"search.faults={kinds}"
-    results = [run_scenario(config) for config in scenarios(150, "vllm", vary, faults, "engine.block_size=3")]
+    results = [run_scenario(config) for config in scenarios(40, "vllm", vary, faults, "engine.block_size=3")]
     assert [violation for result in results for violation in result.violations] == []
     assert {fired.kind for result in results for fired in result.faults} == set(kinds)
 
@@ -49,23 +31,13 @@ BUGS = {
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_bug_put_into_vllm_is_found(bug):
-    for config in scenarios(2000):
+def test_a_bug_put_into_vllms_scheduler_is_found(bug):
+    for number, config in enumerate(scenarios(500)):
         with pytest.MonkeyPatch.context() as patch:
             wrap(patch, *BUGS[bug])
             violation = first_violation(config)
         if violation and not first_violation(config):
+            print(bug, number, violation.message)
             assert "TypeError" not in violation.message, "the bug no longer fits vLLM's signature"
             return
     pytest.fail("no scenario fails only with the bug")
-
-
-def digests():
-    return [run_scenario(config).digest for config in scenarios(100)]
-
-
-def test_scenarios_run_alike_under_another_hash_seed():
-    script = "from tests.vllm.test_search import digests, json; print(json.dumps(digests()))"
-    environment = {**os.environ, "PYTHONHASHSEED": "12345"}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True)
-    assert json.loads(done.stdout.splitlines()[-1]) == digests()

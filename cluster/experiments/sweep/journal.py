@@ -71,11 +71,15 @@ class Journal:
         return trials
 
 
+def _settings(config: Config) -> bytes:
+    """Without the defaults and under one version, so that a later release can resume this one's sweeps."""
+    return dump_config(replace(config, version=1), defaults=False).encode()
+
+
 def _fingerprint(config: Config, points: Sequence[GridPoint]) -> str:
-    """Leaves the defaults out, so that a release with more keys can resume this one's sweeps."""
-    digest = hashlib.sha256(dump_config(config, defaults=False).encode())
+    digest = hashlib.sha256(_settings(config))
     for cost in dict.fromkeys(point.cost for _, point, _ in points):  # a swept profile may have been edited
-        digest.update(dump_config(Config(cost=replace(cost, gpus_per_worker=1)), defaults=False).encode())
+        digest.update(_settings(Config(cost=replace(cost, gpus_per_worker=1))))
     paths = set()
     for _, point, _ in points:
         paths |= {point.workload.file, point.workload.shots and point.workload.shots.file}

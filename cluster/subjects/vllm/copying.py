@@ -96,7 +96,7 @@ class CopyingWorker(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[
 
     def _addresses(self, order: Load | Store) -> tuple[list[int], list[int], list[int]]:
         """Of each layer's page, in the pool and in its slot, and their sizes. A new slot holds poison."""
-        pages: list[tuple[int, int, int]] = []
+        pages: list[tuple[torch.Tensor, torch.Tensor]] = []
         for block, slot in zip(order.blocks, order.slots, strict=True):
             if slot not in self._slots:
                 shape = len(self._layers), self._layers[0][0].nbytes

@@ -42,7 +42,6 @@ class VllmExporter(Exporter):
 class VllmSubject(Subject):
     package = "vllm"
     options = VllmOptions
-    strict_options = ("kv_transfer_config", "connector", "copies")
     runtimes: tuple[str, ...] = ("sim",)
     space = VllmSpace()
     exporter = VllmExporter()

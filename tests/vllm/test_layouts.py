@@ -1,4 +1,4 @@
-"""The real worker's private groups, drafts and routed experts: each passes, and its check can fail."""
+"""vLLM's private groups, drafts and routed experts: each passes, and its check can fail."""
 
 from itertools import count
 
@@ -10,7 +10,6 @@ from tests.support.vllm import SCHEDULER, needs_vllm, release, run, wrap
 pytestmark = needs_vllm
 
 SHARED_PREFIXES = (
-    "vllm.worker=real",
     "workload={synthetic: {requests: 3, prompt_tokens: 6, output_tokens: 5, prefix_tokens: 16, prefixes: 1},"
     " concurrency: 1}",
     "engine={block_size: 4, blocks: 40, max_batched_tokens: 6}",
@@ -27,10 +26,9 @@ def test_private_groups_are_rebuilt_after_a_hit_and_handed_off(workers):
     assert result.records[-1].status == "finished" and result.records[-1].prefix_hit
 
 
-@pytest.mark.parametrize("worker", ["modelled", "real"])
-def test_a_hit_whose_private_window_is_not_replayed_is_found(monkeypatch, worker):
+def test_a_hit_whose_private_window_is_not_replayed_is_found(monkeypatch):
     wrap(monkeypatch, SCHEDULER, "_mark_prefix_replay", lambda *_, **__: 0)
-    result = run("vllm", *SHARED_PREFIXES, PRIVATE, COLOCATED, f"vllm.worker={worker}")
+    result = run("vllm", *SHARED_PREFIXES, PRIVATE, COLOCATED)
     assert result.violations[0].check == "content"
 
 
@@ -40,7 +38,7 @@ def test_a_whole_prompt_that_is_loaded_may_be_cached_before_its_replay_ends():
     other = "{prompt_token_ids: [2], max_tokens: 12, at_ms: 100}"
     result = run(
         "vllm",
-        *("vllm.worker=real", COLOCATED, "offload={blocks: 64}", "faults=[]"),
+        *(COLOCATED, "offload={blocks: 64}", "faults=[]"),
         "groups=[{kind: full}, {kind: private_window, window: 4}]",
         "engine={block_size: 2, blocks: 32, max_batched_tokens: 2, steps_in_flight: 1}",
         f"workload={{requests: [{{{prompt}}}, {other}, {{{prompt}, at_ms: 101}}]}}",
@@ -64,7 +62,7 @@ def test_a_request_that_replays_and_preempts_itself_does_not_stop_the_clock(monk
     wrap(monkeypatch, SCHEDULER, "_preempt_request", counted)
     result = run(
         "vllm",
-        *("vllm.worker=real", "workers={prefill: 1, decode: 1}", "transfer.lease_s=0.5"),
+        *("workers={prefill: 1, decode: 1}", "transfer.lease_s=0.5"),
         "groups=[{kind: full}, {kind: private_window, window: 4}]",
         "engine={block_size: 4, blocks: 8, max_batched_tokens: 4, steps_in_flight: 1}",
         f"workload={{requests: [{first}, {second}]}}",

@@ -28,7 +28,7 @@ def memory_of(objects):
 
 def compare_kernels(monkeypatch, settings):
     """The kernels that changed memory in such a run, and those that differed from the interpreter."""
-    run("vllm-real", *settings)
+    run("vllm", *settings)
     # An earlier run's tensor may view memory that has since been freed, so none of them is written to.
     earlier = {id(each): each for each in gc.get_objects()}
     from triton.runtime.interpreter import InterpretedFunction
@@ -51,13 +51,13 @@ def compare_kernels(monkeypatch, settings):
             differing.add(kernel.fn.__name__)
 
     monkeypatch.setattr(InterpretedFunction, "run", both)
-    assert run("vllm-real", *settings).violations == []
+    assert run("vllm", *settings).violations == []
     return changed, differing
 
 
 def test_each_fast_kernel_leaves_memory_exactly_as_the_interpreter_does(monkeypatch):
     changed, differing = compare_kernels(monkeypatch, HYBRID)
-    from cluster.subjects.vllm.model.edges import FAST_KERNELS
+    from cluster.subjects.vllm.model.fast_kernels import FAST_KERNELS
 
     modules = [module for name, module in sys.modules.items() if name.startswith("vllm.v1.worker.")]
     assert differing == set()
@@ -73,11 +73,10 @@ def test_the_kernels_that_move_mamba_states_do_too(monkeypatch):
 
 
 def test_a_kernel_that_needs_more_of_the_language_is_kvrigs_failure(monkeypatch):
-    from cluster.subjects.standins import kernels
-
     from cluster.protocol.errors import RunError
     from cluster.protocol.results import CutShort
+    from cluster.standins.device import kernels
 
     monkeypatch.delattr(kernels._LANGUAGE, "arange")
     with pytest.raises((RunError, CutShort), match=r"tl\.arange"):
-        run("vllm-real", *HYBRID)
+        run("vllm", *HYBRID)

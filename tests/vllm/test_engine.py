@@ -14,30 +14,11 @@ from tests.support.vllm import needs_vllm, run, scenarios, vllm_class
 
 pytestmark = needs_vllm
 
-CONNECTORS = {
-    "vllm-nixl": ["NixlConnector"],
-    "vllm-nixl-push": ["NixlPushConnector"],
-    "vllm-offloading": ["OffloadingConnector"],
-    "vllm-simple-offload": ["SimpleCPUOffloadConnector"],
-    "vllm-multi": ["NixlConnector", "OffloadingConnector", "SimpleCPUOffloadConnector"],
-    "vllm-real-own-connector": ["PinnedPromptStore"],
-}
 DIGESTS = """
 from cluster.search.trial import run_scenario
 from tests.support.vllm import scenarios
-print(*[run_scenario(each).digest for each in scenarios(12, "vllm-real")])
+print(*[run_scenario(each).digest for each in scenarios(12, "vllm")])
 """
-
-
-@pytest.mark.parametrize("name", CONNECTORS)
-def test_a_shipped_connector_loads_kv_under_its_faults(name):
-    result = run(name)
-    assert result.violations == []
-    assert all(result.counters[f"loads.{connector}"] for connector in CONNECTORS[name])
-    assert {fired.kind for fired in result.faults} >= {"abort"} | (
-        {"transfer_fail"} if "push" not in name else set()
-    )
-    assert not any(counter.startswith("unrepeatable") for counter in result.counters)
 
 
 def test_a_damaged_slot_in_the_engines_own_tensors_is_seen():
@@ -50,7 +31,7 @@ def test_scenarios_repeat_in_a_process_with_another_hash_seed():
     other = subprocess.run(
         [sys.executable, "-c", DIGESTS], env=environment, capture_output=True, text=True, check=True
     )
-    assert other.stdout.split() == [run_scenario(each).digest for each in scenarios(12, "vllm-real")]
+    assert other.stdout.split() == [run_scenario(each).digest for each in scenarios(12, "vllm")]
 
 
 def test_no_engine_outlives_its_run():
@@ -77,17 +58,6 @@ def test_a_connector_that_indexes_tensors_and_writes_files_runs_and_is_said_not_
     assert any("wrote files" in warning for warning in outcome.summary["warnings"])
 
 
-def test_a_replaced_name_that_has_moved_is_named_and_nothing_is_replaced():
-    run("vllm-nixl", "workload.limit=1")
-    from cluster.subjects.vllm.model.edges import find, replace
-
-    there, moved = "vllm.v1.engine.core:EngineCore.step", "vllm.v1.engine.core:EngineCore.stride"
-    step = find(there)[2]
-    with pytest.raises(RunError, match=r"EngineCore\.stride"):
-        replace({there: lambda _: None, moved: lambda _: None})
-    assert find(there)[2] is step
-
-
 @pytest.mark.parametrize(
     "owner, method",
     [
@@ -109,7 +79,6 @@ def test_a_method_that_kvrig_calls_and_vllm_has_lost_is_no_finding(owner, method
         ("vllm.kv_transfer_config.colocated.kv_rôle=x", "kv_rôle"),
         ("workers={prefill: 1, decode: 1}", r"kv_transfer_config\.decode"),
         ("offload.blocks=8", "leave out `offload`"),
-        ("vllm.worker=modelled", "vllm.worker: real"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused_with_its_cause(override, message):

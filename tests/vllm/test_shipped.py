@@ -1,0 +1,61 @@
+"""The shipped configs, on whichever vLLM is installed: a repro fails where it says, and a connector loads."""
+
+from pathlib import Path
+
+import pytest
+
+from cluster.config.file import load_config, shipped_configs
+from cluster.driver.experiment import prepare
+from cluster.protocol.errors import InputError
+from cluster.search.trial import try_scenario
+from cluster.subjects.registry import subject_for
+from tests.support.vllm import REPROS, needs_vllm, release, run
+
+CONNECTORS = sorted({name for name in shipped_configs() if name.startswith("vllm-")} - {*REPROS, "vllm-real"})
+
+
+def prepared(name):
+    try:
+        return prepare(load_config(name))
+    except InputError as error:
+        assert "need" in str(error) and "vLLM 0." in str(error)
+        assert name not in REPROS or f"0.{release()}" not in REPROS[name].releases
+        assert release() < 36 or "lmcache" in name
+        pytest.skip(str(error))
+
+
+def test_the_manual_explains_every_shipped_repro():
+    manual = (Path(__file__).parents[2] / "docs/vllm-findings.md").read_text()
+    assert [name for name in REPROS if f"`{name}`" not in manual] == []
+
+
+@needs_vllm
+@pytest.mark.parametrize("name", REPROS)
+def test_a_repro_fails_on_the_releases_that_have_its_bug_and_on_no_other(name):
+    experiment, fails = prepared(name), REPROS[name]
+    trial, listed = try_scenario(experiment.config), f"0.{release()}" in fails.releases
+    assert not trial.refusal
+    assert (trial.finding or "").startswith(fails.finding) == listed
+    assert listed or not trial.finding or release() == 31  # where older bugs strike first
+    assert any("known to fail on" in notice for notice in experiment.notices) != listed
+
+
+@needs_vllm
+@pytest.mark.parametrize("name", CONNECTORS)
+def test_a_connector_loads_kv_under_its_faults(name):
+    config = prepared(name).config
+    if (name, release()) == ("vllm-mooncake", 31):
+        pytest.skip("an abort during a load kills that release's engine")
+    result, connectors = run(name), subject_for(config).named_connectors(config)
+    assert result.violations == []
+    assert connectors and all(result.counters[f"loads.{connector}"] for connector in connectors)
+    assert {fired.kind for fired in result.faults} == {fault.kind for fault in config.faults}
+    assert not any(counter.startswith("unrepeatable") for counter in result.counters)
+
+
+@needs_vllm
+def test_only_a_fault_that_is_asked_to_breaks_the_contract_and_the_finding_says_so():
+    assert "broke vLLM's contract" in run("vllm-repeated-completion").violations[0].note
+    assert run("vllm-repeated-completion", "faults.0.breaks_contract=false").violations == []
+    assert run("vllm-half-written-store", "faults.0.breaks_contract=false").violations == []
+    assert run("vllm-window-hole").violations[0].note == ""
