@@ -1,25 +1,30 @@
-"""Decides whether anything explains a stray completion, a timeout, or a failed copy or request."""
+"""Decides whether anything explains a stray completion, a timeout, a failed copy or request, or lost work."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from cluster.check.excuses import Symptom, symptom_of
+from cluster.check.late_messages import LateMessages
 from cluster.protocol.config import Config
+from cluster.protocol.events import HeldUp
 from cluster.protocol.faults import Fault
 from cluster.protocol.ids import Address
-from cluster.protocol.messages import CopyFailed
+from cluster.protocol.messages import CopyFailed, ExcuseReason
 from cluster.protocol.results import Check, Violation
+from cluster.protocol.subject import Contract
 
-Symptom = Literal["stray", "expiry", "failure", "abort"]
 _CHECKS: dict[Symptom, Check] = {
     "stray": "completion",
     "expiry": "leak",
     "failure": "outcome",
     "abort": "outcome",
+    "recompute": "reuse",
+    "wait": "progress",
 }
 _LIVE_SLACK_NS = 1_000_000_000
 
@@ -27,7 +32,7 @@ _LIVE_SLACK_NS = 1_000_000_000
 def explained_by(fault: Fault) -> set[Symptom]:
     """What a fault can do to its own request."""
     if fault.kind in ("delay", "drop") and fault.aim != "completion":
-        return {"stray", "expiry", "failure"}
+        return {"stray", "expiry", "failure", "wait"}
     if fault.kind == "transfer_fail":  # at `decode` it can be a late report on a load that has ended
         return {"failure", "stray"} if fault.point == "decode" else {"failure"}
     own: dict[str, set[Symptom]] = {
@@ -36,7 +41,8 @@ def explained_by(fault: Fault) -> set[Symptom]:
         "reject": {"failure"},
         "retry": {"abort", "stray", "failure"},
         "duplicate": {"stray"},
-        "delay": {"stray"},
+        "delay": {"stray", "wait"},
+        "drop": {"wait"},
     }
     return own.get(fault.kind, set())
 
@@ -72,16 +78,21 @@ class Downtime(NamedTuple):
     from_ns: int
     until_ns: float
     warning: str = ""  # if no injected fault made it
+    reason: str = ""  # likewise, as it is counted
 
 
 class Causes:
     """A symptom can reach the driver before its cause, by another worker, so the verdict waits for rest."""
 
-    def __init__(self, config: Config, sees_leases: bool) -> None:
+    def __init__(self, config: Config, contract: Contract) -> None:
         self.warnings: list[str] = []  # causes that were needed, and were not injected
-        self._config, self._sees_leases = config, sees_leases
+        self.excused: Counter[str] = Counter()  # `excused.<reason>`: the symptoms that those explained
+        self._config, self._contract = config, contract
+        self._late_messages = LateMessages(config)
+        self._excuses: defaultdict[int | None, dict[Symptom, str]] = defaultdict(dict)
+        self._resets: defaultdict[str, list[int]] = defaultdict(list)  # by worker
         self._slack_ns = round(2e6 * config.cost.slowest_ms) if config.runtime == "sim" else _LIVE_SLACK_NS
-        self._excused: defaultdict[int | None, set[Symptom]] = defaultdict(set)
+        self._injected: defaultdict[int | None, set[Symptom]] = defaultdict(set)
         self._suspects: list[Suspect] = []
         self._uses: defaultdict[int, list[Use]] = defaultdict(list)
         self._failed_copies: list[FailedCopy] = []
@@ -104,10 +115,19 @@ class Causes:
         for use in self._uses[request][:-1]:
             use.until_ns = min(use.until_ns, now_ns)
 
-    def excuse(self, request: int, symptoms: set[Symptom]) -> None:
-        self._excused[request] |= symptoms
+    def injected(self, request: int, symptoms: set[Symptom]) -> None:
+        self._injected[request] |= symptoms
         # A message can be so late that its worker no longer remembers whose it was.
-        self._excused[None] |= symptoms
+        self._injected[None] |= symptoms
+
+    def excuse(self, request: int, reason: ExcuseReason) -> None:
+        self._excuses[request].setdefault(symptom_of(reason, self._contract.recomputes_failed_loads), reason)
+
+    def held_up(self, late: HeldUp, requests_per_pass: int) -> None:
+        self._late_messages.add(late, requests_per_pass)
+
+    def reset(self, worker: Address, now_ns: int) -> None:
+        self._resets[worker.name].append(now_ns)
 
     def came_late(self, request: int | None) -> None:
         self._late |= {request, None}
@@ -124,7 +144,7 @@ class Causes:
 
     def unreachable(self, worker: Address, from_ns: int, until_ns: int) -> None:
         warning = f"{worker} did not answer for {(until_ns - from_ns) / 1e9:.0f} s"
-        self._outages.append(Downtime(frozenset([worker]), from_ns, until_ns, warning))
+        self._outages.append(Downtime(frozenset([worker]), from_ns, until_ns, warning, "worker-unreachable"))
 
     def copy_failed(self, worker: Address, failure: CopyFailed, now_ns: int) -> None:
         message = f"copy {failure.transfer} of request {failure.request}, with {failure.peer}, failed"
@@ -133,7 +153,7 @@ class Causes:
         self._failed_copies.append(FailedCopy(suspect, ends))
         if failure.outage_ns is not None:
             warning = f"the link between {worker} and {failure.peer} was down"
-            self._outages.append(Downtime(ends, now_ns - failure.outage_ns, now_ns, warning))
+            self._outages.append(Downtime(ends, now_ns - failure.outage_ns, now_ns, warning, "link-down"))
 
     def saw(self, symptom: Symptom, request: int | None, worker: str, message: str, now_ns: int) -> None:
         self._suspects.append(Suspect(symptom, request, worker, message, now_ns))
@@ -157,24 +177,35 @@ class Causes:
         at_ns = copy.suspect.at_ns
         for down in *self._deaths_of(copy.ends), *self._outages:
             if down.workers <= copy.ends and self._near(at_ns, at_ns, down):
-                self._excused[copy.suspect.request].add("failure")
-                self._warn(down.warning)
-                return True
+                self._injected[copy.suspect.request].add("failure")
+                return self._accept(down.reason, down.warning)
         return False
 
     def _is_explained(self, suspect: Suspect) -> bool:
-        if suspect.symptom in self._excused[suspect.request]:
+        """Whatever can fail a request can fail its load instead, and so make it compute its prompt."""
+        symptom, request = suspect.symptom, suspect.request
+        alike: set[Symptom] = {symptom, "failure"} if symptom == "recompute" else {symptom}
+        if alike & self._injected[request]:
             return True
-        if suspect.symptom == "abort":
+        if symptom == "abort":
             return False
         for down in self._downtimes_for(suspect):
             if down.from_ns - self._slack_ns <= suspect.at_ns and down.workers <= self._used(suspect, down):
-                self._warn(down.warning)
-                return True
-        late = suspect.request in self._late if self._sees_leases else _cannot_keep_leases(self._config)
-        if late:
-            self._warn("a lease's heartbeats or release came late (raise transfer.lease_s)")
-        return late
+                return self._accept(down.reason, down.warning)
+        uses = self._uses[request] if request is not None else []
+        began_ns = uses[0].from_ns if uses else 0
+        if symptom == "recompute" and any(
+            began_ns <= at_ns <= suspect.at_ns + self._slack_ns for at_ns in self._resets[suspect.worker]
+        ):
+            return True
+        if reasons := [reason for each, reason in self._excuses[request].items() if each in alike]:
+            return self._accept(reasons[0])
+        if self._contract.shows_leases:
+            late = request in self._late
+        else:
+            late = self._late_messages.can_cause(symptom, request, began_ns, suspect.at_ns)
+        warning = "a lease's heartbeats or release came late (raise transfer.lease_s)"
+        return late and self._accept("late-message", warning)
 
     def _downtimes_for(self, suspect: Suspect) -> Iterator[Downtime]:
         """Those that might bear on it. A long run has too many to try each on every suspect."""
@@ -182,7 +213,8 @@ class Causes:
         if suspect.request is None:
             yield from self._deaths.values()
         elif uses := self._uses[suspect.request]:
-            yield from self._deaths_of({use.worker for use in uses})
+            if suspect.symptom != "wait":  # a death is what it should have noticed
+                yield from self._deaths_of({use.worker for use in uses})
             earliest_ns = uses[0].from_ns - self._slack_ns - self._longest_pause_ns
             first_pause = bisect_left(self._pauses, earliest_ns, key=attrgetter("from_ns"))
         if 3 * self._paused_ns >= self._config.transfer.lease_ns:  # or nothing could have timed out
@@ -206,13 +238,11 @@ class Causes:
         """Whether the two overlap, given that the driver hears of everything a little late."""
         return from_ns <= down.until_ns + self._slack_ns and down.from_ns - self._slack_ns <= until_ns
 
-    def _warn(self, warning: str) -> None:
+    def _accept(self, reason: str, warning: str = "") -> bool:
+        """Notes a cause that was needed, unless it was an injected fault, which has no `reason`."""
         text = f"{warning}, by no injected fault; that excuses the requests that it touched"
+        if reason:
+            self.excused[f"excused.{reason}"] += 1
         if warning and text not in self.warnings:
             self.warnings.append(text)
-
-
-def _cannot_keep_leases(config: Config) -> bool:
-    """A first heartbeat comes three messages after the grant."""
-    leased = config.runtime == "sim" and not config.workers.colocated
-    return leased and config.transfer.lease_s * 1000 <= 4 * config.cost.slowest_ms
+        return True

@@ -100,6 +100,7 @@ def _with_workload(experiment: Experiment, config: Config, is_sample: bool = Fal
         *notices,
         *_unused_ranks(config),
         *_other_release(config),
+        *_tag_model(experiment),
         *subject_for(config).notices(config),
     ]
     return replace(experiment, layout=layout, items=items, notices=tuple(notices))
@@ -111,6 +112,16 @@ def _unused_ranks(config: Config) -> list[str]:
         return []
     return [
         f"ranks: it names no role that has workers, so each {' and '.join(config.rank_counts)} worker has one"
+    ]
+
+
+def _tag_model(experiment: Experiment) -> list[str]:
+    config = experiment.config
+    if experiment.info.builtin or subject_for(config).contract(config).runs_the_model:
+        return []
+    return [
+        f"model: {config.subject} gets this model's KV cache groups, each as two small layers, and not its "
+        "own layers, heads or precision"
     ]
 
 

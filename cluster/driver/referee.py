@@ -25,7 +25,7 @@ class Referee:
         self.misread: set[int] = set()  # requests that read wrong KV
         contract = contract_for(config)
         self._stalls_stop_heartbeats = not contract.shows_leases  # they ride on its steps
-        self.causes = Causes(config, contract.shows_leases)
+        self.causes = Causes(config, contract)
         self.down: set[Address] = set()  # killed or lost, and not yet replaced
         self._config = config
         self._outcome = OutcomeCheck(self.causes) if config.checks else None
@@ -58,9 +58,11 @@ class Referee:
                     self.misread.add(violation.request)
             case Received(message=Anomaly("late", request)):
                 self.causes.came_late(request)
-            case Received(message=Excuse(_, request)):
-                self.causes.excuse(request, {"failure"})
-            case Received(sender, Anomaly("stray" | "expiry" as kind, request, message)):
+            case Received(message=Excuse(reason, request)):
+                self.causes.excuse(request, reason)
+            case Received(
+                sender, Anomaly("stray" | "expiry" | "recompute" | "wait" as kind, request, message)
+            ):
                 self.causes.saw(kind, request, sender.name, message, now_ns)
             case Received(sender, CopyFailed() as failure) if self._outcome:
                 self.causes.copy_failed(sender, failure, now_ns)
@@ -74,7 +76,7 @@ class Referee:
             case OutputWrong(violation):
                 self._add(violation, final=False)
             case ClientAbort(request):
-                self.causes.excuse(request, {"abort"})
+                self.causes.injected(request, {"abort"})
 
     def answered(self, worker: Address, asked_ns: int, now_ns: int) -> None:
         """A live worker that is this slow to answer a probe was cut off or frozen."""
@@ -104,7 +106,9 @@ class Referee:
 
     def _fired(self, worker: Address, index: int, request: int, now_ns: int) -> None:
         fault = self._config.faults[index]
-        self.causes.excuse(request, explained_by(fault))
+        self.causes.injected(request, explained_by(fault))
+        if fault.kind == "reset":
+            self.causes.reset(worker, now_ns)
         if fault.kind == "kill":
             self._went_down(worker, now_ns)
         elif fault.kind == "pause" or (fault.kind == "stall" and self._stalls_stop_heartbeats):

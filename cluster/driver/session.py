@@ -20,6 +20,7 @@ from cluster.protocol.events import (
     ClientSubmit,
     Drain,
     Event,
+    HeldUp,
     Received,
     TimerFired,
     WorkerLost,
@@ -110,6 +111,9 @@ class Session:
         dispatcher.commands.clear()
         return commands
 
+    def held_up(self, late: HeldUp) -> None:
+        self._referee.causes.held_up(late, len(self.items))
+
     def open_by_worker(self) -> Counter[str]:
         """How many open requests each worker has been sent."""
         return Counter(flight.worker.name for flight in self._dispatcher.flights.values() if flight.worker)
@@ -126,7 +130,7 @@ class Session:
             records=sorted(self._dispatcher.records, key=lambda record: record.request),
             violations=[replace(found, note=explain(found, counters)) for found in violations],
             faults=self.fired,
-            counters=counters,
+            counters=Counter({**counters, **self._referee.causes.excused}),
             workers=[
                 WorkerInfo(name, role, ranks=(RankInfo(),) * self._config.ranks.of(role))
                 for name, role in self._config.workers.roles().items()

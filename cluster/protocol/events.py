@@ -69,6 +69,15 @@ class WorkerReady(Event, frozen=True):
     worker: Address
 
 
+class HeldUp(Event, frozen=True):
+    """`cost.delays` has made a message late, or one ahead of it has."""
+
+    message: Message
+    requests: frozenset[int]  # by their place in the workload; none if it does not say
+    from_ns: int
+    until_ns: int
+
+
 class ClientSubmit(Event, frozen=True):
     """A request from outside the workload. The caller numbers these from 0."""
 

@@ -204,15 +204,22 @@ class Found(Message, frozen=True):
 class Anomaly(Message, frozen=True):
     """Something that is fine only with a cause, or a cause. `late`: a lease's message came too late."""
 
-    kind: Literal["stray", "expiry", "late"]
+    kind: Literal["stray", "expiry", "recompute", "wait", "late"]
     request: int | None
     message: str
 
 
-class Excuse(Message, frozen=True):
-    """The request may fail, by no fault of its engine's. `check.excuses` has the reasons."""
+ExcuseReason = Literal[
+    "batch-failed", "copy-timed-out", "store-lost-object", "hand-off-timed-out", "session-down",
+    "retraction-refused", "outcome-lost",
+]  # fmt: skip
+"""docs/checks.md explains each."""
 
-    reason: str
+
+class Excuse(Message, frozen=True):
+    """Something went wrong with the request, by no fault of its engine's."""
+
+    reason: ExcuseReason
     request: int
 
 

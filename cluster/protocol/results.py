@@ -21,6 +21,8 @@ Progress = Callable[[int, int], None]
 
 MAX_SPANS = 20_000  # in a run, shared among its workers
 NEVER_RETURNS = "never-returns"  # a rule of `progress`
+AT_START = "at start, "  # leads a line of an engine's log
+HOST_TABLE = "host-table"  # the start of a rule of `leak`
 
 
 class Violation(Struct, frozen=True):
@@ -103,7 +105,8 @@ class Span(Struct, frozen=True, array_like=True):
 class RunResult(Struct, kw_only=True):
     """Counters, summed over workers: `transfers.{count,bytes,failed,stray_completions}`,
     `zeroing.<group kind>.{zeroed,exempt}`, `steps`, `preemptions`, `{loads,stores,hits}.<connector>`
-    (the built-in engine's hits in tokens), and `mark.<name>` for each rare branch."""
+    (the built-in engine's hits in tokens), `mark.<name>` for each rare branch,
+    `excused.<reason>`, and `logged.<line>` for an engine's own warnings."""
 
     records: list[RequestRecord]
     violations: list[Violation]

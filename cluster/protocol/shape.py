@@ -11,6 +11,7 @@ class AttentionLayers(Struct, frozen=True, kw_only=True):
     kv_heads: int  # ranks divide these; a latent is one head, so every rank holds all of it
     head_bytes: int  # one token's key and value, in one head of one layer
     pair_flops: int  # for one query token to attend to one other, in one layer
+    latent: bool = False  # multi-head latent attention
 
     @property
     def token_bytes(self) -> int:

@@ -56,7 +56,7 @@ class OwnsMemory(WorkerNode):
         """Whether the engine knew that this step would read a failed load there, and drops its result."""
         return False
 
-    def last_checks(self) -> list[Violation]:
+    def last_checks(self, at_rest: bool) -> list[Violation]:
         """Once the run has ended: what only the whole of it shows."""
         return []
 
@@ -91,6 +91,8 @@ class Contract(Struct, frozen=True, kw_only=True):
     runs_the_model: bool = True  # the config's, and gives logprobs; otherwise a model that only writes tags
     uses_kvrigs_transports: bool = True  # on Ray; otherwise it has its own pool and transfers, on loopback
     always_pushes: bool = False  # each request goes to a prefill and a decode worker at once, as in push mode
+    hands_off_prompts: bool = True  # so a decode worker has no reason to compute one
+    recomputes_failed_loads: bool = False  # so no request fails with its load
     unzeroed: tuple[GroupKind, ...] = ()  # the groups in which it promises no zeros under the mask
     longest_wait_leases: int = 2  # how long its timeouts, one after another, can keep a request waiting
     most_recomputes: int | None = None  # of a token before any request gets one, if it has a small bound

@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from cluster.protocol.results import AT_START
 from cluster.report.metrics import MISSES
 from cluster.report.summary import Summary
 
 LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "inter-token", "e2e_ms": "end to end"}
-_REFUSALS_SHOWN = 5
+_LINES_SHOWN = 5
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -31,7 +32,7 @@ def finding_title(finding: dict[str, Any]) -> str:
     name = f"{'Known: ' if finding.get('known') else ''}{finding.get('id', 'A finding')}"
     others = f" and {finding['scenarios'] - 1:,} more" if finding["scenarios"] > 1 else ""
     repro = "shrunk to" if finding.get("shrunk", True) else "see" if finding["known"] else "not fully shrunk:"
-    if (confirmed := finding.get("confirmed")) is not None:
+    if (confirmed := finding.get("confirmed")) is not None:  # in a folder of format 1
         name += f" ({'confirmed' if confirmed else 'NOT confirmed'} on the real worker)"
     if finding.get("replayed") is False:
         name += " (does NOT replay)"
@@ -47,7 +48,7 @@ def facts(summary: Summary) -> dict[str, str]:
             found["Scenarios"] += f"; the subject refused {summary['refused']:,} of them"
         if summary.get("cut"):
             found["Scenarios"] += f"; {summary['cut']:,} more cut when the time was up"
-        found["Refusals"] = _refusals(summary.get("refusals", {}))
+        found["Refusals"] = _most_common(summary.get("refusals", {}))
     if trials := summary.get("trials"):
         found["Trials"] = f"{trials['done']:,} of {trials['planned']:,}, in {number(summary['wall_s'])} s"
     found |= {name.capitalize(): " | ".join(texts) for name, texts in summary.get("inputs", {}).items()}
@@ -55,15 +56,20 @@ def facts(summary: Summary) -> dict[str, str]:
         found["Fewest GPUs" if summary["ok"] else "Fewest GPUs so far"] = "; ".join(map(_answer, answers))
     if summary.get("requests", {}).get("submitted"):
         found |= _run_facts(summary)
+    found["Excused"] = ", ".join(
+        f"{reason} {count:,}" for reason, count in summary.get("excused", {}).items()
+    )
+    log = summary.get("engine_log", {})  # what it says as it starts is the same in every run
+    found["Engine's log"] = _most_common({line: log[line] for line in log if not line.startswith(AT_START)})
     if "scenarios" in summary:  # a hunt adds up counts, but no times
         found |= dict.fromkeys(("Model", "Costs", "Tokens", "Throughput"), "")
     return {label: text for label, text in found.items() if text}
 
 
-def _refusals(refusals: dict[str, int]) -> str:
-    lines = [f"{count:,}: {reason}" for reason, count in refusals.items()]
-    if len(lines) > _REFUSALS_SHOWN:
-        lines[_REFUSALS_SHOWN:] = [f"{len(lines) - _REFUSALS_SHOWN:,} more reasons are in summary.json"]
+def _most_common(counts: dict[str, int]) -> str:
+    lines = [f"{count:,}: {reason}" for reason, count in counts.items()]
+    if len(lines) > _LINES_SHOWN:
+        lines[_LINES_SHOWN:] = [f"{len(lines) - _LINES_SHOWN:,} more are in summary.json"]
     return "\n".join(lines)
 
 

@@ -99,7 +99,7 @@ def _totals(hunt: Hunt) -> dict[str, Any]:
         "requests": {key: coverage[f"requests.{key}"] for key in ("submitted", *get_args(Status))},
         "faults": dict(faults),
         "zeroing": zeroing,
-        "coverage": dict(sorted(coverage.items())),
+        "coverage": {key: coverage[key] for key in sorted(coverage) if not key.startswith("logged.")},
     }
 
 

@@ -53,6 +53,8 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
         "passes": _passes(result),
         "faults": {fault.kind: 0 for fault in config.faults} | fired,
         "exercised": exercised(counters),
+        "excused": _counted(counters, "excused."),
+        "engine_log": _counted(counters, "logged."),
         "transfers": {
             key: counters[f"transfers.{key}"] for key in ("count", "bytes", "failed", "stray_completions")
         },
@@ -71,6 +73,12 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
         "transports": result.transports,
         **timings,
         "digest": result.digest,
+    }
+
+
+def _counted(counters: Counter[str], prefix: str) -> dict[str, int]:
+    return {
+        key.removeprefix(prefix): count for key, count in counters.most_common() if key.startswith(prefix)
     }
 
 

@@ -12,8 +12,16 @@ from cluster.standins.python.clock import install_clock
 from cluster.standins.python.containment import install_containment
 from cluster.standins.python.descriptors import install_descriptors
 from cluster.standins.python.threads import install_threads
+from cluster.standins.python.unread import install_unread
 
-PYTHON = (install_threads, install_clock, install_containment, install_loops, install_descriptors)
+PYTHON = (
+    install_threads,
+    install_unread,
+    install_clock,
+    install_containment,
+    install_loops,
+    install_descriptors,
+)
 NETWORK = (install_tcp, install_zeromq, install_http)
 LIBRARIES = (install_nixl, install_mooncake, install_mooncake_store, install_mori)
 

@@ -11,6 +11,7 @@ from typing import Self
 
 from cluster.standins.device.streams import Streams
 from cluster.standins.host import BatchCopy, Deliver, Host, Segment
+from cluster.standins.python.unread import unread_errors
 from cluster.standins.world import World, current, wait_until
 
 TURN_S = 0.01  # how far each `run` and `step` moves the clock, so that threads which poll get on
@@ -233,6 +234,8 @@ def run_to_end(wait_s: int = 600, in_order: bool = False) -> None:
     run_until(
         lambda: not (_RUNNING or any(each.unended() or each.holds() for each in ENGINES)), wait_s, in_order
     )
+    for error in [error for engine in ENGINES for error in unread_errors(engine.process)]:
+        raise error
     assert not WRONG, "the KV cache is corrupted:\n" + "\n".join(WRONG[:20])
     hung = sorted(name for engine in ENGINES for name in engine.unended())
     assert not hung, f"the engines never come to rest: {hung} never end"

@@ -18,13 +18,12 @@ from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.subject import Contract, Subject, WorkerNode
 
-_CONTRACT = Contract()
 _ROLES = {"prefill": "prefill:ROLE", "decode": "decode:ROLE", "colocated": "decode:ROLE"}
 
 
 class BuiltinSubject(Subject):
     def contract(self, config: Config) -> Contract:
-        return _CONTRACT
+        return Contract(hands_off_prompts=not (config.offload.blocks and config.offload.first))
 
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:
         parts = parts_for(config)

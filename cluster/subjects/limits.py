@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from cluster.protocol.config import Config, Dimension
+from cluster.model.describe import describe
+from cluster.protocol.config import BUILTIN_MODELS, Config, Dimension
 from cluster.protocol.errors import InputError
 from cluster.protocol.faults import FaultKind
 
@@ -51,3 +52,15 @@ def without_fault_kind(config: Config, kind: FaultKind) -> Config:
 
 def with_engine(config: Config, **changes: object) -> Config:
     return replace(config, engine=replace(config.engine, **changes))
+
+
+def _has_latents(config: Config) -> bool:
+    shape = None if config.model in BUILTIN_MODELS else describe(config).layout.shape
+    return any(layers.latent for layers in shape.attention) if shape else False
+
+
+NO_MLA = Limit(
+    "model: it has MLA layers, and kvrig would give this engine plain attention in their place, so a pass "
+    "would say nothing of them; use a model without `kv_lora_rank`, or `subject: builtin` for its costs",
+    _has_latents,
+)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cluster.check.caches import CacheCheck
 from cluster.check.completion import CompletionCheck
+from cluster.check.hand_offs import HandOffCheck
 from cluster.check.leases import LeaseCheck
 from cluster.check.publish import PublishCheck
 from cluster.check.race import RaceCheck
@@ -74,6 +75,8 @@ class Monitor:
         if config.capture_experts or not contract.shows_caches:
             self._checks.append(PublishCheck(layout))
         self._checks += [self.race, CompletionCheck()]
+        if contract.hands_off_prompts and not config.workers.colocated:
+            self._checks.append(HandOffCheck(layout.block_size))
         if contract.shows_leases and config.transfer.mode == "pull" and not config.workers.colocated:
             self._leases = LeaseCheck(config.transfer.lease_ns)
 

@@ -5,9 +5,21 @@ from msgspec.structs import replace
 
 from cluster.check.causes import Causes
 from cluster.driver.referee import Referee
-from cluster.protocol.events import ClientAbort, Received, WorkerLost, WorkerReady
+from cluster.protocol.events import ClientAbort, HeldUp, Received, WorkerLost, WorkerReady
 from cluster.protocol.ids import Address, TransferId
-from cluster.protocol.messages import Anomaly, CopyFailed, Fired, Output, Outputs, Report, Request, Submit
+from cluster.protocol.messages import (
+    Anomaly,
+    CopyFailed,
+    Fired,
+    Heartbeat,
+    Output,
+    Outputs,
+    Probe,
+    Report,
+    Request,
+    Submit,
+)
+from cluster.protocol.subject import Contract
 from tests.support.stations import request, small_config, text
 
 WORKER, REBORN = Address("decode-0"), Address("decode-0", 1)
@@ -143,7 +155,7 @@ def test_a_pause_explains_harm_only_to_requests_that_began_before_its_end():
 
 
 def test_pauses_of_one_worker_add_up():
-    causes = Causes(small_config(runtime="sim", transfer__lease_s=1), sees_leases=True)
+    causes = Causes(small_config(runtime="sim", transfer__lease_s=1), Contract())
     causes.paused(WORKER, 0, SECOND)
     causes.paused(WORKER, 0, SECOND)
     for number, began_ns in enumerate([1500 * MS, 2500 * MS]):
@@ -165,7 +177,7 @@ def test_a_worker_that_is_down_explains_harm_only_to_requests_that_were_using_it
 
 
 def test_a_long_run_weighs_each_symptom_against_few_of_its_pauses_and_deaths(monkeypatch):
-    causes, tried = Causes(small_config(runtime="sim"), sees_leases=True), []
+    causes, tried = Causes(small_config(runtime="sim"), Contract()), []
     used = causes._used
     monkeypatch.setattr(causes, "_used", lambda *given: tried.append(given) or used(*given))
     for number in range(200):
@@ -184,9 +196,48 @@ def test_a_late_message_excuses_only_its_own_request(late, expected):
 
 @pytest.mark.parametrize(("latency_ms", "found"), [(1, 1), (1000, 0)])
 def test_a_lease_that_is_out_of_sight_is_excused_only_where_no_heartbeat_could_keep_it(latency_ms, found):
-    causes = Causes(small_config(runtime="sim", cost__latency_ms=latency_ms), sees_leases=False)
+    causes = Causes(small_config(runtime="sim", cost__latency_ms=latency_ms), Contract(shows_leases=False))
     causes.saw("expiry", 7, PEER.name, "an expiry", 0)
     assert (len(causes.unexplained()), len(causes.warnings)) == (found, 1 - found)
+
+
+@pytest.mark.parametrize(
+    ("message", "request_index", "late_ms", "excused"),
+    [
+        (Heartbeat(TransferId(PEER, 1)), 7, 600, True),
+        (Heartbeat(TransferId(PEER, 1)), 7, 300, False),
+        (Heartbeat(TransferId(PEER, 1)), 6, 5000, False),
+        (Probe(1), 7, 5000, False),
+        (Outputs(()), 7, 5000, False),
+    ],
+)
+def test_a_delay_excuses_only_an_expiry_that_it_can_cause(message, request_index, late_ms, excused):
+    causes = Causes(small_config(runtime="sim", transfer__lease_s=1), Contract(shows_leases=False))
+    causes.held_up(HeldUp(message, frozenset([request_index]), 0, late_ms * MS), 10)
+    causes.saw("expiry", 7, PEER.name, "an expiry", SECOND)
+    assert (causes.unexplained() == []) == excused
+    assert causes.excused == ({"excused.late-message": 1} if excused else {})
+
+
+@pytest.mark.parametrize(
+    ("recomputes", "symptom", "number", "excused"),
+    [
+        (False, "failure", 7, True),
+        (False, "failure", 8, False),
+        (False, "expiry", 7, False),
+        (False, "stray", None, False),
+        (True, "recompute", 7, True),
+        (True, "failure", 7, False),
+    ],
+)
+def test_an_excuse_covers_what_its_cause_does_to_its_request_and_is_counted(
+    recomputes, symptom, number, excused
+):
+    causes = Causes(small_config(runtime="sim"), Contract(recomputes_failed_loads=recomputes))
+    causes.excuse(7, "batch-failed")
+    causes.saw(symptom, number, WORKER.name, "it did", 0)
+    assert (causes.unexplained() == []) == excused
+    assert causes.excused == ({"excused.batch-failed": 1} if excused else {})
 
 
 def test_a_killed_workers_next_life_is_not_down():

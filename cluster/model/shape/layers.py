@@ -106,6 +106,7 @@ def attention(
         kv_heads=kv_heads,
         head_bytes=head_bytes,
         pair_flops=2 * heads * (key + value),
+        latent=bool(latent),
     )
     return kept, block("self_attn", **matrices, o_proj=heads * value * hidden)
 

@@ -1,16 +1,18 @@
 """Applies `cost.delays`: extra latency by sender, receiver, kind of message and request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from cluster.protocol.config import Config
 from cluster.protocol.cost import Delay
+from cluster.protocol.events import HeldUp
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Message, Outputs, PushRequest, Submit
 from cluster.protocol.recent import Recent
 
 
 class Delays:
-    def __init__(self, config: Config, requests_per_pass: int) -> None:
+    def __init__(self, config: Config, requests_per_pass: int, on_late: Callable[[HeldUp], None]) -> None:
+        self._on_late = on_late
         self._delays, self._requests_per_pass = config.cost.delays, requests_per_pass
         self._requests: Recent[object, int] = Recent()  # by attempt, lease or load
         self._last_ns: dict[tuple[Address, Address], int] = {}
@@ -27,6 +29,9 @@ class Delays:
         )
         arrival_ns = max(usual_ns + round(extra_ms * 1e6), self._last_ns.get((sender, to), 0))
         self._last_ns[sender, to] = arrival_ns
+        if arrival_ns > usual_ns:
+            for message, (_, requests) in zip(messages, subjects, strict=True):
+                self._on_late(HeldUp(message, frozenset(requests), usual_ns, arrival_ns))
         return arrival_ns
 
     def _about(self, message: Message) -> Iterator[int]:

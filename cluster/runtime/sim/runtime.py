@@ -48,7 +48,11 @@ class Simulation:
         tap: Tap | None = None,
     ) -> None:
         self.config, self.layout, self._tap = config, layout, tap
-        delays = Delays(config, len(items)) if config.cost.delays else None
+        delays = (
+            Delays(config, len(items), lambda late: self.start().held_up(late))
+            if config.cost.delays
+            else None
+        )
         self._network = Network(CostModel(config, layout), delays)
         self._network.receivers[DRIVER] = self._drive
         self.clock = self._network.clock
@@ -98,6 +102,7 @@ class Simulation:
                 self._drive(PROBE_NOW)
             self._observer.progress(*session.progress())
         result = self.result()
+        self._last_checks(result)
         goes_on = self.config.on_violation == "continue" and not result.stopped
         if self.config.checks and (goes_on or not result.violations):
             try:
@@ -105,6 +110,15 @@ class Simulation:
             except KeyboardInterrupt:  # what it has found so far stands
                 result.stopped, result.wrong = "interrupted", None
         return result
+
+    def _last_checks(self, result: RunResult) -> None:
+        """After a hang too, since an error that nobody read is its likely cause."""
+        if not self.config.checks or any(found.check != "progress" for found in result.violations):
+            return
+        for machine in self.machines.values():
+            if machine.owner and machine.me in self._network.receivers:
+                self._observer.pulse()
+                result.violations += machine.owner.last_checks(at_rest=not result.violations)
 
     def _ended_by(self, violation: Violation) -> RunResult:
         result = self.result("violation")

@@ -9,6 +9,7 @@ from typing import Any
 
 from cluster.standins.net.tcp import Listener, Socket
 from cluster.standins.patching import nothing, simulate
+from cluster.standins.python.unread import Tasks
 from cluster.standins.world import polled, this_thread, unsupported, wait_until
 
 
@@ -30,6 +31,7 @@ class OrderedTask(asyncio.Task[Any]):
         self._number = loop.world.new_ident()
         super().__init__(coroutine, loop=loop, **options)
         loop.world.shared(Coroutines).append(coroutine)
+        this_thread().process.attached.setdefault(Tasks, Tasks()).append(self)
 
     def __hash__(self) -> int:
         return int(self._number)

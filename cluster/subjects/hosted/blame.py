@@ -1,5 +1,6 @@
 """Tells a crash of the code under test, which is a finding, from a failure of kvrig's adapter."""
 
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ _GO_BETWEENS = (
     "cluster.standins.python.containment",
 )
 _EXAMPLES = ("cluster.subjects.vllm.example", "cluster.subjects.vllm.real.example")  # they stand for a user's
+_ADAPTERS = ("cluster.subjects.", "cluster.standins.")
 _STACK_FRAMES = 8
 
 
@@ -49,7 +51,7 @@ def as_run_error() -> Iterator[None]:
         raise RunError(str(error)) from error
 
 
-def raise_if_adapter_failed(error: BaseException, package: str) -> None:
+def raise_if_adapter_failed(error: BaseException, package: str, starting: bool = False) -> None:
     """An engine whose interface has changed mostly shows as an error in the adapter's own lines."""
     if isinstance(error, InputError | RunError):
         raise error
@@ -61,11 +63,31 @@ def raise_if_adapter_failed(error: BaseException, package: str) -> None:
     # The engine itself imports late what only a GPU's build has. A user's missing import is their own.
     lacks_a_module = isinstance(error, ImportError) and culprits[0].partition(".")[0] == package
     ours = any(_is_kvrigs(module) and module not in _GO_BETWEENS for module in culprits)
-    if lacks_a_module or (ours and not isinstance(error, EngineFault)):
+    if lacks_a_module or _misfits(error, package, starting) or (ours and not isinstance(error, EngineFault)):
         raise RunError(
             f"kvrig's adapter does not fit {package} {import_module(package).__version__}: "
             f"{_in_words(error, package)}. This is no finding: an interface has changed, or kvrig has a bug"
         ) from error
+
+
+def _misfits(error: BaseException, package: str, starting: bool) -> bool:
+    """Whether the engine has called one of kvrig's functions or classes in a way that it does not take, or
+    cannot even start on them, with no connector's code involved."""
+    frames = [frame for frame, _ in _frames(error)]
+    if not frames or _module(frames[-1]).partition(".")[0] != package:
+        return False
+    if starting and isinstance(error, TypeError | AttributeError | NotImplementedError):
+        modules = [_module(frame) for frame in frames]
+        if not any("kv_transfer" in module or "disaggregation" in module for module in modules):
+            return True
+    if isinstance(error, NotImplementedError):
+        receiver = frames[-1].f_locals.get("cls") or type(frames[-1].f_locals.get("self"))
+        return _is_kvrigs(receiver.__module__)
+    called = re.match(r"(?:Can't instantiate abstract class )?(\w+)(?:[\w.<>]*\(\)| with)", str(error))
+    ours = [module for name, module in tuple(sys.modules.items()) if name.startswith(_ADAPTERS)]
+    if not (isinstance(error, TypeError) and called):
+        return False
+    return any(_is_kvrigs(getattr(vars(module).get(called[1]), "__module__", "")) for module in ours)
 
 
 def engine_crash(error: BaseException, package: str) -> str:

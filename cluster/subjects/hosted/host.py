@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from cluster.protocol.ids import DRIVER, Address
-from cluster.protocol.messages import Excuse, Heartbeat, Message, Release
+from cluster.protocol.messages import Excuse, ExcuseReason, Heartbeat, Message, Release
 from cluster.protocol.outbox import Outbox
 from cluster.standins.device.streams import Streams
 from cluster.standins.host import BatchCopy, Deliver, Host
@@ -69,7 +69,7 @@ class SimHost(Host):
 
     def excuse(self, reason: str, addresses: Sequence[int]) -> None:
         for request in dict.fromkeys(owner.request.id for owner in self.copies.owners_of(addresses)):
-            self.out.send(DRIVER, Excuse(reason, request))
+            self.out.send(DRIVER, Excuse(cast(ExcuseReason, reason), request))
 
 
 def _is_importing() -> bool:

@@ -19,21 +19,24 @@ from cluster.protocol.errors import InputError
 from cluster.protocol.events import ComputeDone, CopyDone, Event, Received, TimerFired
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.layout import Layout
-from cluster.protocol.messages import Found, Message
+from cluster.protocol.messages import Anomaly, Found, Message, PeerDied
 from cluster.protocol.outbox import TICK, Outbox
-from cluster.protocol.results import Violation
+from cluster.protocol.results import AT_START, Violation
 from cluster.protocol.subject import OwnsMemory, WorkerNode
 from cluster.standins.host import Deliver, Host
 from cluster.standins.net.loops import Coroutines
 from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
+from cluster.standins.python.unread import unread_errors
 from cluster.standins.world import World
 from cluster.subjects.hosted import outside
 from cluster.subjects.hosted.blame import engine_crash, raise_if_adapter_failed, stack_of
+from cluster.subjects.hosted.engine_log import counted_in
 from cluster.subjects.hosted.host import HeartbeatPacket, Packet, SimHost
 from cluster.subjects.hosted.lanes import CopyOwner, Job, Lanes
 from cluster.subjects.hosted.memory import Location
 
 LEASE_S = 30  # what one `transfer.lease_s` reads as on an engine's clock
+LONGEST_WAIT_S = 2 * LEASE_S  # for a peer that has gone, on that clock
 
 
 class Nudge(Message, frozen=True):
@@ -115,9 +118,10 @@ class EngineNode(WorkerNode):
             return self.out.drain()
         self.out.now_ns = now_ns
         try:
-            for event in events:
-                self.event(event)
-            self.run_engine()
+            with counted_in(self.out.counters):
+                for event in events:
+                    self.event(event)
+                self.run_engine()
         except Exception as error:
             self.report_crash(error)
         if self.lanes.copies:
@@ -152,9 +156,10 @@ class EngineNode(WorkerNode):
     def starting(self) -> Iterator[None]:
         """Around building the engine. One that has started once with these settings must do so again."""
         try:
-            yield
+            with counted_in(self.out.counters, AT_START):
+                yield
         except Exception as error:
-            raise_if_adapter_failed(error, self.package)
+            raise_if_adapter_failed(error, self.package, starting=True)
             if not self.out.me.incarnation:
                 cause = engine_crash(error, self.package)
                 raise InputError(
@@ -174,6 +179,7 @@ class HostedNode(EngineNode, OwnsMemory):
         self.events_seen = 0  # other than timers of its own threads; an idle loop waits for the next
         self.routine_events = 0  # among those: ticks and heartbeats
         self._due_ns: int | None = None
+        self._peers_died_ns: dict[Address, int] = {}
 
     def build(self) -> None:
         """Builds the engine with `host.process.call`, registers its pool, and spawns its loop."""
@@ -216,6 +222,18 @@ class HostedNode(EngineNode, OwnsMemory):
             self.close()
             raise
 
+    def last_checks(self, at_rest: bool) -> list[Violation]:
+        errors = unread_errors(self.host.process)[:1]
+        return [self.crash(error, "left an error unread in a future or a task") for error in errors]
+
+    def wait_ended(self, request: int, peer: Address | None, since_ns: int) -> None:
+        """A request no longer waits for KV from that peer. A timeout of a minute here is several in use."""
+        if peer in self._peers_died_ns:
+            waited_s = (self.out.now_ns - max(since_ns, self._peers_died_ns[peer])) * self.speed / 1e9
+            if waited_s >= LONGEST_WAIT_S:
+                message = f"request {request} waited {waited_s:.0f} s, on the engine's clock, for dead {peer}"
+                self.out.send(DRIVER, Anomaly("wait", request, message))
+
     def move(self, copy: Copy, first: int, stop: int) -> None:
         self.host.copies.move(copy, first, stop)
 
@@ -249,6 +267,8 @@ class HostedNode(EngineNode, OwnsMemory):
                 return
             case TimerFired() | Received(message=HeartbeatPacket()):
                 self.routine_events += 1
+            case Received(message=PeerDied(peer)):
+                self._peers_died_ns.setdefault(peer, self.out.now_ns)
         super().event(event)
         if isinstance(event, Received) and (deliver := getattr(event.message, "deliver", None)):
             deliver()

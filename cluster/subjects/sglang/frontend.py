@@ -70,6 +70,7 @@ class Frontend:
     def __init__(self, server: Server, role: Role, out: Outbox, port_of: Callable[[Address], int]) -> None:
         self.open: dict[int, RoutedRequest] = {}
         self._server, self._role, self._out, self._port_of = server, role, out, port_of
+        self.on_failed: Callable[[RoutedRequest], None] = lambda _: None  # on a decode worker
         self._lost_one = False
         self._ended: Recent[int, RoutedRequest] = Recent()
 
@@ -174,6 +175,7 @@ class Frontend:
             if not routed.reported:  # for kvrig's own checks, which follow a push to its end
                 self._out.send(routed.peer, PushDone(load=routed.load, ok=False))
         elif failed:
+            self.on_failed(routed)
             self._excuse_if_lost(routed, error)
             if not routed.fate:
                 self._cancel_prefill(routed)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Group
 from cluster.subjects.groups import groups_of
-from cluster.subjects.limits import Limit, no_fault, with_engine
+from cluster.subjects.limits import NO_MLA, Limit, no_fault, with_engine
 from cluster.subjects.sglang.options import options_of
 
 
@@ -29,6 +29,7 @@ def _with_a_window_at_most(config: Config) -> Config:
 
 
 LIMITS = (
+    NO_MLA,
     Limit(
         "groups: SGLang gets a `full` group, alone or before a `window` group; try `model: tiny-dense`",
         lambda c: [group.kind for group in groups_of(c)] not in (["full"], ["full", "window"]),

@@ -56,6 +56,7 @@ class SglangNode(HostedNode):
         self.frontend: Frontend = Frontend(
             self.server, role, self.out, lambda worker: self._peer(worker).port
         )
+        self.frontend.on_failed = self._failed
         self.side_channel = SideChannel(self.out)
         self.incoming = IncomingWrites(self._blocks_of, self.speed)
         self.outgoing = OutgoingWrites(self.out, self.speed, self.backend, self._receiver)
@@ -116,6 +117,10 @@ class SglangNode(HostedNode):
             }
             self.out.counters[f"hits.{self.backend}"] += outcome.ok
             self.out.counters["hits.radix"] += bool(hit)
+
+    def _failed(self, routed: RoutedRequest) -> None:
+        if not (routed.reported or routed.prefilled):
+            self.wait_ended(routed.request.id, routed.peer, routed.arrived_ns)
 
     def owner_of(self, block: int) -> CopyOwner | None:
         return self.outgoing.sender()

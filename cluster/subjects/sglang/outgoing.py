@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from cluster.protocol.commands import ALL_LAYERS, Command, PeerWrite, PeerWriteEnded
 from cluster.protocol.ids import DRIVER, Address, TransferId
-from cluster.protocol.messages import Excuse
+from cluster.protocol.messages import Excuse, ExcuseReason
 from cluster.protocol.outbox import Outbox
 from cluster.standins.world import this_thread
 from cluster.subjects.hosted.copies import AddressedJob
@@ -99,5 +99,5 @@ class OutgoingWrites:
                 self._broken.add(job.target.owner)
                 self._excuse(routed, "copy-timed-out")
 
-    def _excuse(self, routed: RoutedRequest, reason: str) -> None:
+    def _excuse(self, routed: RoutedRequest, reason: ExcuseReason) -> None:
         self._out.send(DRIVER, Excuse(reason, routed.request.id))

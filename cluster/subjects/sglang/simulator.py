@@ -14,6 +14,7 @@ from typing import Any
 
 from cluster.protocol.errors import InputError, RunError
 from cluster.standins.patching import value_of, watching
+from cluster.subjects.hosted.engine_log import count_log_of
 from cluster.subjects.sglang.installed import OFFLINE, READ_AT_IMPORT, TESTED, home, version
 from cluster.subjects.sglang.model.placeholders import install_placeholders
 
@@ -50,7 +51,7 @@ def _import_packages() -> None:
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     os.environ.update(OFFLINE, SGLANG_CACHE_DIR=scratch)
     # It would log every injected fault as an error, and warnings for each scheduler built.
-    logging.getLogger("sglang").setLevel(logging.CRITICAL)
+    count_log_of("sglang")
     logging.root.addFilter(lambda record: not record.pathname.startswith(str(home())))
     warnings.filterwarnings("ignore", module=r"sglang\.")
     install_placeholders()

@@ -1,5 +1,6 @@
 """Plays vLLM's API server and its prefill-decode proxy: requests go in, tokens and hand-offs come out."""
 
+import re
 from collections import ChainMap
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -84,6 +85,7 @@ class Frontend:
         self._live: dict[str, LiveRequest] = {}
         self._names: dict[int, str] = {}  # of those, by attempt
         self._ended: Recent[str, LiveRequest] = Recent()
+        self._by_shared_part: Recent[str, int] = Recent()
         self.attempts = ChainMap(self._live, self._ended)
         self.leases: Recent[str, TransferId] = Recent()  # by the id of the request on its prefill worker
         self.request_by_lease: Recent[TransferId, str] = Recent()  # for this worker's own leases
@@ -125,6 +127,7 @@ class Frontend:
         self._live[request_id] = LiveRequest(submit, tokens, len(request.output), self._out.now_ns, admission)
         self._live[request_id].experts = experts
         self._names[request.attempt] = request_id
+        self._by_shared_part.put(shared_part(request_id), request.id)
 
         def added(vllm_request: Any) -> None:
             del tokens[
@@ -163,6 +166,17 @@ class Frontend:
             attempt.admission = None
             if reason is not None:
                 self._end(request_id, "stop" if reason == FinishReason.STOP else "length")
+
+    def request_in(self, text: str) -> int | None:
+        """The request whose name or transfer id is in the text."""
+        return next(
+            (
+                self._by_shared_part[part]
+                for part in re.findall(r"\b\d{6}\b", text)
+                if part in self._by_shared_part
+            ),
+            None,
+        )
 
     def _first_row(self, request: Request, handed_off: bytes) -> int:
         """A proxy asks the decode worker only for the routed experts that the prefill worker did not give."""

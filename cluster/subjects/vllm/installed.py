@@ -2,12 +2,12 @@
 
 import importlib
 import importlib.util
-import logging
 import os
 from functools import cache
 from typing import Any
 
 from cluster.protocol.errors import InputError, RunError
+from cluster.subjects.hosted.engine_log import count_log_of
 
 TESTED = ("0.31", "0.33", "0.34", "0.35", "0.36")
 
@@ -32,8 +32,9 @@ def import_vllm(allow_untested: bool) -> str:
     os.environ.update(OFFLINE)
     # NIXL moves a Mamba layer's state only in this layout, and vLLM keeps the first value that it reads.
     os.environ.setdefault("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
-    # It would log every injected fault as an error, and a warning for each scheduler built.
-    logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL").upper())
+    if "VLLM_LOGGING_LEVEL" not in os.environ:  # it would print every injected fault as an error
+        os.environ["VLLM_CONFIGURE_LOGGING"] = "0"
+        count_log_of("vllm")
     os.environ.setdefault("TORCH_LOGS", "-torch._library.triton")  # it warns that there is no Triton
     version: str = _imported("vllm").__version__
     if ".".join(version.split(".")[:2]) not in TESTED and not allow_untested:

@@ -10,7 +10,7 @@ from cluster.protocol.config import Config, Ranks
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
 from cluster.subjects.groups import groups_of, has_kind
-from cluster.subjects.limits import Limit, no_fault, with_engine
+from cluster.subjects.limits import NO_MLA, Limit, no_fault, with_engine
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.transfer_config import connectors_of, harness_for, leaves, settings_for
 
@@ -59,6 +59,7 @@ _without_experts = partial(replace, capture_experts=False)
 _in_one_precision = partial(with_options, mixed_precision=False)
 
 LIMITS = (
+    NO_MLA,
     Limit(
         "groups: vLLM's ring is one block, so its `window` may be `engine.block_size` at most",
         lambda c: any(group.kind == "ring" and group.window > c.engine.block_size for group in groups_of(c)),

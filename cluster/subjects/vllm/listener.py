@@ -36,6 +36,7 @@ class EngineListener:
         self.owners: dict[int, tuple[LiveRequest, int]] = {}  # by block: who last got it, and in which group
         self.changes = 0  # steps that did or learnt something
         self.on_sent: Callable[[str], None] = lambda _: None
+        self.on_wait_ended: Callable[[LiveRequest], None] = lambda _: None
         self._scheduler, self._attempts, self._launches, self._out = (
             core.scheduler,
             frontend.attempts,
@@ -119,6 +120,7 @@ class EngineListener:
             )
             for request_id in sorted(reports.finished_recving or ()):
                 if tokens := self._promised_tokens.pop(request_id, 0):
+                    self.on_wait_ended(self._attempts[request_id])
                     self._out.emit(Admitted(self._attempts[request_id].request.attempt, tokens))
                 if reports.invalid_block_ids or request_id in reports.failed_recving:
                     self._loading.pop(request_id, None)

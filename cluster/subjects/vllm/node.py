@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from cluster.protocol.ids import Address
+from cluster.protocol.messages import Message, Submit
+from cluster.protocol.results import HOST_TABLE, Violation
 from cluster.standins.host import Deliver
 from cluster.standins.libraries.nixl import NIXL_CHANNEL
 from cluster.standins.patching import around
 from cluster.standins.world import wait_until
+from cluster.subjects.hosted.host_tables import HostTables
 from cluster.subjects.hosted.lanes import CopyOwner, Job
 from cluster.subjects.hosted.memory import Location
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
@@ -17,9 +20,10 @@ from cluster.subjects.vllm.connectors.harness import Harness, SimulatedWorker
 from cluster.subjects.vllm.copying import play_worker_half
 from cluster.subjects.vllm.device import TensorDevice
 from cluster.subjects.vllm.engine_node import VllmEngineNode
+from cluster.subjects.vllm.frontend import LiveRequest
 from cluster.subjects.vllm.listener import leaf_connectors
 from cluster.subjects.vllm.model.edges import set_up_process
-from cluster.subjects.vllm.model.engine import EngineLoop, build_engine
+from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, runners_of
 from cluster.subjects.vllm.nixl_messages import order_heartbeats, packets
 from cluster.subjects.vllm.options import options_of
 
@@ -47,8 +51,50 @@ class VllmNode(VllmEngineNode, HostedNode):
             order_heartbeats(connector)
         if any(fault.kind == "duplicate" and fault.breaks_contract for fault in self.config.faults):
             self._repeat_completions()
+        self.listener.on_wait_ended = self._load_ended
+        self._tables = self._host_tables(core)
         self._pacer = Pacer(self, lambda: self.frontend.loop.inputs)
         process.spawn(lambda: self.frontend.loop.run(self), "EngineCore")
+
+    def message(self, message: Message) -> None:
+        if isinstance(message, Submit) and not (self.core.scheduler.requests or self.frontend.loop.inputs):
+            self._tables.look(arriving=message.request.id)
+        super().message(message)
+
+    def holdings(self) -> dict[str, int]:
+        """An engine may want one step as it starts, and takes that in its first turn."""
+        return super().holdings() if self.events_seen else {}
+
+    def last_checks(self, at_rest: bool) -> list[Violation]:
+        found = super().last_checks(at_rest)
+        for owner, table, request in self._tables.forgotten()[:1] if at_rest else ():
+            message = (
+                f"every request has ended, but {self.out.me} still has request {request} in "
+                f"{owner.__name__}.{table}, which nothing bounds or expires"
+            )
+            rule = f"{HOST_TABLE}-{owner.__name__}.{table}"
+            found.append(Violation("leak", message, request, self.out.me.name, rule=rule))
+        return found
+
+    def _host_tables(self, core: Any) -> HostTables:
+        halves = [
+            core.scheduler.connector,
+            *[getattr(each.kv_connector, "kv_connector", None) for each in runners_of(core)],
+        ]
+        roots = [leaf for half in halves for leaf in leaf_connectors(half)]
+        own = {type(root).__module__.partition(".")[0] for root in roots} - {"vllm", "cluster"}
+        places = (
+            *own,
+            *[type(root).__module__ for root in roots],
+            "vllm.distributed.kv_transfer",
+            "vllm.v1.kv_offload",
+            "vllm.v1.simple_kv_offload",
+        )
+        return HostTables(roots, self.frontend.request_in, lambda module: module.startswith(places))
+
+    def _load_ended(self, attempt: LiveRequest) -> None:
+        if (handoff := attempt.submit.handoff) and attempt.loading_ns is not None:
+            self.wait_ended(attempt.request.id, handoff.lease.issuer, attempt.loading_ns)
 
     def wait(self, until: Callable[[], object]) -> None:
         wait_until(until)

@@ -19,7 +19,7 @@ from cluster.subjects.vllm.limits import LIMITS, limits_on
 from cluster.subjects.vllm.options import VllmOptions, options_of
 from cluster.subjects.vllm.scenarios import VllmSpace
 from cluster.subjects.vllm.simulator import import_for_simulator
-from cluster.subjects.vllm.transfer_config import leaves, shipped_harnesses
+from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for, shipped_harnesses
 
 
 class VllmExporter(Exporter):
@@ -50,7 +50,12 @@ class VllmSubject(Subject):
     def contract(self, config: Config) -> Contract:
         """In one precision, what an earlier request left under the mask is finite, so vLLM leaves it."""
         zeroes = has_kind(config, "recurrent") or options_of(config).mixed_precision
+        settings = settings_for(config, "colocated" if config.workers.colocated else "decode") or {}
+        policy = settings.get("kv_load_failure_policy", config.transfer.on_failure)
         return Contract(
+            # vLLM loads from the first connector that has any of the prompt, and computes the rest.
+            hands_off_prompts=harness_for(next(leaves(settings), {})).hands_off,
+            recomputes_failed_loads=policy == "recompute",
             shows_caches=False,
             shows_leases=False,
             ranks_share_operations=False,

@@ -16,6 +16,7 @@ from cluster.standins.device import tensors
 from cluster.subjects.export.places import places
 from cluster.subjects.export.pytest_file import fails_with, last_assertions, source_of
 from cluster.subjects.export.script import prompt_literal, shortened
+from cluster.subjects.hosted.node import LONGEST_WAIT_S
 from cluster.subjects.vllm.arguments import MODEL_FOLDER, engine_arguments, model_installers
 from cluster.subjects.vllm.export.recorder import VllmRecorder
 from cluster.subjects.vllm.installed import OFFLINE
@@ -67,6 +68,7 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
 def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Iterator[str]:
     """What a store saved wrongly does harm only once it is loaded, so the block's owners are asked again."""
     options = ["wait_s=0"] * (violation.rule == "unexplained-expiry")  # no lease may have to run out
+    options += [f"wait_s={LONGEST_WAIT_S}"] * (violation.rule == "unexplained-wait")
     end = f"run_to_end({', '.join(options + ['in_order=True'] * (violation.check == 'progress'))})"
     yield end
     if violation.worker not in recorder.alive:

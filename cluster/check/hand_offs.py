@@ -1,0 +1,38 @@
+"""`reuse`, for hand-offs: a decode worker takes a prompt's KV from prefill, and does not compute it."""
+
+from cluster.protocol.commands import Command, Forward, Preempted
+from cluster.protocol.events import Event, Received
+from cluster.protocol.messages import Anomaly, Submit
+from cluster.protocol.recent import Recent
+
+
+class HandOffCheck:
+    """A load may leave out the prompt's last token, and the rest of the block that holds it."""
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._awaited: Recent[int, int] = Recent()  # by attempt: the tokens that it is handed
+
+    def event(self, event: Event) -> None:
+        if isinstance(event, Received) and isinstance(submit := event.message, Submit):
+            request = submit.request
+            tokens = len(request.prompt) + len(request.output)
+            # A retry with more output has outgrown its hand-off.
+            if submit.push_from or (submit.handoff and submit.handoff.tokens >= tokens):
+                self._awaited.put(request.attempt, tokens)
+
+    def command(self, command: Command) -> Anomaly | None:
+        if isinstance(command, Preempted):
+            self._awaited.pop(command.attempt, None)
+        if not (self._awaited and isinstance(command, Forward)):
+            return None
+        found = None
+        for chunk in command.chunks:
+            tokens = self._awaited.pop(chunk.request.attempt, 0)
+            if chunk.start < (tokens - 1) // self._block_size * self._block_size:
+                message = (
+                    f"request {chunk.request.id} computes {tokens - chunk.start} of the {tokens} tokens that "
+                    "its prefill worker had computed"
+                )
+                found = Anomaly("recompute", chunk.request.id, message)
+        return found

@@ -1,0 +1,103 @@
+"""`leak`, for a connector's own dicts, sets and lists: none keeps the id of an ended request for ever.
+
+An id that is in a table while the engine is idle, and still in one once it has served later requests,
+has been forgotten. A run is too short to fill a cache, so its bound or its timeout is read from the source.
+"""
+
+import ast
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+_DEPTH = 4  # of attributes, from a connector
+_EVICTIONS = ("popitem", "popleft")
+_CLOCKS = ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns")
+
+
+class Entry(NamedTuple):
+    owner: type
+    table: str
+    request: int
+
+
+class HostTables:
+    """`request_in` gives the request that a text names. `is_its_own` tells the modules to look inside."""
+
+    def __init__(
+        self, roots: list[Any], request_in: Callable[[str], int | None], is_its_own: Callable[[str], bool]
+    ) -> None:
+        self._roots, self._request_in, self._is_its_own = roots, request_in, is_its_own
+        self._earlier: set[Entry] = set()
+
+    def look(self, arriving: int) -> None:
+        """While the engine has no request, as one arrives."""
+        self._earlier = {entry for entry in self._entries() if entry.request != arriving}
+
+    def forgotten(self) -> list[Entry]:
+        """At rest."""
+        waiting = {entry.request for entry in self._earlier if _grows(entry.owner, entry.table)}
+        left = [entry for entry in self._entries() if entry.request in waiting] if waiting else []
+        return [entry for entry in left if _grows(entry.owner, entry.table)]
+
+    def _entries(self) -> Iterator[Entry]:
+        seen: set[int] = set()
+        pending = deque((root, 0) for root in self._roots)
+        while pending:
+            owner, depth = pending.popleft()
+            if id(owner) in seen or not self._is_its_own(type(owner).__module__):
+                continue
+            seen.add(id(owner))
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if isinstance(value, dict | set | list | deque):
+                    requests = () if getattr(value, "maxlen", None) else map(self._request_in, _texts(value))
+                    yield from (Entry(type(owner), name, each) for each in requests if each is not None)
+                elif depth < _DEPTH:
+                    pending.append((value, depth + 1))
+
+
+def _texts(table: Iterable[Any]) -> Iterator[str]:
+    """Its keys or members, and their fields."""
+    for member in table:
+        fields = member if isinstance(member, tuple) else getattr(member, "__dict__", {}).values()
+        yield from (str(each) for each in (member, *fields) if isinstance(each, str | bytes))
+
+
+@cache
+def _grows(owner: type, table: str) -> bool:
+    modules = {sys.modules[kind.__module__] for kind in owner.__mro__[:-1]}
+    trees = [ast.parse(inspect.getsource(module)) for module in modules if getattr(module, "__file__", None)]
+    functions = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    return not any(_trims(function, table) for function in functions if function.name != "__init__")
+
+
+def _trims(function: ast.FunctionDef, table: str) -> bool:
+    """Whether it compares the table's size, drops its oldest entry, or goes through it with a clock."""
+    nodes = list(ast.walk(function))
+    aliases = {
+        ast.unparse(node.targets[0])
+        for node in nodes
+        if isinstance(node, ast.Assign) and getattr(node.value, "attr", None) == table
+    }
+
+    def names_it(node: ast.AST) -> bool:
+        return any(
+            getattr(each, "attr", None) == table or getattr(each, "id", None) in aliases
+            for each in ast.walk(node)
+        )
+
+    def calls(tree: ast.AST, *names: str) -> list[ast.Call]:
+        found = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        return [call for call in found if ast.unparse(call.func).rpartition(".")[2] in names]
+
+    limits = [n for n in nodes if isinstance(n, ast.Compare) and ast.unparse(n.comparators[0]) != "0"]
+    if any(names_it(call) for limit in limits for call in calls(limit, "len")):
+        return True
+    if any(map(names_it, calls(function, *_EVICTIONS, "next"))):
+        return True
+    walked = [node.iter for node in nodes if isinstance(node, ast.For | ast.comprehension)]
+    rebuilt = [node.targets[0] for node in nodes if isinstance(node, ast.Assign)]
+    swept = any(map(names_it, walked)) or any(getattr(each, "attr", None) == table for each in rebuilt)
+    return swept and bool(calls(function, *_CLOCKS))
