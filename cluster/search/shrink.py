@@ -12,7 +12,7 @@ from cluster.protocol.results import NEVER_RETURNS
 from cluster.search import edits, moves
 from cluster.search.isolated import try_isolated
 from cluster.search.moves import Move
-from cluster.search.sturdy import OTHER_TIMINGS, elsewhere, sturdier
+from cluster.search.sturdy import OTHER_TIMINGS, at_other_speeds, sturdier
 from cluster.search.trial import Trial
 from cluster.subjects.registry import subject_for
 
@@ -111,7 +111,7 @@ class Shrinker:
 
     def _failures(self, config: Config) -> Iterator[bool]:
         assert self._first.violation
-        for other in elsewhere(config):
+        for other in at_other_speeds(config):
             violation = self._try(other).violation
             yield violation is not None and violation.check == self._first.violation.check
 

@@ -28,7 +28,7 @@ OTHER_TIMINGS = (
 )
 
 
-def elsewhere(config: Config) -> list[Config]:
+def at_other_speeds(config: Config) -> list[Config]:
     """At each other speed, as on real weights: prompts keep what they share, but none continues an output,
     and none stops. A scenario that fails in all of these depends on its gates, not on timing."""
     requests = [

@@ -17,6 +17,7 @@ import pytest
 
 from cluster.standins.errors import SimulatorError
 from cluster.standins.patching import assign
+from cluster.standins.python.unread import unread_errors
 from cluster.standins.world import World, unsupported, wait_until
 
 SECOND = 10**9
@@ -131,6 +132,21 @@ def test_what_ends_a_thread_is_raised_with_its_name(world):
     process.spawn(lambda: threading.Thread(target=lambda: 1 / 0, name="writer").start())
     with pytest.raises(ZeroDivisionError, match="p's thread 'writer'"):
         process.run(0)
+
+
+@pytest.mark.parametrize("asks", [True, False])
+def test_an_error_in_a_future_or_a_task_is_kept_until_somebody_asks_for_it(world, asks):
+    async def fails():
+        raise KeyError
+
+    async def main():
+        both = ThreadPoolExecutor(1).submit(int, "x"), asyncio.create_task(fails())
+        await asyncio.sleep(1)
+        return [each.exception() for each in both if asks]
+
+    process = world.process("p")
+    process.call(asyncio.run, main())
+    assert [type(error) for error in unread_errors(process)] == ([] if asks else [ValueError, KeyError])
 
 
 def test_a_gap_in_the_stand_ins_ends_the_run_even_if_caught(world):

@@ -26,6 +26,7 @@ NOT_EXPORTED = {
     "vllm-half-written-store",  # these two break vLLM's contract
     "vllm-repeated-completion",
     "vllm-moriio-slow-read",  # vLLM stops on purpose
+    "vllm-moriio-unmatched-release",  # a test has no check for host tables
 }
 
 
@@ -74,7 +75,7 @@ def test_a_test_that_does_not_show_the_finding_is_not_written(tmp_path, monkeypa
     [
         ("vllm-repeated-completion", ["faults=[]"], "the repro passes"),
         ("vllm-repeated-completion", [], "breaks vLLM's contract"),
-        ("vllm-own-connector", [], "no real code to export"),
+        ("vllm-own-connector", ["faults=[{kind: corrupt, when: decode}]"], "no real code to export"),
         ("vllm-window-hole", ["transfer.mode=push"], "name NixlPushConnector"),
     ],
 )

@@ -23,7 +23,11 @@ def ends_transfers_early(patch):
 
 
 def never_waits_for_a_flush(patch):
-    wrap(patch, "v1.kv_offload.cpu.gpu_worker:CPUOffloadingWorker", "wait", lambda *_: None)
+    def no_flush(handle, worker, metadata):
+        metadata.jobs_to_flush = set()
+        handle(worker, metadata)
+
+    wrap(patch, f"{CONNECTORS}.offloading.worker:OffloadingConnectorWorker", "handle_preemptions", no_flush)
 
 
 def stores_in_reverse(patch):

@@ -3,7 +3,7 @@
 import pytest
 
 from cluster.protocol.errors import RunError
-from tests.support.vllm import CACHE, SCHEDULER, needs_vllm, release, run, vllm_class, wrap
+from tests.support.vllm import CACHE, needs_vllm, release, run, vllm_class, wrap
 
 pytestmark = needs_vllm
 
@@ -43,6 +43,8 @@ def test_every_request_gets_its_output_by_the_path_that_the_config_names(connect
     assert bool(result.counters["loads.NixlConnector"]) == (connector in ("nixl", "multi"))
     assert bool(result.counters["loads.OffloadingConnector"]) == (connector in ("offloading", "multi"))
     assert bool(result.counters["zeroing.window.zeroed"]) == (layout == "mixed")
+    if release() > 31:  # which exempts by token range
+        assert bool(result.counters["zeroing.full.exempt"]) == (layout == "mixed" and connector != "none")
 
 
 @pytest.mark.parametrize(("layout", "checks"), [("hybrid", []), ("mixed", ["zeroing"])])
@@ -50,6 +52,12 @@ def test_zeroing_is_demanded_only_where_vllm_promises_it(monkeypatch, layout, ch
     wrap(monkeypatch, CACHE, "take_new_block_ids", lambda take, cache: take(cache)[:0])
     result = run("vllm", *WORKLOAD, *LAYOUTS[layout])
     assert [violation.check for violation in result.violations[:1]] == checks
+
+
+def test_an_engine_that_starts_again_and_gets_no_request_holds_nothing():
+    kill = "faults=[{kind: kill, when: handoff, request: 0, worker: prefill}]"
+    one = "workload={synthetic: {requests: 1, prompt_tokens: 9, output_tokens: 2}}"
+    assert run("vllm", one, "offload.blocks=16", kill).violations == []
 
 
 def test_damaged_kv_is_seen():
@@ -81,7 +89,7 @@ def test_a_name_that_has_moved_is_an_error_of_kvrigs_and_no_finding(monkeypatch)
 
 
 def test_so_is_a_signature_that_has_changed_even_where_vllm_may_refuse(monkeypatch):
-    monkeypatch.setattr(vllm_class(SCHEDULER), "reset_prefix_cache", lambda scheduler: True)
+    monkeypatch.setattr(vllm_class("v1.engine.core:EngineCore"), "reset_prefix_cache", lambda core: True)
     with pytest.raises(RunError, match="unexpected keyword argument 'reset_running_requests'"):
         run("vllm", *WORKLOAD, "faults=[{kind: reset}]")
 

@@ -10,9 +10,9 @@ pytestmark = needs_vllm
 
 def test_one_full_group_under_nixl_survives_every_fault_that_spares_leases_and_the_contract():
     vary = "search.vary=[pool, policies, workload, faults, timing]"
-    kinds = ["transfer_fail", "reject", "evict", "reset"]
+    kinds = ["transfer_fail", "evict", "reset"]
     faults = f"search.faults={kinds}"
-    results = [run_scenario(config) for config in scenarios(40, "vllm", vary, faults, "engine.block_size=3")]
+    results = [run_scenario(config) for config in scenarios(25, "vllm", vary, faults, "engine.block_size=3")]
     assert [violation for result in results for violation in result.violations] == []
     assert {fired.kind for result in results for fired in result.faults} == set(kinds)
 

@@ -3,6 +3,8 @@
 import copy
 from typing import Any
 
+from vllm.config import KVTransferConfig
+
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address, Role
@@ -37,6 +39,10 @@ class VllmEngineNode(EngineNode):
         if self.settings:
             self.settings.setdefault("engine_id", str(me).replace("#", "-"))
             self.settings.setdefault("kv_load_failure_policy", config.transfer.on_failure)
+            try:
+                KVTransferConfig(**copy.deepcopy(self.settings))
+            except ValueError as error:
+                raise InputError(f"vllm.kv_transfer_config.{role}: {error}") from None
         for install in model_installers(config, layout):
             install()
 
@@ -53,7 +59,7 @@ class VllmEngineNode(EngineNode):
         self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout)
         self.launches = Launches(self.layout, self.out, self.lanes, stream, self.device, frontend.attempts)
         named = [(settings["kv_connector"], harness) for settings, harness in self.connectors]
-        self.listener = EngineListener(core, named, frontend, self.launches, self.out)
+        self.listener = EngineListener(core, named, frontend, self.launches, self.layout, self.out)
         self.leases = LeaseWatch(self.config, frontend, self.out)
         self._failed_loads = FailedLoads(core, self.lanes)
         self.core = core

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from cluster.protocol.commands import Admitted, Preempted, Published
+from cluster.protocol.layout import Layout
 from cluster.protocol.outbox import Outbox
 from cluster.standins.patching import after, around
 from cluster.subjects.vllm.connectors.harness import Harness
@@ -31,6 +32,7 @@ class EngineListener:
         harnesses: list[tuple[str, Harness]],
         frontend: Frontend,
         launches: Launches,
+        layout: Layout,
         out: Outbox,
     ) -> None:
         self.owners: dict[int, tuple[LiveRequest, int]] = {}  # by block: who last got it, and in which group
@@ -60,11 +62,17 @@ class EngineListener:
         around(core.scheduler, "update_from_output", self._updating)
         for named, connector in zip(harnesses, leaf_connectors(core.scheduler.connector), strict=True):
             after(connector, "update_state_after_alloc", partial(self._promised, named))
+        self._zeroer = runner.kv_block_zeroer
+        self._kinds = [group.kind for group in layout.groups]
         for zeroer in filter(None, [each.kv_block_zeroer for each in (runner, *others)]):
             around(zeroer, "zero_block_ids", self._zero)
 
-    def _allocated(self, blocks: Any, request: Any, *_: Any, **__: Any) -> None:
+    def _allocated(self, blocks: Any, request: Any, *_: Any, **options: Any) -> None:
         if blocks is not None:
+            held = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
+            for group in options.get("skip_zeroing_group_ids", ()) if self._zeroer else ():
+                loaded = [block for block in held[group] if not (block.is_null or block.block_hash)]
+                self._count_zeroing(group, "exempt", len(loaded))
             attempt = self._attempts[request.request_id]
             for group, table in enumerate(self._scheduler.kv_cache_manager.get_block_ids(request.request_id)):
                 self.owners.update(dict.fromkeys(table, (attempt, group)))
@@ -147,4 +155,9 @@ class EngineListener:
     def _zero(self, kernel: Callable[[list[int]], None], block_ids: list[int]) -> None:
         blocks = list(block_ids)
         owners = [(self.owners[block][0].request.id, self.owners[block][1]) for block in blocks]
+        for _, group in owners if getattr(kernel, "__self__", None) is self._zeroer else ():  # of one rank
+            self._count_zeroing(group, "zeroed", 1)
         self._launches.zero(blocks, owners, partial(kernel, blocks))
+
+    def _count_zeroing(self, group: int, what: str, blocks: int) -> None:
+        self._out.counters[f"zeroing.{self._kinds[group]}.{what}"] += blocks

@@ -1,0 +1,37 @@
+# A release that matches no transfer stays in a list for ever. See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: leak/host-table-MoRIIOConnectorWorker._pending_unmapped_acks
+  releases: ['0.31', '0.33', '0.34', '0.35']
+runtime: sim
+subject: vllm
+model: tiny-dense
+groups:
+- {kind: full}
+workers: {prefill: 1, decode: 1}
+engine: {block_size: 4, blocks: 24, max_batched_tokens: 32}
+transfer: {lease_s: 0.5}
+vllm:
+  kv_transfer_config:
+    prefill:
+      kv_connector: MoRIIOConnector
+      kv_role: kv_producer
+      kv_connector_extra_config: {read_mode: true}
+    decode:
+      kv_connector: MoRIIOConnector
+      kv_role: kv_consumer
+      kv_connector_extra_config: {read_mode: true}
+workload:
+  requests:
+  - prompt_token_ids: [0, 1, 4, 3, 3, 5, 3, 2, 3, 0]
+    max_tokens: 2
+    at_ms: 0
+  - prompt_token_ids: [2, 4, 1, 1, 2]
+    max_tokens: 2
+    at_ms: 2500
+faults:
+- {kind: retry, when: loaded, request: 0}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
