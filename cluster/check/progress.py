@@ -45,7 +45,8 @@ class Livelock:
         self._most_recomputes = most_recomputes
         engine, workers = config.engine, len(config.workers.roles())
         # What requests that have ended may still cost: their steps in flight, and storing their blocks.
-        self._spare_tokens = workers * engine.steps_in_flight * engine.max_batched_tokens
+        replicas = sum(config.parallelism(role).replicas for role in config.workers.roles().values())
+        self._spare_tokens = replicas * engine.steps_in_flight * engine.max_batched_tokens
         self._spare_operations = workers * _OPERATIONS_PER_TOKEN * engine.blocks
         self._longest = self._moved_ns = 0
         self._baseline: tuple[int, int] | None = None

@@ -22,6 +22,7 @@ from cluster.subjects.registry import SUBJECTS, FullConfig, subject_for
 
 MAX_CONFIG_BYTES = 4 << 20
 
+_PLANNING_WARM_UP_S = 300  # a window that starts with empty queues and caches gives a wrong answer
 _FILES = ("workload.file", "workload.shots.file")
 _NAMES_OR_PATHS = ("model", "cost.profile")
 
@@ -139,6 +140,8 @@ def _validated(data: dict[str, Any]) -> Config:
     check_rules(config)
     if config.cost.gpu and config.runtime == "sim" and "blocks" not in data.get("engine", {}):
         config = replace(config, engine=replace(config.engine, blocks=FROM_GPU))
+    if config.fewest_gpus and config.workload.duration_s and config.workload.warm_up_s is None:
+        config = replace(config, workload=replace(config.workload, warm_up_s=_PLANNING_WARM_UP_S))
     return subject_for(config).settled(config)
 
 

@@ -20,6 +20,7 @@ def check_rules(config: Config) -> None:
     check_cost(config.cost)
     if config.cost.gpu and config.model in BUILTIN_MODELS and config.runtime == "sim":
         raise BadKey(("cost", "gpu"), "needs a real model: set `model` to a hub id or a config.json's folder")
+    _check_engine(config)
     if config.fewest_gpus:
         _check_gpu_search(config)
     if config.groups is not None:
@@ -58,6 +59,21 @@ def _check_other_subjects(config: Config) -> None:
                     raise BadKey((name, key), f"needs `subject: {name}`, or nothing of it would be tested")
 
 
+def _check_engine(config: Config) -> None:
+    engine = config.engine
+    if engine.draft_acceptance is not None and config.runtime != "sim":
+        raise BadKey(
+            ("engine", "draft_acceptance"), "stands for a drafter in the simulator; set `runtime: sim`"
+        )
+    for key, is_set in (
+        (("engine", "draft_acceptance"), engine.draft_acceptance is not None),
+        (("engine", "max_chunk_tokens"), engine.max_chunk_tokens),
+        (("cost", "data_parallel_attention"), config.cost.data_parallel_attention),
+    ):
+        if is_set and config.subject != "builtin":
+            raise BadKey(key, f"is for kvrig's own engine, but the subject is {config.subject}")
+
+
 def _check_gpu_search(config: Config) -> None:
     if config.runtime != "sim":
         raise BadKey(("fewest_gpus",), "searches in the simulator; set `runtime: sim`")
@@ -73,6 +89,9 @@ def check_cost(cost: Cost) -> None:
         raise BadKey(
             ("cost", "gpu"), "says what steps cost, so leave out the coefficients and gpus_per_worker"
         )
+    for key in ("weight_dtype", "expert_parallel", "data_parallel_attention"):
+        if getattr(cost, key) not in ("auto", False, ()) and not cost.gpu:
+            raise BadKey(("cost", key), "needs `cost.gpu`, since no other costs look at the model")
     for index, (before, point) in enumerate(pairwise(cost.curve), 1):
         if point.tokens <= before.tokens:
             raise BadKey(("cost", "curve", index, "tokens"), f"must be above the {before.tokens} before it")
@@ -153,6 +172,8 @@ def _check_workload(workload: Workload) -> None:
         raise refuse("columns.prompt_tokens", "set only one of `prompt` and `prompt_tokens`")
     if workload.start_s == "busiest" and not workload.duration_s:
         raise refuse("start_s", "`busiest` needs `duration_s`")
+    if workload.warm_up_s and workload.concurrency and not workload.has_window:
+        raise refuse("warm_up_s", "goes by arrival times, which a closed loop has only for a file's window")
     if workload.shots and not workload.file:
         raise refuse("shots", "needs a prompt file in `workload.file`")
     if workload.synthetic:
@@ -166,7 +187,7 @@ def _check_workload(workload: Workload) -> None:
     if workload.requests is not None:
         if not workload.requests:
             raise refuse("requests", "needs at least one request")
-        for key in ("rate", "burstiness", "time_scale", "length_scale", "turns"):
+        for key in ("rate", "burstiness", "time_scale", "length_scale", "turns", "warm_up_s"):
             if getattr(workload, key) != getattr(Workload(), key):
                 raise refuse(key, "does not apply to `requests`, which are run as written")
         for index, request in enumerate(workload.requests):

@@ -7,7 +7,14 @@ from msgspec.structs import replace
 
 from cluster.driver.dispatch import Dispatcher
 from cluster.driver.router import Router
-from cluster.driver.sizing import check_request_count, check_size, check_workers, with_page_size, with_pool
+from cluster.driver.sizing import (
+    as_deployed,
+    check_request_count,
+    check_size,
+    check_workers,
+    with_page_size,
+    with_pool,
+)
 from cluster.engine.admission import Admitter
 from cluster.engine.connector import Connector
 from cluster.engine.kv.cache import KvCache
@@ -31,6 +38,7 @@ from cluster.protocol.workload import WorkItem
 from cluster.subjects.registry import subject_for
 from cluster.workload.items import load_workload
 from cluster.workload.lazy_prompt import LazyPrompt
+from cluster.workload.windows import Window
 
 _SAMPLE = 20_000  # requests
 # Whatever is built through `Parts`. A subclass of anything else would be left out in silence.
@@ -47,13 +55,14 @@ class Experiment(Struct, frozen=True):
     items: list[WorkItem]
     tokenizer: Tokenizer
     notices: tuple[str, ...] = ()  # what the user should know about how their input was read
+    heavy_windows: tuple[Window, ...] = ()  # of the trace, under `start_s: busiest`
 
 
 def prepare_model(config: Config) -> Experiment:
     """For a run whose requests come later, and so with no items."""
     _check_parts(config)
     info = describe(config)
-    layout, tokenizer = info.layout, load_tokenizer(info)
+    layout, tokenizer = as_deployed(config, info.layout), load_tokenizer(info)
     _check_features(config, layout)
     if config.capture_experts and layout.expert_shape is None:
         raise InputError(f"capture_experts: {config.model} has no routed experts; try `model: tiny-moe`")
@@ -72,14 +81,14 @@ def prepare(config: Config) -> Experiment:
     if workload.synthetic and (count := min(workload.synthetic.requests, workload.limit or inf)) > _SAMPLE:
         # Making millions of requests takes minutes, and the first few thousand are like the rest.
         check_request_count(int(count) * (workload.turns or 1) * workload.passes)
-        sample = replace(workload, limit=max(1, _SAMPLE // (workload.turns or 1)))
+        sample = replace(workload, limit=max(1, _SAMPLE // (workload.turns or 1)), warm_up_s=None)
         _with_workload(experiment, replace(config, workload=sample, faults=()), is_sample=True)
     return _with_workload(experiment, config)
 
 
 def _with_workload(experiment: Experiment, config: Config, is_sample: bool = False) -> Experiment:
     layout = experiment.layout
-    items, made_up, notices = load_workload(config, layout, experiment.tokenizer)
+    items, made_up, notices, windows = load_workload(config, layout, experiment.tokenizer)
     if made_up and config.runtime == "sim":
         layout = replace(layout, max_context=MAX_POSITIONS)
     for index, fault in enumerate(config.faults):
@@ -102,7 +111,9 @@ def _with_workload(experiment: Experiment, config: Config, is_sample: bool = Fal
         *_other_release(config),
         *subject_for(config).notices(config),
     ]
-    return replace(experiment, layout=layout, items=items, notices=tuple(notices))
+    return replace(
+        experiment, layout=layout, items=items, notices=tuple(notices), heavy_windows=tuple(windows)
+    )
 
 
 def _unused_ranks(config: Config) -> list[str]:

@@ -11,6 +11,7 @@ from cluster.protocol.cost import Work, step_ms
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Layout
+from cluster.protocol.shape import Weights
 from cluster.protocol.workload import MAX_REQUESTS, WorkItem
 
 _MEMORY_SHARE = 0.9  # vLLM's `gpu_memory_utilization`
@@ -18,6 +19,26 @@ _ACTIVATIONS_PER_CHANNEL = 24  # bytes for each token of a step: about a dozen h
 _SIMULATED_BLOCKS = 50_000_000  # each takes the simulator about 50 bytes
 _SIMULATED_ENGINES = 256
 _LONGEST_REQUEST_DAYS = 30
+_WEIGHT_BITS = {"bfloat16": 16, "fp8": 8, "fp4": 4.25}  # four-bit weights come with scales
+
+
+def as_deployed(config: Config, layout: Layout) -> Layout:
+    """With the weights at `cost.weight_dtype`. Raises `InputError` if the model cannot be shared as asked."""
+    cost, shape = config.cost, layout.shape
+    if shape is None:
+        return layout
+    for key in ("expert_parallel", "data_parallel_attention"):
+        if getattr(cost, key) and not shape.experts:
+            raise InputError(
+                f"cost.{key}: {config.model} has no routed experts; add workers or ranks instead"
+            )
+    if bits := _WEIGHT_BITS.get(cost.weight_dtype):
+        dense, routed = (
+            Weights(part.parameters, round(part.parameters * bits / 8))
+            for part in (shape.dense, shape.routed)
+        )
+        shape = replace(shape, dense=dense, routed=routed, eight_bit_math=bits < 16)
+    return replace(layout, shape=shape)
 
 
 def with_page_size(config: Config, layout: Layout, items: Sequence[WorkItem]) -> Layout:
@@ -43,19 +64,21 @@ def _blocks(tokens: int, window: int, size: int) -> int:
 
 def gpu_blocks(config: Config, layout: Layout, role: Role) -> int:
     """How many blocks fit beside the weights on a worker's GPUs. Raises `InputError` if none does."""
-    shape, gpu, ranks = layout.shape, config.cost.data_sheet, config.ranks.of(role)
+    shape, gpu, split = layout.shape, config.cost.data_sheet, config.parallelism(role)
     assert shape and gpu
+    ranks = split.ranks
+    weight_bytes = shape.routed.bytes + (shape.weights.bytes - shape.routed.bytes) * split.replicas
     activations = config.engine.max_batched_tokens * shape.hidden * _ACTIVATIONS_PER_CHANNEL
     usable = gpu.memory_gib * 2**30 * _MEMORY_SHARE - activations
-    on_a_rank = sum(layers.token_bytes_on_a_rank(ranks) for layers in shape.attention)
-    share = on_a_rank / shape.kv_bytes_per_token if on_a_rank else 1 / ranks
-    blocks = int((usable - shape.weights.bytes / ranks) / (layout.page_bytes * share))
+    on_a_rank = sum(layers.token_bytes_on_a_rank(split.attention_ranks) for layers in shape.attention)
+    share = on_a_rank / shape.kv_bytes_per_token if on_a_rank else 1 / split.attention_ranks
+    blocks = int((usable - weight_bytes / ranks) / (layout.page_bytes * share))
     if blocks < blocks_needed(layout, config.engine, 1, 1):
         raise InputError(
-            f"ranks.{role}: the model's weights take {shape.weights.bytes / 2**30:,.0f} GiB, and {ranks} of "
+            f"ranks.{role}: the model's weights take {weight_bytes / 2**30:,.0f} GiB, and {ranks} of "
             f"these GPUs can spare {max(0, ranks * usable) / 2**30:,.0f} GiB; give it more ranks"
         )
-    return min(blocks, MAX_BLOCKS)
+    return min(blocks * split.replicas, MAX_BLOCKS)
 
 
 def with_pool(config: Config, layout: Layout, role: Role | None = None) -> Config:
@@ -65,6 +88,21 @@ def with_pool(config: Config, layout: Layout, role: Role | None = None) -> Confi
     roles = [role] if role else config.rank_counts
     blocks = min(gpu_blocks(config, layout, each) for each in roles)
     return replace(config, engine=replace(config.engine, blocks=blocks))
+
+
+def worker_config(config: Config, layout: Layout, role: Role) -> Config:
+    """One scheduler stands for all the data-parallel ranks, each of which has the engine's limits."""
+    config, replicas = with_pool(config, layout, role), config.parallelism(role).replicas
+    if replicas == 1:
+        return config
+    budget = config.engine.max_batched_tokens
+    engine = replace(
+        config.engine,
+        max_seqs=config.engine.max_seqs * replicas,
+        max_batched_tokens=budget * replicas,
+        max_chunk_tokens=min(budget, config.engine.max_chunk_tokens or budget),
+    )
+    return replace(config, engine=engine)
 
 
 def check_workers(config: Config) -> None:

@@ -17,7 +17,7 @@ class Policy:
 
     def chunk_tokens(self, seq: Sequence, most: int) -> int:
         """How many known tokens to run in this step, from 1 to `most`."""
-        return most
+        return min(most, self.engine.max_chunk_tokens or most)
 
     def victim(self, candidates: list[Sequence]) -> Sequence:
         """Whom to preempt. The candidates are younger than the request that lacks blocks, oldest first."""

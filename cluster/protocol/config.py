@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from cluster.protocol.cost import Cost
+from cluster.protocol.cost import Cost, Parallelism
 from cluster.protocol.faults import KINDS, Fault, FaultKind
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
@@ -64,6 +64,8 @@ class Engine(Section, frozen=True, kw_only=True):
     steps_in_flight: Annotated[int, Meta(ge=1, le=2)] = 2
     prefix_cache: bool = True
     draft_tokens: Annotated[int, Meta(ge=0, le=16)] = 0
+    draft_acceptance: Annotated[float, Meta(ge=0, le=1)] | None = None  # unset: the drafts are n-grams
+    max_chunk_tokens: Count | None = None  # of one prompt in one step
 
 
 class Transfer(Section, frozen=True, kw_only=True):
@@ -100,6 +102,9 @@ class FewestGpus(Section, frozen=True, kw_only=True):
     layouts: Annotated[tuple[Literal["colocated", "split"], ...], Meta(min_length=1)] = ("colocated", "split")
     ranks: Annotated[tuple[RankCount, ...], Meta(min_length=1, max_length=16)] = (1, 2, 4, 8)
     max_gpus: Annotated[int, Meta(ge=1, le=1024)] = 256
+    step_error: Annotated[float, Meta(ge=0, le=10)] | None = (
+        None  # unset: what `cost.gpu` is expected to have
+    )
 
 
 Dimension = Literal["layout", "groups", "pool", "policies", "workload", "faults", "timing"]
@@ -167,6 +172,10 @@ class Config(Section, frozen=True, kw_only=True):
         """The most ranks of a worker that the fault can strike."""
         counts = self.rank_counts
         return counts[fault.worker] if fault.worker in counts else max(counts.values())
+
+    def parallelism(self, role: Role) -> Parallelism:
+        chosen = self.cost.expert_parallel, self.cost.data_parallel_attention
+        return Parallelism(self.ranks.of(role), *(roles is True or role in (roles or ()) for roles in chosen))
 
     def gpus_of(self, role: Role) -> int:
         """Those of one worker. A profile may have been measured on a worker of several."""

@@ -2,11 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from cluster.protocol.gpus import GPUS, Gpu, GpuName
+from cluster.protocol.ids import Role
 from cluster.protocol.workload import Count, Section
 
 Coefficient = Annotated[float, Meta(ge=0)]
@@ -41,6 +42,10 @@ class Cost(Section, frozen=True, kw_only=True):
     curve: tuple[Point, ...] = ()  # added to a step, by its tokens of either kind
     kv_bytes_per_token: Annotated[int, Meta(ge=1, le=1 << 40)] | None = None  # unset: the model's own
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"  # of a real model
+    weight_dtype: Literal["auto", "bfloat16", "fp8", "fp4"] = "auto"  # auto: as the checkpoint has them
+    expert_parallel: bool | tuple[Role, ...] = False  # on every worker, or on those of these roles
+    data_parallel_attention: bool | tuple[Role, ...] = False
+    step_scale: Annotated[float, Meta(ge=0.01, le=100)] = 1  # multiplies every step's time
     gpus_per_worker: Annotated[int, Meta(ge=1, le=1024)] = 1  # that the coefficients were measured on
     link_gbps: Annotated[float, Meta(gt=0)] = 200
     latency_ms: Coefficient = 0.1
@@ -60,6 +65,27 @@ class Cost(Section, frozen=True, kw_only=True):
     def slowest_ms(self) -> float:
         """No message takes longer to be acted on."""
         return self.latency_ms + self.turn_ms + sum(delay.ms for delay in self.delays)
+
+
+class Parallelism(NamedTuple):
+    """How a worker's ranks share a model. Whatever is not named here is tensor-parallel."""
+
+    ranks: int
+    expert_parallel: bool = False  # a rank holds whole experts
+    data_parallel_attention: bool = False  # a rank holds all but the experts, and has requests of its own
+
+    @property
+    def name(self) -> str:
+        """TP, TEP, DP or DEP."""
+        return ("D" if self.data_parallel_attention else "T") + ("EP" if self.expert_parallel else "P")
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks if self.data_parallel_attention else 1
+
+    @property
+    def attention_ranks(self) -> int:
+        return self.ranks // self.replicas
 
 
 class Work(Struct, frozen=True, array_like=True, gc=False):

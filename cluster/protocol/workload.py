@@ -77,6 +77,7 @@ class Workload(Section, frozen=True, kw_only=True):
     limit: Count | None = None
     start_s: Annotated[float, Meta(ge=0, le=1e10)] | Literal["busiest"] = 0  # from the file's earliest row
     duration_s: Annotated[float, Meta(gt=0, le=1e10)] | None = None
+    warm_up_s: Annotated[float, Meta(ge=0, le=1e10)] | None = None  # its requests run, and are not measured
     time_unit: Literal["d", "s", "ms", "us", "ns"] | None = None  # unset: by the format, or the column's name
     hash_block_tokens: Count | None = None  # what one of `hash_ids` stands for; unset: by the format
     max_tokens: Count | None = None
@@ -92,6 +93,10 @@ class Workload(Section, frozen=True, kw_only=True):
     think_s: Annotated[float, Meta(ge=0, le=86_400)] = 10  # between the turns of a conversation
     temperature: Annotated[float, Meta(ge=0)] = 0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1
+
+    @property
+    def has_window(self) -> bool:
+        return bool(self.start_s or self.duration_s)
 
 
 class Sampling(Struct, frozen=True):
@@ -130,4 +135,5 @@ class WorkItem(Struct, frozen=True, kw_only=True):
     continues: Continues | None = None
     waits_for: tuple[int, ...] = ()  # in place of `at_ns`: it is sent `delay_ns` after these items have ended
     delay_ns: int = 0
+    warm_up: bool = False
     origin: str = ""  # for messages: "prompts.jsonl line 7"

@@ -2,7 +2,8 @@
 
 import html
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from math import ceil, floor, log10
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from cluster.report.perfetto import POOL_COUNTER, TraceEvent
 from cluster.report.summary import Summary
 
 _POINTS = 1500
+_LOG_MARGIN = 0.2  # in powers of ten
 _TIMELINE_REQUESTS = 300
 _STAGE_COLOURS = dict(zip(STAGES, ("#b8bec7", "#0072b2", "#cc79a7", "#e69f00", "#56b4e9"), strict=True))
 _RED = "#c1272d"
@@ -37,6 +39,15 @@ def axis(title: str, **settings: Any) -> dict[str, Any]:
     return {"title": {"text": label(title)}, "automargin": True, **settings}
 
 
+def log_axis(values: Iterable[float | None]) -> dict[str, Any]:
+    """Left alone, Plotly labels 200 and 2,000 both as 2, and ends the axis right on an SLO's line."""
+    logs = [log10(value) for value in values if value] or [0]
+    low, high = min(logs) - _LOG_MARGIN, max(logs) + _LOG_MARGIN
+    digits = (1,) if high - low > 4 else (1, 2, 5) if high - low > 1 else (1, 1.5, 2, 3, 5, 7)
+    ticks = [digit * 10**power for power in range(floor(low), ceil(high)) for digit in digits]
+    return axis("", type="log", range=[low, high], tickvals=ticks, ticktext=[f"{t:,.10g}" for t in ticks])
+
+
 def threshold(direction: str, value: float | None) -> list[dict[str, Any]]:
     """A dashed line across the chart where `x` or `y` has an SLO's value."""
     across = "y" if direction == "x" else "x"
@@ -45,11 +56,15 @@ def threshold(direction: str, value: float | None) -> list[dict[str, Any]]:
     return [line | place | {f"{across}0": 0, f"{across}1": 1}] if value else []
 
 
+def measured(rows: Sequence[RequestRow]) -> list[RequestRow]:
+    return [row for row in rows if not row.get("warm_up")]
+
+
 def run_charts(summary: Summary, rows: Sequence[RequestRow], events: Sequence[TraceEvent]) -> list[Chart]:
     if not rows:
         return []
     charts = [
-        *_distributions(summary, rows),
+        *_distributions(summary, measured(rows)),
         _request_timeline(summary, rows),
         _pool_use(events),
         _zeroing(summary),

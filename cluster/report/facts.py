@@ -51,12 +51,12 @@ def facts(summary: Summary) -> dict[str, str]:
     if trials := summary.get("trials"):
         found["Trials"] = f"{trials['done']:,} of {trials['planned']:,}, in {number(summary['wall_s'])} s"
     found |= {name.capitalize(): " | ".join(texts) for name, texts in summary.get("inputs", {}).items()}
-    if answers := summary.get("fewest_gpus"):
-        found["Fewest GPUs" if summary["ok"] else "Fewest GPUs so far"] = "; ".join(map(_answer, answers))
+    if not summary["ok"]:
+        found["Fewest GPUs so far"] = "; ".join(map(_answer_so_far, summary.get("fewest_gpus", ())))
     if summary.get("requests", {}).get("submitted"):
         found |= _run_facts(summary)
     if "scenarios" in summary:  # a hunt adds up counts, but no times
-        found |= dict.fromkeys(("Model", "Costs", "Tokens", "Throughput"), "")
+        found |= dict.fromkeys(("Model", "Costs", "Expected error", "Tokens", "Throughput"), "")
     return {label: text for label, text in found.items() if text}
 
 
@@ -84,6 +84,9 @@ def _run_facts(summary: Summary) -> dict[str, str]:
         "Workers": ", ".join(map(_worker, summary["workers"])),
         "GPUs": str(summary["gpus"]) if summary.get("gpus", 0) > len(summary["workers"]) else "",
         "Requests": ", ".join(f"{count:,} {status}" for status, count in summary["requests"].items()),
+        "Warm-up": f"{count:,} of them, left out of the tokens, latencies and SLO"
+        if (count := summary.get("warm_up_requests"))
+        else "",
         "Wrong outputs": _wrong_outputs(summary.get("passes", [])),
         "Tokens": f"{tokens['prompt']:,} prompt, {tokens['output']:,} output",
         "Throughput": f"{number(summary['output_tokens_per_s'])} output tokens/s and "
@@ -111,10 +114,10 @@ def _run_facts(summary: Summary) -> dict[str, str]:
     }
 
 
-def _answer(answer: dict[str, Any]) -> str:
+def _answer_so_far(answer: dict[str, Any]) -> str:
     at = "".join(f"{key} {value}: " for key, value in answer["values"].items())
     if answer["gpus"] is None:
-        return f"{at}nothing that was tried meets the SLO; loosen it, or raise fewest_gpus.max_gpus"
+        return f"{at}nothing that was tried meets the SLO"
     return f"{at}{answer['gpus']}, as {answer['deployment']}, where {answer['attainment']:.1%} meet the SLO"
 
 
@@ -128,7 +131,17 @@ def cost_facts(costs: dict[str, Any] | None) -> dict[str, str]:
         size += f", {number(costs['parameters'] / 1e9)}B parameters"
         size += f" in {number(costs['weight_bytes'] / 2**30)} GiB"
     pools = ", ".join(f"{role} {blocks:,} blocks" for role, blocks in costs.get("pool_blocks", {}).items())
-    return {"Costs": f"{costs['steps']}; {size}", "Pools": pools}
+    return {"Costs": f"{costs['steps']}; {size}", "Expected error": _expected_error(costs), "Pools": pools}
+
+
+def _expected_error(costs: dict[str, Any]) -> str:
+    if not (errors := costs.get("expected_error")):
+        return ""
+    tpot, ttft = errors["tpot"], errors["ttft"]
+    return (
+        f"TPOT {tpot['median']:.0%} and TTFT {ttft['median']:.0%} at the median; "
+        f"one set-up in ten is off by over {tpot['p90']:.0%} and {ttft['p90']:.0%}"
+    )
 
 
 def _slo(slo: dict[str, Any]) -> str:

@@ -14,8 +14,8 @@ STAGES = ("queue", "prefill", "decode_queue", "transfer", "decode")
 MISSES = {"ttft": "TTFT", "tpot": "TPOT", "failed": "by failing"}
 
 
-def ms(duration_ns: float) -> float:
-    return round(duration_ns / 1e6, 6)
+def ms(ns: float) -> float:
+    return round(ns / 1e6, 6)
 
 
 def ttft_ms(record: RequestRecord) -> float | None:
@@ -61,6 +61,12 @@ def arrival_window_s(records: Sequence[RequestRecord]) -> float:
     return sum((max(at) - min(at)) * len(at) / max(1, len(at) - 1) for at in passes.values()) / 1e9
 
 
+def duration_ns(records: Sequence[RequestRecord]) -> int:
+    """From the first arrival to the last token."""
+    start_ns = min((record.arrival_ns for record in records), default=0)
+    return max((record.token_ns[-1] - start_ns for record in records if record.token_ns), default=0)
+
+
 def _slo_figures(records: Sequence[RequestRecord], slo: Slo, gpus: int, window_s: float) -> dict[str, Any]:
     """A request that failed misses the SLO. One that its client aborted does not count."""
     missed = [misses(record, slo) for record in records if record.status != "aborted"]
@@ -68,6 +74,7 @@ def _slo_figures(records: Sequence[RequestRecord], slo: Slo, gpus: int, window_s
     return {
         "ttft_ms": slo.ttft_ms,
         "tpot_ms": slo.tpot_ms,
+        "target": slo.attainment,
         "attainment": met / wanted,
         "missed": {name: sum(name in each for each in missed) / wanted for name in MISSES},
         "window_s": window_s,
@@ -90,8 +97,7 @@ def run_metrics(
 ) -> dict[str, Any]:
     """The timing keys of `summary.json`. A closed loop or a single burst has no arrival window."""
     finished = [record for record in records if record.status == "finished"]
-    start_ns = min((record.arrival_ns for record in records), default=0)
-    duration_s = max((r.token_ns[-1] - start_ns for r in records if r.token_ns), default=0) / 1e9
+    duration_s = duration_ns(records) / 1e9
     # Tokens that arrive together, as accepted drafts do, are one output with no gap inside.
     gaps = np.concatenate([np.empty(0), *(np.diff(record.token_ns) for record in finished)])
     splits = [split for split in map(time_split_ms, finished) if split]

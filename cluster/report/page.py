@@ -13,9 +13,10 @@ import msgspec
 
 from cluster.protocol.errors import InputError
 from cluster.report import facts
-from cluster.report.charts import RequestRow, run_charts
+from cluster.report.charts import RequestRow, measured, run_charts
 from cluster.report.comparison import comparison_charts, comparison_table, has_intervals
-from cluster.report.summary import FORMAT, Summary, exit_status, verdict
+from cluster.report.headline import headline
+from cluster.report.summary import FORMAT, Summary
 
 _SLOWEST = 10
 _CONFIG_CHARS = 50_000
@@ -31,19 +32,18 @@ def render_report(folder: Path) -> str:
     return _template().render(
         name=folder.resolve().name,
         summary=summary,
-        verdict=verdict(summary),
+        headline=headline(summary),
         violations=[
             (first, alike and facts.more_like_it(alike))
             for first, *alike in facts.like_violations(summary["violations"])
         ],
-        status=exit_status(summary),
         facts=facts.facts(summary),
         latencies=facts.latency_rows(summary),
         comparison=comparison_table(summary) if swept else None,
         intervals=swept and has_intervals(summary),
         charts=charts,
         wrong=[row for row in rows if row.get("wrong")],
-        slowest=heapq.nlargest(_SLOWEST, rows, key=lambda row: row["e2e_ms"] or 0),
+        slowest=heapq.nlargest(_SLOWEST, measured(rows), key=lambda row: row["e2e_ms"] or 0),
         configs={
             name: (folder / name).read_text("utf-8", "replace")[:_CONFIG_CHARS]
             for name in ("repro.yaml", "config.yaml")

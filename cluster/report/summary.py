@@ -27,8 +27,10 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
     statuses = Counter(record.status for record in records)
     fired = Counter(fault.kind for fault in result.faults)
     stopped = result.stopped or (None if result.violations else untested(kv_loaded(config, counters)))
-    timings = metrics.run_metrics(records, config.slo, config.gpus, not config.workload.concurrency)
-    span_ns = timings["duration_s"] * 1e9 or math.inf
+    warming = {index for index, item in enumerate(experiment.items) if item.warm_up}
+    measured = [record for record in records if record.index not in warming]
+    timings = metrics.run_metrics(measured, config.slo, config.gpus, not config.workload.concurrency)
+    span_ns = metrics.duration_ns(records) or math.inf
     return {
         "format": FORMAT,
         "ok": not result.violations and stopped is None,
@@ -43,12 +45,13 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
         "warnings": warnings(config, result) + cost_warnings(experiment),
         "notices": [*experiment.notices, *result.notices],
         "requests": {"submitted": len(records)} | {status: statuses[status] for status in get_args(Status)},
+        "warm_up_requests": len(records) - len(measured),
         "tokens": {
-            "prompt": sum(record.prompt_tokens for record in records),
-            "output": sum(len(record.tokens) for record in records),
-            "prefix_hit": sum(record.prefix_hit for record in records),
-            "offload_hit": sum(record.offload_hit for record in records),
-            "decode_prefix_hit": sum(record.decode_prefix_hit for record in records),
+            "prompt": sum(record.prompt_tokens for record in measured),
+            "output": sum(len(record.tokens) for record in measured),
+            "prefix_hit": sum(record.prefix_hit for record in measured),
+            "offload_hit": sum(record.offload_hit for record in measured),
+            "decode_prefix_hit": sum(record.decode_prefix_hit for record in measured),
         },
         "passes": _passes(result),
         "faults": {fault.kind: 0 for fault in config.faults} | fired,
@@ -102,6 +105,7 @@ def request_rows(experiment: Experiment, result: RunResult) -> Iterator[dict[str
             "reason": record.reason,
             "wrong": None if result.wrong is None else record.request in result.wrong,
             "origin": item.origin,
+            "warm_up": item.warm_up,
             "prompt_tokens": record.prompt_tokens,
             "prompt_tail": decode(real_prompt[-EXCERPT_TOKENS:]),
             "output_token_ids": record.tokens,

@@ -17,7 +17,8 @@ from cluster.report.facts import (
     more_like_it,
     violation_place,
 )
-from cluster.report.summary import Summary, exit_status, verdict
+from cluster.report.headline import headline
+from cluster.report.summary import Summary
 
 _VIOLATIONS_SHOWN = 5
 
@@ -49,7 +50,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_verdict(summary: Summary) -> None:
-    say(verdict(summary), {0: "bold green", 1: "bold red"}.get(exit_status(summary), "bold yellow"))
+    (title, *lines), tone = headline(summary)
+    say(title, {"good": "bold green", "bad": "bold red", "warning": "bold yellow"}[tone])
+    for line in lines:
+        say(line)
     groups = like_violations(summary["violations"])
     for violation, *alike in groups[:_VIOLATIONS_SHOWN]:
         place = violation_place(violation)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from cluster.report.charts import Chart, axis, label, threshold
+from cluster.report.charts import Chart, axis, label, log_axis, threshold
 from cluster.report.summary import Summary
 
 Point = dict[str, Any]
@@ -18,12 +18,20 @@ def mean(point: Point, metric: str) -> float:
 
 def in_words(point: Point) -> str:
     """Such as `3 prefill (TP4) + 1 decode (TP8)`."""
-    workers, ranks = (point["values"][key] for key in _CHOSEN)
-    return " + ".join(f"{count} {role} (TP{ranks[role]})" for role, count in workers.items())
+    workers = point["values"]["workers"]
+    return " + ".join(f"{count} {role} ({_ranks(point, role)})" for role, count in workers.items())
+
+
+def _ranks(point: Point, role: str) -> str:
+    return f"{point.get('parallelism', {}).get(role, 'TP')}{point['values']['ranks'][role]}"
 
 
 def swept(point: Point) -> dict[str, Any]:
     return {key: value for key, value in point["values"].items() if key not in _CHOSEN}
+
+
+def chosen(point: Point) -> dict[str, Any]:
+    return {key: point["values"][key] for key in _CHOSEN}
 
 
 def cheapest(points: Sequence[Point]) -> Point | None:
@@ -32,21 +40,19 @@ def cheapest(points: Sequence[Point]) -> Point | None:
     return min(holding, key=lambda point: (mean(point, "gpus"), -mean(point, "slo_attainment")), default=None)
 
 
-def answer(values: dict[str, Any], points: Sequence[Point]) -> dict[str, Any]:
+def answer(values: dict[str, Any], best: Point | None) -> dict[str, Any]:
     """An entry of the summary's `fewest_gpus`, for one point of the grid."""
-    best = cheapest([point for point in points if swept(point) == values])
     if best is None:
         return {"values": values, "gpus": None}
-    chosen = {key: best["values"][key] for key in _CHOSEN}
     figures = {"gpus": round(mean(best, "gpus")), "attainment": mean(best, "slo_attainment")}
-    return {"values": values, **figures, **chosen, "deployment": in_words(best)}
+    return {"values": values, **figures, **chosen(best), "deployment": in_words(best)}
 
 
 def by_kind(summary: Summary) -> dict[str, list[Point]]:
     """Deployments that differ only in their numbers of workers, by name, each kind from its fewest GPUs."""
     kinds = defaultdict(list)
     for point in sorted(summary["points"], key=lambda point: mean(point, "gpus")):
-        ranks = ", ".join(f"{role} TP{count}" for role, count in point["values"]["ranks"].items())
+        ranks = ", ".join(f"{role} {_ranks(point, role)}" for role in point["values"]["ranks"])
         kinds["; ".join([*map(str, swept(point).values()), ranks])].append(point)
     return kinds
 
@@ -66,7 +72,9 @@ def trade_off_charts(summary: Summary) -> list[Chart]:
                 "height": 380,
                 "showlegend": width == "whole",
                 "xaxis": axis("GPUs", rangemode="tozero"),
-                "yaxis": axis("", type="linear" if width == "whole" else "log"),
+                "yaxis": axis("", tickformat=".0%")
+                if metric == "slo_attainment"
+                else log_axis([slo.get(target), *(mean(point, metric) for point in summary["points"])]),
                 "shapes": threshold("y", slo.get(target)),
             },
             width,

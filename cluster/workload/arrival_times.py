@@ -15,8 +15,9 @@ def arrival_times(config: Config, count: int, recorded_ns: Sequence[int] | None 
     if workload.burstiness != 1 and (not rate or recorded_ns):
         raise InputError("workload.burstiness shapes drawn arrivals: it needs a rate, and no recorded times")
     times: Sequence[float]
-    if recorded_ns and recorded_ns[-1]:
-        stretch = (count - 1) / rate * 1e9 / recorded_ns[-1] if rate else 1
+    if recorded_ns and recorded_ns[-1] > recorded_ns[0]:
+        gaps_in_window = sum(time >= 0 for time in recorded_ns) - 1  # a warm-up's times are negative
+        stretch = gaps_in_window / rate * 1e9 / recorded_ns[-1] if rate and recorded_ns[-1] else 1
         times = [time * stretch for time in recorded_ns]
     elif rate:
         rng, shape = random.Random(f"arrivals {config.seed}"), workload.burstiness

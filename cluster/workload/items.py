@@ -1,6 +1,6 @@
 """Expands a config's `workload` section into the requests that the driver sends."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,19 +9,21 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
-from cluster.protocol.workload import GREEDY, Sampling, WorkItem
+from cluster.protocol.workload import GREEDY, Sampling, WorkItem, Workload
 from cluster.workload.formats import open_workload
 from cluster.workload.lazy_prompt import TokenSource
 from cluster.workload.prompts import prompt_items
 from cluster.workload.row_prompts import Encoder
 from cluster.workload.synthetic import synthetic_items
 from cluster.workload.traces import trace_items
+from cluster.workload.windows import Window
 
 
 class Loaded(NamedTuple):
     items: list[WorkItem]
     made_up: bool  # only the lengths are real: a trace, or a synthetic workload
     notices: list[str]
+    heavy_windows: Sequence[Window] = ()
 
 
 def load_workload(config: Config, layout: Layout, encoder: Encoder) -> Loaded:
@@ -29,8 +31,7 @@ def load_workload(config: Config, layout: Layout, encoder: Encoder) -> Loaded:
     if workload.requests is not None:
         return Loaded(inline_items(config), False, [])
     source = TokenSource(layout.vocab_size, config.seed)
-    notices: list[str] = []
-    made_up = True
+    chosen, made_up = None, True
     if workload.file is None:
         items = synthetic_items(config, source)
     else:
@@ -38,12 +39,26 @@ def load_workload(config: Config, layout: Layout, encoder: Encoder) -> Loaded:
         if made_up := bool(form.prompt):
             if workload.shots or workload.turns:
                 raise InputError(f"{workload.file} is a trace, with no text for workload.shots or turns")
-            items, notices = trace_items(config, file, form, source)
+            items, chosen = trace_items(config, file, form, source)
         elif workload.length_scale != 1:
             raise InputError(f"{workload.file} holds real prompts, which workload.length_scale cannot scale")
         else:
-            items, notices = prompt_items(config, file, form, encoder, source, layout.eos_tokens)
-    return Loaded(_with_settings(config, _in_time_order(items)), made_up, notices)
+            items, chosen = prompt_items(config, file, form, encoder, source, layout.eos_tokens)
+    items = _with_warm_up(workload, _with_settings(config, _in_time_order(items)))
+    return Loaded(items, made_up, chosen.notices() if chosen else [], chosen.heavy_windows if chosen else ())
+
+
+def _with_warm_up(workload: Workload, items: list[WorkItem]) -> list[WorkItem]:
+    """A window's warm-up comes before it, at negative times. Any other workload warms up on its own start."""
+    if not workload.warm_up_s:
+        return items
+    end_ns = 0 if workload.has_window else round(workload.warm_up_s * workload.time_scale * 1e9)
+    if items[-1].at_ns < end_ns:
+        last_s = items[-1].at_ns / workload.time_scale / 1e9
+        raise InputError(
+            f"workload.warm_up_s leaves nothing to measure: the last request is at {last_s:,g} s"
+        )
+    return [replace(item, at_ns=item.at_ns - items[0].at_ns, warm_up=item.at_ns < end_ns) for item in items]
 
 
 def _in_time_order(items: list[WorkItem]) -> Iterator[WorkItem]:

@@ -9,12 +9,14 @@ from cluster.workload.arrival_times import arrival_times, turn_time
 from cluster.workload.columns import NumberColumn
 from cluster.workload.formats import OUTPUT_COLUMNS, Format, first_of
 from cluster.workload.lazy_prompt import TokenSource
+from cluster.workload.row import Row
 from cluster.workload.row_prompts import Encoder, Prompt, PromptReader
 from cluster.workload.rows import RowFile
 from cluster.workload.selection import Selection
 from cluster.workload.sessions import check_history
 
 DEFAULT_MAX_TOKENS = 64
+_CHARS_PER_TOKEN = 4
 
 
 def prompt_items(
@@ -24,15 +26,20 @@ def prompt_items(
     encoder: Encoder,
     source: TokenSource,
     eos_tokens: tuple[int, ...],
-) -> tuple[list[WorkItem], list[str]]:
-    """Returns notices too."""
+) -> tuple[list[WorkItem], Selection]:
     workload = config.workload
     reader = PromptReader(workload, form, encoder)
-    chosen = Selection(file, form, workload, reader.why_not)
     # The simulator's tokens are arbitrary, so one of them must not pass for the model's end of text.
     stop_tokens = () if workload.ignore_eos or config.runtime == "sim" else eos_tokens
     outputs = (form.output,) if form.output else OUTPUT_COLUMNS
     lengths = {column: NumberColumn(file, column, whole=True) for column in outputs}
+
+    def tokens_of(row: Row) -> tuple[int, int]:
+        """By the length of the row's text, since encoding a whole log would take too long."""
+        column = first_of(outputs, row.filled)
+        return len(str(row.values)) // _CHARS_PER_TOKEN, lengths[column].count(row, 0) if column else 0
+
+    chosen = Selection(file, form, workload, reader.why_not, tokens_of)
     items: list[WorkItem] = []
     starts: list[int] = []  # of each row's items
     times = arrival_times(config, len(chosen.rows), chosen.recorded_ns)
@@ -66,7 +73,7 @@ def prompt_items(
     for start, link in zip(starts, chosen.links, strict=False):
         waits_for = tuple(starts[number + 1] - 1 for number in link.waits_for)
         items[start] = replace(items[start], waits_for=waits_for, delay_ns=link.delay_ns)
-    return items, chosen.notices()
+    return items, chosen
 
 
 def _continues(index: int, before: Prompt, prompt: Prompt) -> Continues | None:

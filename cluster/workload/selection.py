@@ -1,10 +1,9 @@
 """Picks a workload's rows as they stream past, and says what was understood of the file."""
 
 import heapq
-from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from itertools import accumulate, islice
+from itertools import islice
 from math import inf
 from operator import itemgetter
 from pathlib import Path
@@ -23,36 +22,46 @@ from cluster.workload.row import Row
 from cluster.workload.rows import RowFile
 from cluster.workload.sessions import Sessions
 from cluster.workload.unused import Unused
+from cluster.workload.windows import BIN_S, SUSTAINED_S, Load, Window
 
 _SECOND = 1_000_000  # times here are microseconds
-_BIN_S = 10
-_PEAK_S = 300
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
 class Selection:
-    """`rows` are in the order of their times, and `recorded_ns` counts from the first of them.
+    """`rows` are in the order of their times, and `recorded_ns` counts from the first in the window. So it
+    is negative for the rows of a warm-up.
 
-    `why_not` says why a row is no request, or nothing. Such rows are left out and counted.
+    `why_not` says why a row is no request, or nothing. Such rows are left out and counted. `tokens_of` gives
+    the tokens of its prompt and its output, by which the busiest window is chosen.
     """
 
     def __init__(
-        self, file: RowFile, form: Format, workload: Workload, why_not: Callable[[Row], str | None]
+        self,
+        file: RowFile,
+        form: Format,
+        workload: Workload,
+        why_not: Callable[[Row], str | None],
+        tokens_of: Callable[[Row], tuple[int, int]],
     ) -> None:
+        self._tokens_of = tokens_of
         self._file, self._form, self._workload, self._why_not = file, form, workload, why_not
         self._times = time_column(file, form, workload.time_unit)
         self.sessions = Sessions(file, form, self._times)
         self._read, self._left_out = 0, Counter[str]()
-        self._bins = Counter[int]()  # rows in each `_BIN_S`, counted from the first row's time
+        self._load = Load()
+        self._warm_up: list[tuple[int, Row]] = []
+        self.heavy_windows: list[Window] = []  # under `start_s: busiest`; the first is the one that was taken
         self._first = self._earliest = self._latest = 0
         self._start_s = 0.0
         self.recorded_ns: list[int] | None = None
         most = min(workload.limit or MAX_REQUESTS + 1, MAX_REQUESTS + 1)
         if self._times:
             timed = self._earliest_in_window(most)
-            self.rows = [row for _, row in timed]
-            self.recorded_ns = [(time - timed[0][0]) * 1000 for time, _ in timed]
-        elif workload.start_s or workload.duration_s:
+            led_in = sorted(self._warm_up, key=itemgetter(0)) + timed if timed else []
+            self.rows = [row for _, row in led_in]
+            self.recorded_ns = [(time - timed[0][0]) * 1000 for time, _ in led_in]
+        elif workload.has_window:
             raise InputError(f"{file.name} has no {form.time[0]} column for workload.start_s and duration_s")
         else:
             self.rows = list(islice(self._requests(), most))
@@ -76,10 +85,16 @@ class Selection:
         stopped_early = not self._times and len(self.rows) == self._workload.limit
         facts = [f"{self._form.name} in {file.container}, {'the first ' * stopped_early}{self._read:,} rows"]
         facts += self._timing() if self._times else ["no recorded times"]
-        if len(self.rows) < self._read - self._left_out.total():
+        workload, used = self._workload, len(self.rows) - len(self._warm_up)
+        if used < self._read - self._left_out.total():
             facts.append(
-                f"{len(self.rows):,} are used"
-                + (f", from {self._start_s:,.0f} s" if self._workload.start_s else "")
+                f"{used:,} are used" + (f", from {self._start_s:,.0f} s" if workload.start_s else "")
+            )
+        if workload.warm_up_s and workload.has_window:
+            warm_up_s = min(workload.warm_up_s, self._start_s)
+            facts.append(
+                f"{len(self._warm_up):,} in the {warm_up_s:,.0f} s before the window warm it up"
+                + " (the file starts no earlier)" * (warm_up_s < workload.warm_up_s)
             )
         if self.sessions:
             facts.append(f"sessions: {len(self.sessions):,}")
@@ -101,20 +116,12 @@ class Selection:
         span_s = (self._latest - self._earliest) / _SECOND
         facts = [f"{self._times.column} read {unit}, spanning {span_s:,.6g} s"]
         if span_s:
-            facts.append(f"mean {(self._bins.total() - 1) / span_s:.3g} a second")
-        if span_s > 6 * _BIN_S:
-            length_s = _PEAK_S if span_s > 2 * _PEAK_S else _BIN_S
-            start_s, count = self._busiest(length_s)
+            facts.append(f"mean {(self._load.requests.total() - 1) / span_s:.3g} a second")
+        if span_s > 6 * BIN_S:
+            length_s = SUSTAINED_S if span_s > 2 * SUSTAINED_S else BIN_S
+            start_s, count = self._load.peak(self._load.requests, length_s)
             facts[-1] += f", peak {count / length_s:.3g} in the {length_s} s from {start_s:,.0f} s"
         return facts
-
-    def _busiest(self, length_s: float) -> tuple[float, int]:
-        """The start of the window with the most rows, to within a bin, and their number."""
-        starts, width = sorted(self._bins), max(1, round(length_s / _BIN_S))
-        before = [0, *accumulate(self._bins[start] for start in starts)]
-        counts = [before[bisect_left(starts, start + width)] - before[n] for n, start in enumerate(starts)]
-        start = starts[counts.index(max(counts))] if counts else 0
-        return max(0, start * _BIN_S + (self._first - self._earliest) / _SECOND), max(counts, default=0)
 
     def _earliest_in_window(self, most: int) -> list[tuple[int, Row]]:
         """The window counts from the earliest row. If that was not the first, it takes a second reading."""
@@ -122,8 +129,9 @@ class Selection:
         if not start_s and not duration_s:
             return heapq.nsmallest(most, self._timed_rows(), key=itemgetter(0))
         if start_s == "busiest":
-            deque(self._timed_rows(), maxlen=0)  # fills the bins
-            self._start_s, _ = self._busiest(duration_s or 0)
+            deque(self._timed_rows(weigh=True), maxlen=0)  # fills the bins
+            self.heavy_windows = self._load.heavy_windows(duration_s or 0)
+            self._start_s = self.heavy_windows[0].start_s
         else:
             self._start_s = start_s
             timed = heapq.nsmallest(most, self._in_window(0), key=itemgetter(0))
@@ -135,14 +143,19 @@ class Selection:
         """`origin` is the time that the window counts from, less the first row's."""
         start = origin + round(self._start_s * _SECOND)
         end = start + (self._workload.duration_s or inf) * _SECOND
-        return (timed for timed in self._timed_rows() if start <= timed[0] - self._first < end)
+        warm_up_start, self._warm_up = start - (self._workload.warm_up_s or 0) * _SECOND, []
+        for timed in self._timed_rows():
+            if start <= (time := timed[0] - self._first) < end:
+                yield timed
+            elif warm_up_start <= time < start and len(self._warm_up) < MAX_REQUESTS:
+                self._warm_up.append(timed)
 
-    def _timed_rows(self) -> Iterator[tuple[int, Row]]:
+    def _timed_rows(self, weigh: bool = False) -> Iterator[tuple[int, Row]]:
         """Reads the file through, and notes its span and its bins."""
         assert self._times
-        times, bins = self._times, Counter[int]()
+        self._load = load = Load()
+        times, bins = self._times, load.requests
         last_turns: dict[str | None, int] = {}
-        self._bins = bins
         for row in self._requests():
             session = self.sessions.name_of(row)
             if session in last_turns and row.get(times.column) is None:
@@ -163,8 +176,13 @@ class Selection:
                 self._latest = time
             elif time < self._earliest:
                 self._earliest = time
-            bins[(time - self._first) // (_BIN_S * _SECOND)] += 1
+            bins[place := (time - self._first) // (BIN_S * _SECOND)] += 1
+            if weigh:
+                prompt, output = self._tokens_of(row)
+                load.tokens[place] += prompt + output
+                load.output_tokens[place] += output
             yield time, row
+        load.offset_s = (self._first - self._earliest) / _SECOND
 
     def _requests(self) -> Iterator[Row]:
         self._read, self._left_out = 0, Counter()
@@ -188,7 +206,7 @@ class Selection:
 
     def _check_count(self) -> None:
         name, span_s = self._file.name, (self._latest - self._earliest) / _SECOND
-        if not self.rows and self._bins:
+        if not self.rows and self._load.requests:
             raise InputError(f"{name} holds no requests: its {span_s:,.1f} s lie outside workload.start_s")
         if not self.rows:
             raise InputError(f"{name} holds no requests: only {next(iter(self._left_out))}")

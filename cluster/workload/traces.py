@@ -19,8 +19,7 @@ _BLOCK, _SCOPE = "block_size", "hash_id_scope"  # of a row's hash ids
 
 def trace_items(
     config: Config, file: RowFile, trace: Format, source: TokenSource
-) -> tuple[list[WorkItem], list[str]]:
-    """Returns notices too."""
+) -> tuple[list[WorkItem], Selection]:
     workload = config.workload
     scale = workload.length_scale
     counts = {name: NumberColumn(file, name, whole=True) for name in (trace.prompt, trace.output, _BLOCK)}
@@ -33,7 +32,10 @@ def trace_items(
         failed = not all(length(row, column) for column in trace.failed_without)
         return "failed requests, which have no tokens" if failed else None
 
-    chosen = Selection(file, trace, workload, why_not)
+    def tokens_of(row: Row) -> tuple[int, int]:
+        return length(row, trace.prompt), length(row, trace.output)
+
+    chosen = Selection(file, trace, workload, why_not, tokens_of)
     names: dict[Hashable, int] = {}  # numbers the hash ids as they first appear, whatever their size or type
     histories: dict[int | None, list[Segment]] = {}  # by row, for the last turn of each session
     items: list[WorkItem] = []
@@ -68,7 +70,7 @@ def trace_items(
                 origin=row.origin,
             )
         )
-    return items, chosen.notices()
+    return items, chosen
 
 
 def _unshared(length: int, names: dict[Hashable, int]) -> Segment:

@@ -7,6 +7,7 @@ from cluster import api
 from cluster.protocol.results import Violation
 from cluster.report.folder import write_run
 from tests.support.inputs import experiment, result, write
+from tests.support.planning import requests
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>bold</b> =1+1 [red]{{7*7}}"
 FAULTY = """
@@ -87,3 +88,15 @@ def test_a_sweeps_page_compares_its_points_and_keeps_their_labels_as_text(open_r
     assert page.locator(".figures tr").count() == 1 + 4
     assert page.locator(".chart").first.locator(".point").count() == 4
     assert page.locator(".legendtext").first.text_content().endswith("/<b>x.txt")
+
+
+def test_a_missed_plan_is_not_green_and_its_log_axes_have_whole_numbers(open_report, tmp_path):
+    config = {
+        "runtime": "sim", "checks": False, "workload": requests(30, 1500, rate=200),
+        "slo": {"ttft_ms": 100, "attainment": 0.9}, "fewest_gpus": {"layouts": ["colocated"], "max_gpus": 2},
+    }  # fmt: skip
+    page = open_report(api.sweep(write(tmp_path, "c.yaml", json.dumps(config)), out=tmp_path / "out").folder)
+    assert page.locator("h1").inner_text().startswith("SLO MISSED")
+    assert page.locator("h1").evaluate("h1 => getComputedStyle(h1).backgroundColor") == "rgb(138, 90, 0)"
+    ticks = page.locator("section:has-text('TTFT p90') .ytick").all_text_contents()
+    assert ticks[:6] == ["100", "200", "500", "1,000", "2,000", "5,000"]

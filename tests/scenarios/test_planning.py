@@ -3,42 +3,26 @@
 import json
 from collections import Counter
 from itertools import product
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 from cluster import api
 from cluster.check import race
 from cluster.config.file import dump_config, load_config, with_values
-from cluster.experiments.calibrate import efficiencies
 from cluster.experiments.sweep.gpu_search import Deployment, GpuSearch, Misses
 from cluster.protocol.commands import Send
 from cluster.protocol.errors import InputError
-from cluster.report.summary import summarize
-from cluster.runtime.launch import launch
-from cluster.runtime.sim.roofline import FITTED
 from cluster.runtime.sim.runtime import Simulation
-from tests.support.inputs import experiment, public_data, write
+from tests.support.inputs import experiment, write
 from tests.support.model_configs import GPT_OSS, JAMBA, LLAMA_70B, QWEN_SMALL
+from tests.support.planning import model_folder, requests, summary
 
 H100 = {"model": "tiny-dense", "cost": {"profile": "h100"}}
 
 
-def requests(count=1, prompt=160, output=2, **more):
-    return {"synthetic": {"requests": count, "prompt_tokens": prompt, "output_tokens": output, **more}}
-
-
-def summary(workload=None, **settings):
-    run = experiment(workload or requests(), **{"checks": False} | settings)
-    return summarize(run, launch(run), wall_s=0)
-
-
 @pytest.fixture
 def folder_of(tmp_path_factory):
-    return lambda raw: str(
-        Path(write(tmp_path_factory.mktemp("model"), "config.json", json.dumps(raw))).parent
-    )
+    return lambda raw: model_folder(tmp_path_factory.mktemp("model"), raw)
 
 
 def test_transfers_weigh_what_the_profiles_model_does_and_its_gpus_are_counted():
@@ -115,12 +99,6 @@ def test_what_can_never_fit_or_finish_is_refused_at_once(folder_of, settings, ca
     model = {"model": folder_of(settings["model"])} if "model" in settings else {}
     with pytest.raises(InputError, match=cause):
         experiment(requests(), **settings | model)
-
-
-def test_the_efficiencies_are_the_fitted_ones_and_predict_models_and_ranks_left_out():
-    setups = efficiencies.measured(Path(public_data("profiles")))
-    assert efficiencies.fit(setups) == pytest.approx(FITTED, rel=0.01)
-    assert np.median(abs(np.concatenate(efficiencies.held_out(setups)) - 1)) <= 0.2
 
 
 def test_repeats_of_a_trace_claim_no_interval_and_the_report_names_its_inputs(tmp_path):

@@ -21,6 +21,12 @@ class Deployment(NamedTuple):
     ranks: int = 1  # of a colocated or a prefill worker
     decode_ranks: int = 1
     prompts_only: bool = False  # a cheap run with no decoding, which sizes the prefill side
+    window: int = 0  # of the trace's heavy ones
+    step_scale: float = 1
+
+    @property
+    def as_asked(self) -> bool:
+        return not (self.prompts_only or self.window or self.step_scale != 1)
 
     @property
     def gpus(self) -> int:
@@ -42,6 +48,9 @@ class Misses(NamedTuple):
     ttft: float
     tpot: float
     overload: float  # the run's length over its arrival window
+
+    def within(self, attainment: float) -> bool:
+        return self.any <= 1 - attainment + _ROUNDING
 
 
 _T = TypeVar("_T")

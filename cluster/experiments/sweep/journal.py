@@ -18,6 +18,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.report.folder import new_run_folder, write_file
 from cluster.report.summary import FORMAT
+from cluster.runtime.sim.roofline import FITTED
 
 _FILE = "trials.jsonl"
 
@@ -85,6 +86,8 @@ def _fingerprint(config: Config, points: Sequence[GridPoint]) -> str:
         paths |= {point.workload.file, point.workload.shots and point.workload.shots.file}
         if point.cost.gpu:
             paths.add(os.path.join(point.model, "config.json"))
+    if any(point.cost.gpu for _, point, _ in points):  # trials under another release's fit do not compare
+        digest.update(repr(FITTED).encode())
     for path in sorted(path for path in paths if path and os.path.isfile(path)):
         with open(path, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -73,10 +73,14 @@ def run_trial(task: Task, address: str | None = None) -> SweepTrial:
 
 
 def _inputs(config: Config, summary: Summary) -> dict[str, str]:
-    workload, requests = config.workload, summary["requests"]["submitted"]
+    workload, requests = config.workload, summary["requests"]["submitted"] - summary["warm_up_requests"]
     source = workload.file or ("synthetic" if workload.synthetic else "written in the config")
-    costs = cost_facts(summary["costs"]).get("Costs", "measured live")
-    return {"model": config.model, "workload": f"{source}, {requests:,} requests", "costs": costs}
+    facts = cost_facts(summary["costs"])
+    inputs = {"model": config.model, "workload": f"{source}, {requests:,} requests"}
+    inputs["costs"] = facts.get("Costs", "measured live")
+    if error := facts.get("Expected error"):
+        inputs["expected error"] = f"{'colocated' if config.workers.colocated else 'split'}: {error}"
+    return inputs
 
 
 def _attainment_at(rate: float, config: Config, address: str | None) -> float:

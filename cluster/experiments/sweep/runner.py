@@ -99,7 +99,8 @@ def run_sweep(
         except Exception as error:
             stopped, failure = str(error) or repr(error), error
         with Interrupts():
-            summary = summarize_sweep(config, grid, measurer.points, journal.trials, stopped)
+            questions = planner.questions if planner else ()
+            summary = summarize_sweep(config, grid, measurer.points, journal.trials, stopped, questions)
             summary["wall_s"] = round(time.monotonic() - started, 3)
             if stopped:
                 summary["notices"].insert(

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from cluster.experiments.sweep.fewest_gpus import Question
 from cluster.experiments.sweep.grid import GridPoint
 from cluster.experiments.sweep.one_trial import SweepTrial
 from cluster.protocol.config import Config, Slo
@@ -31,6 +32,7 @@ def summarize_sweep(
     points: Sequence[GridPoint],
     trials: Iterable[SweepTrial],
     stopped: str | None,
+    questions: Sequence[Question] = (),
 ) -> Summary:
     """`points` are those that were to run: the grid's, or the ones that a search for GPUs chose."""
     done = sorted((t for t in trials if t.point < len(points)), key=lambda trial: (trial.point, trial.repeat))
@@ -75,8 +77,8 @@ def summarize_sweep(
         "keys": [*(config.sweep or ()), *(("workers", "ranks") if config.fewest_gpus else ())],
         "points": [_point(points[index], repeats) for index, repeats in measured.items()],
     }
-    if config.fewest_gpus:
-        _add_answers(summary, grid)
+    if questions:
+        summary["fewest_gpus"] = [_answer(question, summary["points"]) for question in questions]
     return summary
 
 
@@ -113,9 +115,27 @@ def _shared_targets(grid: Sequence[GridPoint]) -> dict[str, float | None]:
     return {key: value for key, value in first.items() if all(other[key] == value for other in others)}
 
 
-def _add_answers(summary: Summary, grid: Sequence[GridPoint]) -> None:
-    for point in summary["points"]:
-        slo = next(config.slo for values, config, _ in grid if values == trade_off.swept(point))
-        assert slo and slo.attainment
-        point["holds"] = trade_off.mean(point, "slo_attainment") >= slo.attainment - _ROUNDING
-    summary["fewest_gpus"] = [trade_off.answer(point.values, summary["points"]) for point in grid]
+def _answer(question: Question, all_points: Sequence[trade_off.Point]) -> dict[str, Any]:
+    """Also marks the points that hold. A search that was cut short gives its cheapest so far."""
+    values, config, plan = question.point.values, question.point.config, question.plan
+    points = [point for point in all_points if trade_off.swept(point) == values]
+    missed = [each.values() for each in question.missed_on_some_window()]
+    for point in points:
+        point["parallelism"] = {role: config.parallelism(role).name for role in point["values"]["workers"]}
+        point["holds"] = (
+            trade_off.mean(point, "slo_attainment") >= question.attainment - _ROUNDING
+            and trade_off.chosen(point) not in missed
+        )
+    if plan is None or plan.best is None:
+        return trade_off.answer(values, None if plan else trade_off.cheapest(points))
+    best = next(point for point in points if trade_off.chosen(point) == plan.best.values())
+    each_gpu = config.cost.gpus_per_worker
+    windows = [
+        window._asdict() | {"attainment": 1 - question.known[plan.best._replace(window=number)].any}
+        for number, window in enumerate(question.windows)
+    ]
+    return trade_off.answer(values, best) | {
+        "gpus_range": plan.low and [plan.low.gpus * each_gpu, plan.high and plan.high.gpus * each_gpu],
+        "step_error": question.error,
+        "windows": windows,
+    }

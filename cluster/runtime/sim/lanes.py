@@ -16,10 +16,12 @@ _PIECES = 4  # a copy reads and writes live memory this many times
 
 
 class SimLanes:
-    def __init__(self, network: Network, compute: Compute, owner: OwnsMemory | None = None) -> None:
+    def __init__(
+        self, network: Network, compute: Compute, owner: OwnsMemory | None = None, link_share: float = 1
+    ) -> None:
         self.free_ns: dict[Lane, int] = {"compute": 0, "transfer": 0}
         self._network, self._clock = network, network.clock
-        self._compute, self._owner = compute, owner
+        self._compute, self._owner, self._link_share = compute, owner, link_share
 
     def occupy(self, lane: Lane, duration_ns: int) -> int:
         start_ns = max(self._clock.now_ns, self.free_ns[lane])
@@ -37,6 +39,7 @@ class SimLanes:
             start_ns = self.occupy(copy.lane, _EMPTY_COPY_NS)
             self._clock.at(start_ns + _EMPTY_COPY_NS, self._copy_piece, copy, [0], 0, start_ns, ended)
             return
+        share *= self._link_share
         start_ns = self.occupy(copy.lane, round(copy_ns(pages) * share))
         size = max(1, -(-pages // _PIECES))
         copied = [0]

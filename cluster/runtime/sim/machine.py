@@ -47,12 +47,15 @@ class Machine:
         self._turn_ns = round(config.cost.turn_ms * 1e6)
         self._mailbox: list[Event] = []
         self.owner = self.worker.node if isinstance(self.worker.node, OwnsMemory) else None
-        self._lanes = SimLanes(network, partial(self._compute, self.worker.compute), self.owner)
+        self._holders = min(ranks, layout.slices)  # ranks that share a block's bytes
+        # Data-parallel ranks hold no copies of one another's KV, so each link moves only its own part.
+        link_share = self._holders / ranks if config.parallelism(role).data_parallel_attention else 1
+        new_lanes = partial(SimLanes, network, link_share=link_share)
+        self._lanes = new_lanes(partial(self._compute, self.worker.compute), self.owner)
         others = [RankExecutor(layout, devices[n], config.checks, n, ranks) for n in range(1, len(devices))]
-        lanes = [self._lanes, *[SimLanes(network, partial(self._compute, each.compute)) for each in others]]
+        lanes = [self._lanes, *[new_lanes(partial(self._compute, each.compute)) for each in others]]
         self._ranks = SimRanks(lanes, layout, self._duration_ns, self.receive)
         self._busiest = BusiestRank(config, layout, me) if config.has_ranks and not self.owner else None
-        self._holders = min(ranks, layout.slices)  # ranks that share a block's bytes
         if self.owner:
             self.owner.start(self._clock.now_ns, network.shared)
 

@@ -8,7 +8,7 @@ import msgspec
 
 from cluster.driver.replies import as_sent
 from cluster.driver.session import PROBE_NOW, Session
-from cluster.driver.sizing import with_pool
+from cluster.driver.sizing import with_pool, worker_config
 from cluster.protocol.commands import Command, Copy, Forward, Restart, Send, SetTimer, Zero
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, cause_in_words
@@ -46,10 +46,11 @@ class Simulation:
         items: Sequence[WorkItem],
         listener: Listener | None = None,
         tap: Tap | None = None,
+        cost: CostModel | None = None,
     ) -> None:
         self.config, self.layout, self._tap = config, layout, tap
         delays = Delays(config, len(items)) if config.cost.delays else None
-        self._network = Network(CostModel(config, layout), delays)
+        self._network = Network(cost or CostModel(config, layout), delays)
         self._network.receivers[DRIVER] = self._drive
         self.clock = self._network.clock
         self._listener = listener
@@ -136,7 +137,7 @@ class Simulation:
     def _machine(self, me: Address) -> Machine:
         self._observer.pulse()
         role = self._roles[me.name]
-        config = with_pool(self.config, self.layout, role)
+        config = worker_config(self.config, self.layout, role)
         return Machine(config, self.layout, me, role, self._network, self._record, self._tap)
 
     def _record(self, now_ns: int, who: Address, events: Sequence[Event], commands: list[Command]) -> None:
@@ -190,8 +191,9 @@ def simulate(
     layout: Layout,
     items: Sequence[WorkItem],
     observer: Observer | None = None,
+    cost: CostModel | None = None,
 ) -> RunResult:
-    simulation = Simulation(config, layout, items)
+    simulation = Simulation(config, layout, items, cost=cost)
     thresholds = gc.get_threshold()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
