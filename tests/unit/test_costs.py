@@ -79,7 +79,7 @@ def test_a_bad_cost_section_is_refused(tmp_path, cost, message):
     [
         ("", ": a profile has just two keys"),
         ("cost: {}", ": a profile has just two keys"),
-        (MINE.replace("version: 1", "version: 2"), " line 1: version: .* upgrade kvrig"),
+        (MINE.replace("version: 1", "version: 3"), " line 1: version: .* upgrade kvrig"),
         (MINE + "  latency: 1", " line 5: cost.latency: unknown key; did you mean `latency_ms`"),
         (MINE + "  profile: mine.yaml", " line 5: cost.profile: one profile cannot name another"),
         (MINE + "  curve: [{tokens: 4, ms: 1}, {tokens: 2, ms: 2}]", " line 5: cost.curve.1.tokens"),
