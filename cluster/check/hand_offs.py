@@ -2,15 +2,21 @@
 
 from cluster.protocol.commands import Command, Forward, Preempted
 from cluster.protocol.events import Event, Received
+from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Anomaly, Submit
 from cluster.protocol.recent import Recent
 
 
 class HandOffCheck:
-    """A load may leave out the prompt's last token, and the rest of the block that holds it."""
+    """A load may leave out the prompt's last token, and the rest of the block that holds it. One that is no
+    longer than a private window would be replayed whole, so an engine may leave it out."""
 
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+    def __init__(self, layout: Layout) -> None:
+        self._block_size = layout.block_size
+        windows = [
+            group.window + layout.block_size for group in layout.groups if group.kind == "private_window"
+        ]
+        self._replayed = max(windows, default=0)
         self._awaited: Recent[int, int] = Recent()  # by attempt: the tokens that it is handed
 
     def event(self, event: Event) -> None:
@@ -29,7 +35,8 @@ class HandOffCheck:
         found = None
         for chunk in command.chunks:
             tokens = self._awaited.pop(chunk.request.attempt, 0)
-            if chunk.start < (tokens - 1) // self._block_size * self._block_size:
+            due = (tokens - 1) // self._block_size * self._block_size
+            if chunk.start < due and due > self._replayed:
                 message = (
                     f"request {chunk.request.id} computes {tokens - chunk.start} of the {tokens} tokens that "
                     "its prefill worker had computed"

@@ -76,7 +76,7 @@ class Monitor:
             self._checks.append(PublishCheck(layout))
         self._checks += [self.race, CompletionCheck()]
         if contract.hands_off_prompts and not config.workers.colocated:
-            self._checks.append(HandOffCheck(layout.block_size))
+            self._checks.append(HandOffCheck(layout))
         if contract.shows_leases and config.transfer.mode == "pull" and not config.workers.colocated:
             self._leases = LeaseCheck(config.transfer.lease_ns)
 

@@ -8,7 +8,7 @@ import ast
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -36,11 +36,12 @@ class HostTables:
         """While the engine has no request, as one arrives."""
         self._earlier = {entry for entry in self._entries() if entry.request != arriving}
 
-    def forgotten(self) -> list[Entry]:
-        """At rest."""
+    def forgotten(self, pending_tables: Collection[str]) -> list[Entry]:
+        """At rest. A request that is in one of those tables is still being worked on."""
         waiting = {entry.request for entry in self._earlier if _grows(entry.owner, entry.table)}
         left = [entry for entry in self._entries() if entry.request in waiting] if waiting else []
-        return [entry for entry in left if _grows(entry.owner, entry.table)]
+        busy = {entry.request for entry in left if entry.table in pending_tables}
+        return [entry for entry in left if entry.request not in busy and _grows(entry.owner, entry.table)]
 
     def _entries(self) -> Iterator[Entry]:
         seen: set[int] = set()

@@ -67,7 +67,8 @@ class VllmNode(VllmEngineNode, HostedNode):
 
     def last_checks(self, at_rest: bool) -> list[Violation]:
         found = super().last_checks(at_rest)
-        for owner, table, request in self._tables.forgotten()[:1] if at_rest else ():
+        pending = [table for _, harness in self.connectors for table in harness.pending_tables]
+        for owner, table, request in self._tables.forgotten(pending)[:1] if at_rest else ():
             message = (
                 f"every request has ended, but {self.out.me} still has request {request} in "
                 f"{owner.__name__}.{table}, which nothing bounds or expires"

@@ -15,6 +15,7 @@ class Offloading(Harness):
     serves = ("OffloadingConnector",)
     stores_whole_blocks = True
     copies_in_a_thread = False
+    pending_tables = ("_draining_req_ids",)  # they wait for room until their blocks are reused
     needs_gpu = True
     needed_options = ("cpu_bytes_to_use",)
 
