@@ -27,6 +27,7 @@ NOT_EXPORTED = {
     "vllm-repeated-completion",
     "vllm-moriio-slow-read",  # vLLM stops on purpose
     "vllm-moriio-unmatched-release",  # a test has no check for host tables
+    "vllm-push-keeps-registrations",
 }
 
 
