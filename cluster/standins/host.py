@@ -27,8 +27,9 @@ class BatchCopy:
     """Many segments that end together. `ok` is None until all of them have stopped."""
 
     ok: bool | None = None
+    failing = False  # a part of it has failed, though others may still run
 
-    def start(self, may_fail: bool = True, on_end: Callable[[bool], None] | None = None) -> Self:
+    def start(self, may_fail: bool = True) -> Self:
         """At once, beside the compute stream. Without `may_fail`, a fault only makes it start again."""
         raise NotImplementedError
 

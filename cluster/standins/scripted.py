@@ -49,10 +49,9 @@ class ScriptedCopy(Work, BatchCopy):
         writes = [range(each.target, each.target + each.size) for each in segments]
         super().__init__(f"copy {len(host.copies)}", host, reads, writes)
         self.segments, self.thread, self.ended_ns = segments, current(), 0
-        self._on_end: Callable[[bool], None] | None = None
 
-    def start(self, may_fail: bool = True, on_end: Callable[[bool], None] | None = None) -> Self:
-        self._on_end, self.finish = on_end, self.end
+    def start(self, may_fail: bool = True) -> Self:
+        self.finish = self.end
         self.begin()
         return self
 
@@ -64,16 +63,14 @@ class ScriptedCopy(Work, BatchCopy):
 
     def end(self, ok: bool = True) -> None:
         _RUNNING.remove(self)
-        self._move(ok)
-        if self._on_end:
-            self._on_end(ok)
+        self._move(ok and not self.failing)
         self.host.streams.advance()
 
     def _move(self, ok: bool) -> None:
         """One that fails has moved half its pieces."""
         for segment in self.segments if ok else self.segments[: len(self.segments) // 2]:
             segment.move()
-        self.ok, self.ended_ns = ok, WORLD.now_ns
+        self.ok, self.failing, self.ended_ns = ok, not ok, WORLD.now_ns
 
 
 class ScriptedHost(Host):
@@ -116,6 +113,10 @@ class ScriptedHost(Host):
         for copy in self.copies[number : number + 1]:
             if copy in _RUNNING and copy not in self.kernels:
                 copy.end(ok)
+
+    def fail_part_of_copy(self, number: int) -> None:
+        for copy in self.copies[number : number + 1]:
+            copy.failing = True
 
     def receive(self, number: int) -> None:
         for deliver in self._messages[number : number + 1]:

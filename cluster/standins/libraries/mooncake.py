@@ -81,28 +81,33 @@ class TransferEngine:
         other = self._peer(peer)
         if other is None or not len(local) == len(remote) == len(sizes):
             return _FAILED
-        if not (self._holds(local, sizes) and other._holds(remote, sizes)):
+        if not (
+            is_registered(self._registered, local, sizes) and is_registered(other._registered, remote, sizes)
+        ):
             return _FAILED
         sources, targets = (local, remote) if write else (remote, local)
         batch = self._host.plan_copy(sources, targets, sizes).start()
-        # At its timeout Mooncake returns and cancels nothing, so bytes may still arrive.
-        if not wait_until(lambda: batch.ok is not None, self._timeout_s, exact=True) and self._peer(peer):
+        # At a failure or its timeout Mooncake returns and cancels nothing, so bytes may still arrive.
+        if not wait_until(lambda: batch.ok or batch.failing, self._timeout_s, exact=True) and self._peer(
+            peer
+        ):
             self._host.mark("transfer_timed_out")
         else:
-            wait_until(lambda: batch.ok is not None)  # one to a dead peer is bound to fail
+            wait_until(lambda: batch.ok or batch.failing)  # one to a dead peer is bound to fail
         if not batch.ok:  # a batch fails as one, whichever request was struck
-            self._host.excuse("batch-failed" if batch.ok is False else "copy-timed-out", targets)
+            self._host.excuse("batch-failed" if batch.failing else "copy-timed-out", targets)
         return 0 if batch.ok else _FAILED
 
     def _peer(self, name: str) -> "TransferEngine | None":
         other = self._engines.get(int(name.rpartition(":")[2]))
         return other if other and other._host.process.alive else None
 
-    def _holds(self, addresses: Sequence[int], sizes: Sequence[int]) -> bool:
-        return all(
-            any(start <= address <= start + room - size for start, room in self._registered.items())
-            for address, size in zip(addresses, sizes, strict=True)
-        )
+
+def is_registered(registered: dict[int, int], addresses: Sequence[int], sizes: Sequence[int]) -> bool:
+    return all(
+        any(start <= address <= start + room - size for start, room in registered.items())
+        for address, size in zip(addresses, sizes, strict=True)
+    )
 
 
 @cache

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from cluster.standins.host import this_host
+from cluster.standins.libraries.mooncake import is_registered
 from cluster.standins.patching import provide
 from cluster.standins.world import wait_until
 
@@ -17,6 +18,7 @@ _NO_ROOM, _INVALID, _NOT_READY, _NOT_FOUND = -200, -600, -703, -704
 _LEASE_EXPIRED, _TRANSFER_FAILED = -707, -800
 _LEASE_NS = 10 * 10**9  # a look-up keeps an object from eviction for this long
 _CLIENT_TTL_NS = 10 * 10**9  # until the master notices that a client has died
+_EVICTION_PERIOD_NS = 10**7
 
 Pieces = tuple[Sequence[int], Sequence[int]]  # an object's addresses and sizes in the caller's memory
 
@@ -40,8 +42,10 @@ class Master:
     segments: list[LentSegment] = field(default_factory=list)
     objects: dict[str, StoredObject] = field(default_factory=dict)
     removed: set[str] = field(default_factory=set)
+    shortage: tuple[int, int] | None = None  # when it will evict, and how many bytes a put lacked
 
     def find(self, key: str, now_ns: int) -> StoredObject | None:
+        self._evict_if_due(now_ns)
         found = self.objects.get(key)
         if found and found.segment.died_ns is not None and now_ns >= found.segment.died_ns + _CLIENT_TTL_NS:
             self.remove(key)
@@ -54,20 +58,15 @@ class Master:
         return None
 
     def reserve(self, key: str, size: int, now_ns: int) -> StoredObject | None:
-        """Evicts those whose leases ended longest ago, if it must."""
-        while (segment := self._roomiest()) and segment.free_bytes < size:
-            idle = [
-                name
-                for name, each in self.objects.items()
-                if each.complete and each.leased_until_ns <= now_ns
-            ]
-            if not idle:
-                return None
-            self.remove(min(idle, key=lambda name: self.objects[name].leased_until_ns))
-        if segment:
-            segment.free_bytes -= size
-            self.objects[key] = StoredObject(segment, ctypes.create_string_buffer(size), False, now_ns)
-        return self.objects.get(key)
+        """A full store refuses, and makes room a moment later."""
+        segment = self._roomiest()
+        if segment is None or segment.free_bytes < size:
+            due_ns, wanted = self.shortage or (now_ns + _EVICTION_PERIOD_NS, 0)
+            self.shortage = due_ns, wanted + size
+            return None
+        segment.free_bytes -= size
+        self.objects[key] = StoredObject(segment, ctypes.create_string_buffer(size), False, now_ns)
+        return self.objects[key]
 
     def remove(self, key: str) -> None:
         self.removed.add(key)
@@ -77,6 +76,17 @@ class Master:
     def has_lost(self, key: str) -> bool:
         found = self.objects.get(key)
         return found.segment.died_ns is not None if found and found.complete else key in self.removed
+
+    def _evict_if_due(self, now_ns: int) -> None:
+        """Those whose leases ended longest ago."""
+        if self.shortage is None or now_ns < self.shortage[0]:
+            return
+        (at_ns, wanted), self.shortage = self.shortage, None
+        idle = [key for key, each in self.objects.items() if each.complete and each.leased_until_ns <= at_ns]
+        for key in sorted(idle, key=lambda key: self.objects[key].leased_until_ns):
+            if wanted > 0:
+                wanted -= len(self.objects[key].data)
+                self.remove(key)
 
     def _roomiest(self) -> LentSegment | None:
         alive = [segment for segment in self.segments if segment.died_ns is None]
@@ -96,7 +106,7 @@ class MooncakeDistributedStore:
         self._host = this_host()
         self._master = self._host.process.world.shared(Master)
         self._segment = LentSegment(0)
-        self._registered: set[int] = set()
+        self._registered: dict[int, int] = {}  # sizes, by address
 
     def setup(self, hostname: str, metadata_server: str, segment_bytes: int, *_: object, **__: object) -> int:
         self._segment.free_bytes = segment_bytes
@@ -111,14 +121,12 @@ class MooncakeDistributedStore:
     def register_buffer(self, address: int, size: int) -> int:
         if address in self._registered:
             return _INVALID
-        self._registered.add(address)
+        self._registered[address] = size
         self._host.register(address, size)
         return 0
 
     def unregister_buffer(self, address: int) -> int:
-        known = address in self._registered
-        self._registered.discard(address)
-        return 0 if known else _INVALID
+        return 0 if self._registered.pop(address, 0) else _INVALID
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
         return [int(self._master.lease(key, self._now_ns) is not None) for key in keys]
@@ -147,6 +155,8 @@ class MooncakeDistributedStore:
                 codes[key] = _INVALID
             elif self._master.find(key, self._now_ns):
                 codes[key] = 0
+            elif not is_registered(self._registered, at, lengths):
+                codes[key] = _TRANSFER_FAILED
             elif stored := self._master.reserve(key, sum(lengths), self._now_ns):
                 self._host.register(ctypes.addressof(stored.data), sum(lengths), stored, shared=True)
                 writes[key] = stored, (at, lengths)
@@ -171,7 +181,7 @@ class MooncakeDistributedStore:
                 codes[key] = _NOT_READY if key in self._master.objects else _NOT_FOUND
             elif sum(lengths) < len(stored.data):
                 codes[key] = _INVALID
-            elif sum(lengths) > len(stored.data) or stored.segment.died_ns is not None:
+            elif sum(lengths) > len(stored.data) or stored.segment.died_ns is not None or not is_registered(self._registered, at, lengths):
                 codes[key] = _TRANSFER_FAILED
             else:
                 reads[key] = stored, (at, lengths)

@@ -135,15 +135,18 @@ class IOEngine:
         return next(self._uids)
 
     def wait_all(self, statuses: Sequence[TransferStatus], timeout_ms: int = -1) -> StatusCode:
-        """It waits for each in turn, even once one has failed, and gives the first failure that it saw."""
+        """As `IOEngine::WaitAll`. With a timeout of 0 it looks at every status. Otherwise it waits for each
+        in turn, even once one has failed, and gives the first failure that it saw."""
+        seen = list(statuses)
         if timeout_ms:
             wait_until(
                 lambda: all(status.code is not StatusCode.IN_PROGRESS for status in statuses),
                 None if timeout_ms < 0 else timeout_ms / 1000,
             )
-        ended = list(itertools.takewhile(lambda status: not status.InProgress(), statuses))
-        otherwise = StatusCode.SUCCESS if len(ended) == len(statuses) else StatusCode.IN_PROGRESS
-        return next((status.code for status in ended if status.Failed()), otherwise)
+            seen = list(itertools.takewhile(lambda status: not status.InProgress(), statuses))
+        running = any(status.InProgress() for status in statuses)
+        otherwise = StatusCode.IN_PROGRESS if running else StatusCode.SUCCESS
+        return next((status.code for status in seen if status.Failed()), otherwise)
 
 
 def _settings(*_: object, **__: object) -> SimpleNamespace:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.standins.errors import EngineFault
 from cluster.standins.host import BatchCopy, this_host
@@ -13,8 +13,16 @@ from cluster.standins.world import polled
 
 NIXL_CHANNEL = "nixl"
 _LOCAL = ("NIXL_INIT_AGENT", "")
+_MEMORY_TYPES = {"cpu": "DRAM", "cuda": "VRAM"}  # their older names
 
-Span = tuple[int, int]  # address and size
+
+class Span(NamedTuple):
+    address: int
+    size: int
+    device: tuple[str, int]  # the type of memory, and which one of that type
+
+    def holds(self, other: "Span") -> bool:
+        return self.device == other.device and 0 <= other.address - self.address <= self.size - other.size
 
 
 class NixlError(EngineFault):
@@ -25,8 +33,13 @@ class RemoteDisconnect(NixlError):
     """The peer is dead."""
 
 
-class Agents(dict[str, "NixlAgent"]):
-    """Those of one run, by name."""
+class AgentMetadata(NamedTuple):
+    agent: "NixlAgent"
+    registered: tuple[Span, ...]  # when it was taken
+
+
+class NixlMetadata(list[AgentMetadata]):
+    """Those of one run. What an agent gives its peers is a place in this list."""
 
 
 @dataclass
@@ -42,15 +55,15 @@ class TransferHandle:
     targets: list[Span]
     notification: bytes
     batch: BatchCopy | None = None
+    notified: bool = False
 
 
 class NixlAgent:
     def __init__(self, agent_name: str, nixl_conf: object = None, instantiate_all: bool = False) -> None:
         self.name, self._host = agent_name, this_host()
-        self._agents = self._host.process.world.shared(Agents)
-        self._agents[agent_name] = self
+        self._published = self._host.process.world.shared(NixlMetadata)
         self._registered: list[Span] = []
-        self._remotes: dict[str, NixlAgent] = {}
+        self._remotes: dict[str, AgentMetadata] = {}
         self._notifications: dict[str, list[bytes]] = {}
 
     def create_backend(self, backend: str, initParams: object = None) -> None:
@@ -60,29 +73,33 @@ class NixlAgent:
         return ["UCX"]
 
     def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> list[Span]:
-        return _spans(descs)
+        return _spans(descs, mem_type)
 
     get_xfer_descs = get_reg_descs
 
     def register_memory(
         self, reg_list: Any, mem_type: str | None = None, backends: object = ()
     ) -> list[Span]:
-        spans = _spans(reg_list)
+        spans = _spans(reg_list, mem_type)
         self._registered += spans
         for span in spans:
-            self._host.register(*span)
+            self._host.register(span.address, span.size)
         return spans
 
     def deregister_memory(self, dereg_list: list[Span], backends: object = ()) -> None:
         self._registered = [span for span in self._registered if span not in dereg_list]
 
     def get_agent_metadata(self) -> bytes:
-        return self.name.encode()
+        metadata = AgentMetadata(self, tuple(self._registered))
+        if metadata not in self._published:
+            self._published.append(metadata)
+        return str(self._published.index(metadata)).encode()
 
     def add_remote_agent(self, metadata: bytes) -> str:
-        name = bytes(metadata).decode()
-        self._remotes[name] = self._agents[name]
-        return name
+        agent, registered = self._published[int(metadata)]
+        known = self._remotes[agent.name].registered if agent.name in self._remotes else ()
+        self._remotes[agent.name] = AgentMetadata(agent, (*known, *registered))
+        return agent.name
 
     def remove_remote_agent(self, agent: str) -> None:
         self._remotes.pop(agent, None)
@@ -93,8 +110,9 @@ class NixlAgent:
     def prep_xfer_dlist(
         self, agent_name: str, xfer_list: Any, mem_type: str | None = None, backends: object = ()
     ) -> Descriptors:
-        agent = self if agent_name in _LOCAL else self._remote(agent_name)
-        return Descriptors(agent, agent._only_registered(_spans(xfer_list)))
+        local = agent_name in _LOCAL
+        agent, registered = (self, self._registered) if local else self._remote(agent_name)
+        return Descriptors(agent, _only_registered(_spans(xfer_list, mem_type), registered))
 
     def make_prepped_xfer(
         self,
@@ -108,7 +126,7 @@ class NixlAgent:
         skip_desc_merge: bool = False,
     ) -> TransferHandle:
         local, remote = _pick(local_xfer_side, local_indices), _pick(remote_xfer_side, remote_indices)
-        return _handle(operation, local, remote, self._remote(remote_xfer_side.agent.name), notif_msg)
+        return _handle(operation, local, remote, self._remote(remote_xfer_side.agent.name).agent, notif_msg)
 
     def initialize_xfer(
         self,
@@ -119,60 +137,65 @@ class NixlAgent:
         notif_msg: bytes = b"",
         backends: object = (),
     ) -> TransferHandle:
-        peer = self._remote(remote_agent)
-        return _handle(
-            operation,
-            self._only_registered(local_descs),
-            peer._only_registered(remote_descs),
-            peer,
-            notif_msg,
-        )
+        peer, registered = self._remote(remote_agent)
+        local = _only_registered(local_descs, self._registered)
+        return _handle(operation, local, _only_registered(remote_descs, registered), peer, notif_msg)
 
     def transfer(self, handle: TransferHandle, notif_msg: bytes = b"") -> str:
-        def ended(ok: bool) -> None:
-            if ok and (notification := notif_msg or handle.notification):
-                self._notify(handle.peer, notification)
-
-        sources, sizes = zip(*handle.sources, strict=True)
-        targets = [address for address, _ in handle.targets]
-        handle.batch = self._host.plan_copy(sources, targets, sizes).start(on_end=ended)
+        if handle.batch and handle.batch.ok is None:
+            raise NixlError("NIXL_ERR_REPOST_ACTIVE")
+        handle.peer._must_be_alive()
+        handle.notification, handle.notified = notif_msg or handle.notification, False
+        sources, sizes, _ = zip(*handle.sources, strict=True)
+        handle.batch = self._host.plan_copy(sources, [each.address for each in handle.targets], sizes).start()
         return "PROC"
 
     def check_xfer_state(self, handle: TransferHandle) -> str:
+        """It never gives the "ERR" that NIXL documents, since NIXL's binding raises first."""
         polled()
-        if handle.batch and handle.batch.ok is False and not handle.peer._host.process.alive:
-            raise RemoteDisconnect("NIXL_ERR_REMOTE_DISCONNECT")
-        return {None: "PROC", True: "DONE", False: "ERR"}[handle.batch.ok if handle.batch else False]
+        if handle.batch is None:
+            raise NixlError("NIXL_ERR_NOT_POSTED")
+        if handle.batch.ok is False:
+            handle.peer._must_be_alive()
+            raise NixlError("NIXL_ERR_BACKEND")
+        self._notify_if_done(handle)
+        return "DONE" if handle.batch.ok else "PROC"
 
     def get_xfer_telemetry(self, handle: TransferHandle) -> SimpleNamespace:
-        size = sum(size for _, size in handle.sources)
+        size = sum(each.size for each in handle.sources)
         return SimpleNamespace(xferDuration=1, postDuration=1, totalBytes=size, descCount=len(handle.sources))
 
     def release_xfer_handle(self, handle: TransferHandle) -> None:
-        if handle.batch and handle.batch.ok is None:
-            raise NixlError("a transfer in progress could not be cancelled")
+        """One that is running goes on writing, and its notification is never sent."""
+        self._notify_if_done(handle)
 
     def release_dlist_handle(self, handle: Descriptors) -> None:
         handle.spans = []
 
     def send_notif(self, remote_agent_name: str, notif_msg: bytes, backend: str | None = None) -> None:
-        self._notify(self._remote(remote_agent_name), notif_msg)
+        peer = self._remote(remote_agent_name).agent
+        peer._must_be_alive()
+        self._notify(peer, notif_msg)
 
     def get_new_notifs(self, backends: object = ()) -> dict[str, list[bytes]]:
         polled()
         notifications, self._notifications = self._notifications, {}
         return notifications
 
-    def _remote(self, name: str) -> "NixlAgent":
+    def _remote(self, name: str) -> AgentMetadata:
         if name not in self._remotes:
             raise NixlError("NIXL_ERR_NOT_FOUND: that agent's metadata is not loaded")
         return self._remotes[name]
 
-    def _only_registered(self, spans: list[Span]) -> list[Span]:
-        for address, size in spans:
-            if not any(start <= address <= start + length - size for start, length in self._registered):
-                raise NixlError("NIXL_ERR_NOT_FOUND: a descriptor lies outside the registered memory")
-        return spans
+    def _must_be_alive(self) -> None:
+        if not self._host.process.alive:
+            raise RemoteDisconnect("NIXL_ERR_REMOTE_DISCONNECT")
+
+    def _notify_if_done(self, handle: TransferHandle) -> None:
+        """The end of a copy sends nothing until its initiator looks."""
+        if handle.batch and handle.batch.ok and handle.notification and not handle.notified:
+            handle.notified = True
+            self._notify(handle.peer, handle.notification)
 
     def _notify(self, peer: "NixlAgent", message: bytes | str) -> None:
         text = message.encode() if isinstance(message, str) else bytes(message)
@@ -182,14 +205,24 @@ class NixlAgent:
         self._notifications.setdefault(sender, []).append(message)
 
 
-def _spans(descs: Any) -> list[Span]:
+def _spans(descs: Any, mem_type: str | None) -> list[Span]:
     """A row starts with address, size and device. One of five numbers also has a stride and a count."""
     if hasattr(descs, "data_ptr") or (len(descs) and hasattr(descs[0], "data_ptr")):
-        return [(each.data_ptr(), each.nbytes) for each in (descs if isinstance(descs, list) else [descs])]
-    spans = []
+        tensors = descs if isinstance(descs, list) else [descs]
+        return [Span(each.data_ptr(), each.nbytes, ("DRAM", 0)) for each in tensors]
+    if len(descs) and isinstance(descs[0], Span):
+        return list(descs)
+    kind, spans = _MEMORY_TYPES.get(str(mem_type), str(mem_type)), list[Span]()
     for row in descs.tolist() if hasattr(descs, "tolist") else descs:
         stride, count = row[3:] if len(row) == 5 else (0, 1)
-        spans += [(int(row[0]) + place * stride, int(row[1])) for place in range(count)]
+        size, device = int(row[1]), (kind, int(row[2]))
+        spans += [Span(int(row[0]) + place * stride, size, device) for place in range(count)]
+    return spans
+
+
+def _only_registered(spans: list[Span], registered: Sequence[Span]) -> list[Span]:
+    if not all(any(region.holds(span) for region in registered) for span in spans):
+        raise NixlError("NIXL_ERR_NOT_FOUND: a descriptor lies outside the registered memory")
     return spans
 
 
@@ -202,9 +235,9 @@ def _pick(side: Descriptors, indices: Sequence[int]) -> list[Span]:
 def _handle(
     operation: str, local: list[Span], remote: list[Span], peer: NixlAgent, message: bytes
 ) -> TransferHandle:
-    if not local or [size for _, size in local] != [size for _, size in remote]:
+    if not local or [each.size for each in local] != [each.size for each in remote]:
         raise NixlError("NIXL_ERR_INVALID_PARAM: the two sides are empty, or differ in count or size")
-    sources, targets = (remote, local) if operation == "READ" else (local, remote)
+    sources, targets = {"READ": (remote, local), "WRITE": (local, remote)}[operation]
     return TransferHandle(peer, sources, targets, message)
 
 

@@ -26,6 +26,7 @@ class ZmqSocket:
         self._reply_to: tuple[Pipe | None, Frames] | None = None  # a REP's envelope
         self._awaits_reply = False  # a REQ's turn
         self._terminated = False
+        self._lingering: list[Pipe] = []
         this_thread().process.attached.setdefault(ZmqSocket, {})[endpoint] = self
 
     context: Any
@@ -79,7 +80,17 @@ class ZmqSocket:
     def close(self, linger: int | None = None) -> None:
         if linger is not None:
             self.setsockopt(zmq.LINGER, linger)
+        self._lingering += [pipe for pipe in self.endpoint.pipes if pipe.queued]
         self.endpoint.close()
+        if not self._lingering:
+            self.endpoint.process.attached.get(ZmqSocket, {}).pop(self.endpoint, None)
+
+    def linger_on(self) -> None:
+        """Once closed, it still tries to send what it has queued for a peer that is not there."""
+        if timeout_ms := self.getsockopt(zmq.LINGER):
+            wait_until(lambda: not any(pipe.queued for pipe in self._lingering), _seconds(timeout_ms))
+        for pipe in self._lingering:
+            pipe.queued.clear()
         self.endpoint.process.attached.get(ZmqSocket, {}).pop(self.endpoint, None)
 
     def __enter__(self) -> "ZmqSocket":
@@ -213,10 +224,14 @@ def new_zmq_socket(context: Any, socket_type: int, *_: object, **__: object) -> 
 
 def terminate(context: Any, linger: int | None = None) -> None:
     """Only for the calling process: `Context.instance()` is one object for all of them."""
-    for sock in tuple(this_thread().process.attached.get(ZmqSocket, {}).values()):
-        if sock.context is context:
-            sock._terminated = True
+    sockets = this_thread().process.attached.get(ZmqSocket, {}).values()
+    own = [sock for sock in sockets if sock.context is context]
+    for sock in own:
+        sock._terminated = True
+        if not sock.closed:
             sock.close(linger)
+    for sock in own:
+        sock.linger_on()
 
 
 def poll_sockets(poller: Any, timeout: float | None = None) -> Any:

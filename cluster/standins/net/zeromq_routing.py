@@ -13,6 +13,7 @@ from cluster.standins.world import Process
 
 Frames = list[bytes]
 ZMQ_CHANNEL = "zmq"
+_SUBSCRIBING_NS = 1_000_000  # until a publisher has heard what a new subscriber wants
 
 
 class Switchboard:
@@ -29,6 +30,8 @@ class Pipe:
         self.client, self.address, self.identity = client, address, identity
         self.server: Endpoint | None = None
         self.queued: list[Frames] = []
+        self.accepted_ns = 0
+        self.ignored = False  # by a ROUTER that has a peer with its identity already
 
 
 class Endpoint:
@@ -97,22 +100,29 @@ class Endpoint:
         return self._envelope
 
     def can_send(self) -> bool:
-        return bool(self.pipes) or self.type in (zmq.ROUTER, zmq.REP, zmq.PUB, zmq.XPUB)
+        immediate = self.options.get(zmq.IMMEDIATE)
+        return any(pipe.server or not immediate for pipe in self.pipes) or self.type in (
+            zmq.ROUTER,
+            zmq.REP,
+            zmq.PUB,
+            zmq.XPUB,
+        )
 
     def route(self, frames: Frames, pipe: Pipe | None = None) -> None:
         """`pipe` is where a reply goes."""
         if self.type == zmq.ROUTER:
-            pipes = [pipe for pipe in self.pipes if self._identity_of(pipe) == frames[0]][-1:]
+            pipes = [pipe for pipe in self.pipes if self._identity_of(pipe) == frames[0] and not pipe.ignored]
             frames = frames[1:]
             if not pipes and self.options.get(zmq.ROUTER_MANDATORY):
                 raise zmq.ZMQError(zmq.EHOSTUNREACH)
         elif self.type == zmq.REP:
             pipes = [pipe] if pipe in self.pipes else []
         elif self.type in (zmq.PUB, zmq.XPUB):
-            pipes = [pipe for pipe in self.pipes if pipe.server]
+            since_ns = self.process.world.now_ns - _SUBSCRIBING_NS
+            pipes = [pipe for pipe in self.pipes if pipe.server and pipe.accepted_ns <= since_ns]
         else:  # they take turns
-            pipes = [self.pipes.pop(0)]
-            self.pipes += pipes
+            pipes = [pipe for pipe in self.pipes if pipe.server or not self.options.get(zmq.IMMEDIATE)][:1]
+            self.pipes = [pipe for pipe in self.pipes if pipe not in pipes] + pipes
         for each in pipes:
             self._send_on(each, frames)
 
@@ -132,6 +142,8 @@ class Endpoint:
             )
 
     def _take(self, pipe: Pipe, frames: Frames) -> None:
+        if pipe.ignored:
+            return
         if self.type == zmq.ROUTER:
             frames = [self._identity_of(pipe), *frames]
         if self.type == zmq.REQ and frames[: len(self._envelope)] != self._envelope:
@@ -144,7 +156,10 @@ class Endpoint:
         return named if isinstance(named, bytes) else pipe.identity
 
     def _accept(self, pipe: Pipe) -> None:
-        pipe.server = self
+        pipe.server, pipe.accepted_ns, pipe.ignored = self, self.process.world.now_ns, False
+        for other in self.pipes if self.type == zmq.ROUTER else ():
+            if other.identity == pipe.identity and not other.ignored:
+                (other if self.options.get(zmq.ROUTER_HANDOVER) else pipe).ignored = True
         self.pipes.append(pipe)
         pipe.client._report(zmq.EVENT_CONNECTED, pipe)
         queued, pipe.queued = pipe.queued, []

@@ -185,4 +185,7 @@ class Recorder:
             self.say(
                 worker, f"finish_copy({number}{'' if all(job.ok for job in batch.jobs) else ', ok=False'})"
             )
+        elif batch in self._copies and not batch.failing and any(job.ok is False for job in batch.jobs):
+            worker, number = self._copies[batch]
+            self.say(worker, f"fail_part_of_copy({number})")
         real(batch)

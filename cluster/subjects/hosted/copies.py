@@ -44,10 +44,8 @@ class AddressedJob(Job):
 class PlannedCopy(BatchCopy):
     def __init__(self, copies: "Copies", jobs: list[AddressedJob]) -> None:
         self.jobs, self._copies = jobs, copies
-        self._on_end: Callable[[bool], None] | None = None
 
-    def start(self, may_fail: bool = True, on_end: Callable[[bool], None] | None = None) -> Self:
-        self._on_end = on_end
+    def start(self, may_fail: bool = True) -> Self:
         for job in self.jobs:
             self._copies.launch(job, may_fail, self.settle)
         self.settle()
@@ -63,10 +61,9 @@ class PlannedCopy(BatchCopy):
         return [segment for pages, unmoved in failed for page in pages[-unmoved - 1 :] for segment in page]
 
     def settle(self) -> None:
-        if self.ok is None and all(job.ok is not None for job in self.jobs):
-            self.ok = all(job.ok for job in self.jobs)
-            if self._on_end:
-                self._on_end(self.ok)
+        self.failing = any(job.ok is False for job in self.jobs)
+        if all(job.ok is not None for job in self.jobs):
+            self.ok = not self.failing
 
 
 class Copies:

@@ -50,26 +50,35 @@ class MooncakeStore(Harness):
 
     @contextmanager
     def server(self, users: list[Settings], layout: Layout) -> Iterator[None]:
-        package, port = find_spec("mooncake"), free_port()
-        assert package and package.submodule_search_locations
-        master = Path(package.submodule_search_locations[0], "mooncake_master")
-        if not os.access(master, os.X_OK):  # its wheel leaves that to its launcher
-            master.chmod(master.stat().st_mode | 0o111)
-        command = [str(master), f"-rpc_address={HOST}", f"-rpc_port={port}", "-enable_metric_reporting=false"]
-        command += [f"-metrics_host={HOST}", f"-metrics_port={free_port()}"]
-        settings = _SETTINGS | {
-            "master_server_address": f"{HOST}:{port}",
-            "global_segment_size": extra_config(users[0]).get("global_segment_size", 1 << 26),
-            "local_buffer_size": 1 << 24,
-        }
-        with tempfile.NamedTemporaryFile("w", prefix="kvrig-", suffix=".json") as file:
+        with (
+            master_server() as master,
+            tempfile.NamedTemporaryFile("w", prefix="kvrig-", suffix=".json") as file,
+        ):
+            settings = _SETTINGS | {
+                "master_server_address": master,
+                "global_segment_size": extra_config(users[0]).get("global_segment_size", 1 << 26),
+                "local_buffer_size": 1 << 24,
+            }
             json.dump(settings, file)
             file.flush()
             for each in users:
                 extra_config(each)["settings_file"] = file.name
-            with running("mooncake_master", command, port, dict(os.environ)):
-                yield
+            yield
 
     def set_up_live(self, settings: Settings, config: Config, sabotage: Sabotage) -> None:
         os.environ["MOONCAKE_CONFIG_PATH"] = extra_config(settings).pop("settings_file")
         mooncake_on_a_cpu()
+
+
+@contextmanager
+def master_server() -> Iterator[str]:
+    """Runs Mooncake's own, and gives its address."""
+    package, port = find_spec("mooncake"), free_port()
+    assert package and package.submodule_search_locations
+    master = Path(package.submodule_search_locations[0], "mooncake_master")
+    if not os.access(master, os.X_OK):  # its wheel leaves that to its launcher
+        master.chmod(master.stat().st_mode | 0o111)
+    command = [str(master), f"-rpc_address={HOST}", f"-rpc_port={port}", "-enable_metric_reporting=false"]
+    command += [f"-metrics_host={HOST}", f"-metrics_port={free_port()}"]
+    with running("mooncake_master", command, port, dict(os.environ)):
+        yield f"{HOST}:{port}"
