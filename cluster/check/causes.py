@@ -12,7 +12,7 @@ from cluster.check.excuses import Symptom, symptom_of
 from cluster.check.late_messages import LateMessages
 from cluster.protocol.config import Config
 from cluster.protocol.events import HeldUp
-from cluster.protocol.faults import Fault
+from cluster.protocol.faults import HAND_OFF_CALLS, Fault
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import CopyFailed, ExcuseReason
 from cluster.protocol.results import Check, Violation
@@ -27,6 +27,7 @@ _CHECKS: dict[Symptom, Check] = {
     "wait": "progress",
 }
 _LIVE_SLACK_NS = 1_000_000_000
+_SHORTEST_TIMEOUTS_PER_LEASE = 6  # a handshake gets 5 s, and a lease 30
 
 
 def explained_by(fault: Fault) -> set[Symptom]:
@@ -102,6 +103,8 @@ class Causes:
         self._resumes_ns: dict[Address, int] = {}
         self._paused_ns = self._longest_pause_ns = 0
         self._outages: list[Downtime] = []
+        self._slow_calls: list[Downtime] = []
+        self._slow_calls_ns = 0
 
     def routed(self, request: int, worker: Address, source: Address | None, now_ns: int) -> None:
         """An attempt begins on `worker`, with KV from `source`."""
@@ -141,6 +144,20 @@ class Causes:
         self._pauses.append(Downtime(frozenset([worker]), now_ns, until_ns))
         self._paused_ns += duration_ns
         self._longest_pause_ns = max(self._longest_pause_ns, until_ns - now_ns)
+
+    def call_struck(self, worker: Address, fault: Fault, target: str, now_ns: int) -> None:
+        """A call that names its blocks excuses their requests itself. A look-up or a store that fails only
+        costs a hit, so it excuses nothing."""
+        until_ns, here = now_ns + fault.window_ns, frozenset([worker])
+        if fault.kind.endswith("_delay"):
+            self._slow_calls.append(Downtime(here, now_ns, until_ns + fault.duration_ns))
+            self._slow_calls_ns += fault.window_ns + fault.duration_ns
+        elif fault.kind == "library_refusal" and target in HAND_OFF_CALLS:
+            # An engine may shun a peer that refused, for a backoff that doubles from a second or so.
+            backoff_ns = fault.window_ns + self._config.transfer.lease_ns // 15
+            self._outages.append(Downtime(here, now_ns, until_ns + backoff_ns))
+        elif target in ("handshake", "notify", "socket"):
+            self._outages.append(Downtime(here, now_ns, until_ns))
 
     def unreachable(self, worker: Address, from_ns: int, until_ns: int) -> None:
         warning = f"{worker} did not answer for {(until_ns - from_ns) / 1e9:.0f} s"
@@ -219,6 +236,8 @@ class Causes:
             first_pause = bisect_left(self._pauses, earliest_ns, key=attrgetter("from_ns"))
         if 3 * self._paused_ns >= self._config.transfer.lease_ns:  # or nothing could have timed out
             yield from (self._pauses[number] for number in range(first_pause, len(self._pauses)))
+        if _SHORTEST_TIMEOUTS_PER_LEASE * self._slow_calls_ns >= self._config.transfer.lease_ns:
+            yield from self._slow_calls
         yield from self._outages
 
     def _deaths_of(self, workers: Set[Address]) -> list[Downtime]:

@@ -8,7 +8,14 @@ Symptom = Literal["stray", "expiry", "failure", "abort", "recompute", "wait"]
 
 # A load that fails makes its request compute the prompt, or fail if the engine is told not to.
 _FAILS_A_LOAD: frozenset[ExcuseReason] = frozenset(
-    ["batch-failed", "copy-timed-out", "store-lost-object", "hand-off-timed-out", "session-down"]
+    [
+        "batch-failed",
+        "copy-timed-out",
+        "store-lost-object",
+        "hand-off-timed-out",
+        "session-down",
+        "library-fault",
+    ]
 )
 
 

@@ -7,11 +7,19 @@ from msgspec.structs import asdict
 from cluster.config.schema import BadKey, split_key
 from cluster.protocol.config import BUILTIN_MODELS, Config, Workers
 from cluster.protocol.cost import Cost
-from cluster.protocol.faults import RANK_KINDS, TARGETS, WORKER_KINDS, Fault, points
+from cluster.protocol.faults import (
+    CALL_KINDS,
+    LASTING_KINDS,
+    RANK_KINDS,
+    TARGETS,
+    WORKER_KINDS,
+    Fault,
+    points,
+)
 from cluster.protocol.layout import Group
 from cluster.protocol.tags import MAX_POSITIONS
 from cluster.protocol.workload import MAX_REQUESTS, Workload
-from cluster.subjects.registry import SUBJECTS, subject_for
+from cluster.subjects.registry import SUBJECTS, contract_for, subject_for
 
 
 def check_rules(config: Config) -> None:
@@ -43,6 +51,7 @@ def check_rules(config: Config) -> None:
     if config.runtime not in subject_for(config).runtimes:
         raise BadKey(("subject",), f"{config.subject} runs only in the simulator; set `runtime: sim`")
     _check_other_subjects(config)
+    _check_needs_standins(config)
     if config.slo and not (config.slo.ttft_ms or config.slo.tpot_ms):
         raise BadKey(("slo",), "needs `ttft_ms`, `tpot_ms` or both")
     for key, values in (config.sweep or {}).items():
@@ -72,6 +81,18 @@ def _check_engine(config: Config) -> None:
     ):
         if is_set and config.subject != "builtin":
             raise BadKey(key, f"is for kvrig's own engine, but the subject is {config.subject}")
+
+
+def _check_needs_standins(config: Config) -> None:
+    keys: list[tuple[str | int, ...]] = [("thread_order",)] if config.thread_order else []
+    keys += [("faults", index, "kind") for index, each in enumerate(config.faults) if each.kind in CALL_KINDS]
+    keys += [
+        ("search", "faults", index) for index, kind in enumerate(config.search.kinds) if kind in CALL_KINDS
+    ]
+    if keys and not contract_for(config).runs_on_standins:
+        raise BadKey(
+            keys[0], "acts on the threads, sockets or libraries of vLLM or SGLang, in `runtime: sim`"
+        )
 
 
 def _check_gpu_search(config: Config) -> None:
@@ -144,6 +165,10 @@ def _check_fault(index: int, fault: Fault) -> None:
         )
     if fault.rate is not None and fault.request is not None:
         raise refuse("rate", "set either `rate` or `request`, not both")
+    if fault.for_ms and fault.kind not in LASTING_KINDS:
+        raise refuse("for_ms", f"`{fault.kind}` strikes once; only {', '.join(LASTING_KINDS)} go on")
+    if not fault.preempt and fault.kind != "reset":
+        raise refuse("preempt", "is for a `reset`")
     if fault.ms < 0 and fault.kind != "clock_skew":
         raise refuse("ms", "must be at least 0; only `clock_skew` takes a negative one")
 

@@ -25,6 +25,7 @@ class Referee:
         self.misread: set[int] = set()  # requests that read wrong KV
         contract = contract_for(config)
         self._stalls_stop_heartbeats = not contract.shows_leases  # they ride on its steps
+        self._reads_clocks = contract.runs_on_standins
         self.causes = Causes(config, contract)
         self.down: set[Address] = set()  # killed or lost, and not yet replaced
         self._config = config
@@ -48,6 +49,8 @@ class Referee:
                 if self._outcome:
                     for output in outputs:
                         self._add(self._outcome.output(output, sender.name, now_ns), final=False)
+            case Received(sender, Fired(index, _, call, target)) if call:
+                self.causes.call_struck(sender, self._config.faults[index], target, now_ns)
             case Received(sender, Fired(index, request)):
                 self._fired(sender, index, request, now_ns)
             case Received(sender, Found(violation, final)):
@@ -109,10 +112,15 @@ class Referee:
         self.causes.injected(request, explained_by(fault))
         if fault.kind == "reset":
             self.causes.reset(worker, now_ns)
+        moves_timeouts = fault.kind == "clock_skew" and self._reads_clocks
         if fault.kind == "kill":
             self._went_down(worker, now_ns)
-        elif fault.kind == "pause" or (fault.kind == "stall" and self._stalls_stop_heartbeats):
-            self.causes.paused(worker, now_ns, fault.duration_ns)
+        elif (
+            fault.kind == "pause"
+            or moves_timeouts
+            or (fault.kind == "stall" and self._stalls_stop_heartbeats)
+        ):
+            self.causes.paused(worker, now_ns, abs(fault.duration_ns))
         elif fault.kind in ("abort", "error") and self._outcome:
             self._outcome.doom(request, fault.kind)
 

@@ -133,8 +133,9 @@ class Node:
                 self.interrupt(attempt, "abort")
             case Fail(attempt):
                 self.interrupt(attempt, "error", f"injected error on {self.out.me}")
-            case Reset():
-                self.scheduler.requeue_all()
+            case Reset(preempt):
+                if preempt:
+                    self.scheduler.requeue_all()
                 self.kv.reset()
             case Evict():
                 self.kv.pool.evict_idle()

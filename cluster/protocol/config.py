@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from cluster.protocol.cost import Cost, Parallelism
-from cluster.protocol.faults import KINDS, Fault, FaultKind
+from cluster.protocol.faults import CALL_KINDS, KINDS, Fault, FaultKind
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
 from cluster.protocol.workload import Count, Section, Workload
@@ -118,7 +118,9 @@ class Search(Section, frozen=True, kw_only=True):
 
     @property
     def kinds(self) -> tuple[FaultKind, ...]:
-        return tuple(kind for kind in KINDS if kind != "corrupt") if self.faults is None else self.faults
+        """An engine that runs on the stand-ins adds `CALL_KINDS` to the default."""
+        usual = tuple(kind for kind in KINDS if kind not in ("corrupt", *CALL_KINDS))
+        return usual if self.faults is None else self.faults
 
 
 class KnownFailure(Section, frozen=True, kw_only=True):
@@ -148,6 +150,7 @@ class Config(Section, frozen=True, kw_only=True):
     on_violation: Literal["stop", "continue"] = "stop"
     workload: Workload = Workload()
     faults: tuple[Fault, ...] = ()
+    thread_order: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] = 0  # a seed; 0 is the order of their starts
     bugs: tuple[str, ...] = ()
     parts: tuple[str, ...] = ()  # `module:Class` of a connector, policy or router
     cost: Cost = Cost()

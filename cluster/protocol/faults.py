@@ -9,9 +9,13 @@ from cluster.protocol.workload import Section
 FaultKind = Literal[
     "abort", "error", "transfer_fail", "duplicate", "delay", "drop", "stall", "retry", "reject",
     "kill", "pause", "clock_skew", "evict", "reset", "corrupt",
+    "library_error", "library_refusal", "library_delay", "socket_delay", "disconnect",
 ]  # fmt: skip
 When = Literal["queued", "prefill", "handoff", "loading", "loaded", "decode", "preempted", "recomputing"]
-Target = Literal["completion", "release", "heartbeat", "compute", "transfer"]
+Target = Literal[
+    "completion", "release", "heartbeat", "compute", "transfer",
+    "any", "handshake", "poll", "notify", "receive", "lookup", "store", "load", "stream",
+]  # fmt: skip
 
 KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 WHENS: tuple[When, ...] = get_args(When)
@@ -22,18 +26,35 @@ COUNTED: tuple[When, ...] = ("prefill", "decode", "preempted", "recomputing")
 """The points that a request can pass again and again."""
 
 _MESSAGES: tuple[Target, ...] = ("completion", "release", "heartbeat")
+HAND_OFF_CALLS: tuple[Target, ...] = ("handshake", "transfer", "poll", "notify", "receive")
+STORE_CALLS: tuple[Target, ...] = ("lookup", "store", "load", "stream")
+NAMED_CALLS: tuple[Target, ...] = ("receive", "stream")
+"""`any` passes these over: the first is made at every step, and the second is no library's."""
+
+_CALLS: tuple[Target, ...] = ("any", *HAND_OFF_CALLS, *STORE_CALLS)
 TARGETS: dict[FaultKind, tuple[Target, ...]] = {
     "duplicate": _MESSAGES,
     "delay": _MESSAGES,
     "drop": _MESSAGES,
     "stall": ("compute", "transfer"),
+    "library_error": _CALLS,
+    "library_refusal": tuple(each for each in _CALLS if each not in NAMED_CALLS),
+    "library_delay": _CALLS,
 }
 """The targets that a kind takes. The first is its default."""
 
 ARMED_KINDS: tuple[FaultKind, ...] = ("transfer_fail", "duplicate", "delay", "drop", "corrupt")
 """These are armed at their point, and fire on the request's next operation that they fit."""
 
-WORKER_KINDS: tuple[FaultKind, ...] = ("stall", "kill", "pause", "clock_skew", "evict", "reset")
+CALL_KINDS: tuple[FaultKind, ...] = (
+    "library_error", "library_refusal", "library_delay", "socket_delay", "disconnect",
+)  # fmt: skip
+"""These are armed on a worker at their point, and fire on its engine's next call that they fit."""
+
+LASTING_KINDS: tuple[FaultKind, ...] = ("transfer_fail", *CALL_KINDS)
+"""Kinds that can go on striking, and so take `for_ms`."""
+
+WORKER_KINDS: tuple[FaultKind, ...] = ("stall", "kill", "pause", "clock_skew", "evict", "reset", *CALL_KINDS)
 """Kinds that strike a whole worker, and so take `worker`."""
 
 RANK_KINDS: tuple[FaultKind, ...] = ("transfer_fail", "stall", "kill", "clock_skew", "corrupt")
@@ -61,6 +82,10 @@ class Fault(Section, frozen=True, kw_only=True, omit_defaults=True):
     after: Annotated[int, Meta(ge=0)] = 0  # how often the request may pass the point first: see `COUNTED`
     after_others: bool = False  # wait until the request's faults that are listed before it have fired
     ms: Annotated[float, Meta(ge=-3_600_000, le=3_600_000)] = 50  # how long it lasts; a clock's offset
+    for_ms: Annotated[float, Meta(ge=0, le=3_600_000)] = (
+        0  # how long it goes on striking, from the first time
+    )
+    preempt: bool = True  # whether a `reset` first preempts the running requests
     breaks_contract: bool = False  # do to vLLM what none of its own parts does; a hunt never draws it
 
     @property
@@ -69,7 +94,7 @@ class Fault(Section, frozen=True, kw_only=True, omit_defaults=True):
             return "timed"
         if self.when:
             return self.when
-        if self.kind in ("retry", "reject") or self.target == "heartbeat":
+        if self.kind in ("retry", "reject", *CALL_KINDS) or self.target == "heartbeat":
             return "handoff"
         if self.kind in ARMED_KINDS:
             return "loading"
@@ -83,7 +108,22 @@ class Fault(Section, frozen=True, kw_only=True, omit_defaults=True):
     def duration_ns(self) -> int:
         return round(self.ms * 1e6)
 
+    @property
+    def window_ns(self) -> int:
+        return round(self.for_ms * 1e6)
+
     def __str__(self) -> str:
         moment = self.point if self.at_ms is None else f"{self.at_ms:g} ms"
         place = "" if self.rank is None else f" on rank {self.rank}"
-        return f"{self.kind}{f' ({self.aim})' if self.aim else ''}{place} at {moment}"
+        aim = f" ({self.aim})" if self.aim else "" if self.preempt else " (preempting nobody)"
+        return f"{self.kind}{aim}{place} at {moment}{f', for {self.for_ms:g} ms' * bool(self.for_ms)}"
+
+
+class StruckCall(Fault, frozen=True, kw_only=True):
+    """A fault, with the call that it turned out to strike."""
+
+    call: str
+
+    def __str__(self) -> str:
+        late = f" by {self.ms:g} ms" * self.kind.endswith("_delay")
+        return f"{self.kind} of `{self.call}`{late}{f', for {self.for_ms:g} ms' * bool(self.for_ms)}"

@@ -69,6 +69,8 @@ class Fail(Message, frozen=True):
 class Reset(Message, frozen=True):
     """Forget everything cached."""
 
+    preempt: bool = True
+
 
 class Evict(Message, frozen=True):
     """Drop every cache entry that nothing pins."""
@@ -194,6 +196,8 @@ class Outputs(Message, frozen=True):
 class Fired(Message, frozen=True):
     index: int
     request: int
+    call: str = ""  # into a library or a socket, if it struck one
+    target: str = ""  # what that call is for
 
 
 class Found(Message, frozen=True):
@@ -211,7 +215,7 @@ class Anomaly(Message, frozen=True):
 
 ExcuseReason = Literal[
     "batch-failed", "copy-timed-out", "store-lost-object", "hand-off-timed-out", "session-down",
-    "retraction-refused", "outcome-lost",
+    "retraction-refused", "outcome-lost", "library-fault",
 ]  # fmt: skip
 """docs/checks.md explains each."""
 

@@ -12,6 +12,7 @@ from cluster.protocol.commands import Command, Copy
 from cluster.protocol.config import Config, Engine
 from cluster.protocol.device import Device
 from cluster.protocol.events import Event
+from cluster.protocol.faults import Target
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import GroupKind, Layout
 from cluster.protocol.results import Violation
@@ -90,6 +91,7 @@ class Contract(Struct, frozen=True, kw_only=True):
     ranks_share_operations: bool = True  # kvrig spreads each over the ranks; otherwise each rank copies alone
     runs_the_model: bool = True  # the config's, and gives logprobs; otherwise a model that only writes tags
     uses_kvrigs_transports: bool = True  # on Ray; otherwise it has its own pool and transfers, on loopback
+    runs_on_standins: bool = False  # its threads, clocks, sockets and libraries are simulated
     always_pushes: bool = False  # each request goes to a prefill and a decode worker at once, as in push mode
     hands_off_prompts: bool = True  # so a decode worker has no reason to compute one
     recomputes_failed_loads: bool = False  # so no request fails with its load
@@ -103,6 +105,7 @@ class SearchSpace:
 
     shrink_trials = 2000  # the most scenarios to run for one finding's repro
     busy_opening = 30  # most of a hunt's first so many are busy: any that touches a shallow bug shows it
+    calls_left_alone: tuple[Target, ...] = ()  # whose failure it makes no attempt to survive
 
     def nearest_supported(self, config: Config, rng: Random) -> Config:
         """The nearest set-up to a scenario's that it can run, with its own options drawn."""

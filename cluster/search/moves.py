@@ -61,6 +61,8 @@ def simpler_faults(config: Config) -> Iterator[Config]:
             yield with_fault(config, index, replace(fault, at_ms=None, when=when))
         for change in {"after": 0}, {"after_others": False}, {"worker": None}, {"rank": None}, {"ms": 50}:
             yield with_fault(config, index, replace(fault, **change))
+        yield with_fault(config, index, replace(fault, for_ms=0))
+        yield with_fault(config, index, replace(fault, preempt=True))
 
 
 def simpler_layout(config: Config) -> Iterator[Config]:
@@ -93,6 +95,7 @@ def simpler_policies(config: Config) -> Iterator[Config]:
 
 
 def simpler_timing(config: Config) -> Iterator[Config]:
+    yield replace(config, thread_order=0)
     yield with_delays(replace(config, cost=PLAIN_COST), config.cost.delays)
     yield replace(config, cost=replace(config.cost, turn_ms=0))
     yield replace(config, transfer=replace(config.transfer, lease_s=min(LEASE_S, config.transfer.lease_s)))

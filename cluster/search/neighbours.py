@@ -46,6 +46,8 @@ def without_each_condition(config: Config) -> Iterator[tuple[str, Config]]:
     if config.transfer.on_failure == "recompute" and any(f.kind == "transfer_fail" for f in config.faults):
         failing = replace(config, transfer=replace(config.transfer, on_failure="fail"))
         yield "Recomputing after a failed load, instead of failing the request", failing
+    if config.thread_order:
+        yield "A particular order of the engine's threads", replace(config, thread_order=0)
     if config.engine.draft_tokens:
         yield "Speculative decoding", with_engine(config, draft_tokens=0)
     if any(request.stop_token_ids for request in requests_of(config)):

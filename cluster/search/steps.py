@@ -6,6 +6,7 @@ Finding ids, stories and the corpus all read these steps, so they work alike for
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from cluster.protocol.commands import (
     Admitted,
@@ -29,6 +30,7 @@ from cluster.protocol.commands import (
 )
 from cluster.protocol.config import Config
 from cluster.protocol.events import ComputeDone, CopyDone, Received, TimerFired, WorkerLost
+from cluster.protocol.faults import StruckCall
 from cluster.protocol.ids import DRIVER, Address, Memory
 from cluster.protocol.messages import (
     Fired,
@@ -110,6 +112,8 @@ class StepReader:
                 self._add("stray", self._of(transfer), item)
             case Expired(lease):
                 self._add("expired", self._of(lease), item)
+            case Fired(index, _, call) if call:
+                self._add("fault", (), StruckCall(**asdict(self._faults[index]), call=call))
             case Fired(index, request):
                 self._add("fault", (request,) if request >= 0 else (), self._faults[index])
             case WorkerLost():

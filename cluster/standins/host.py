@@ -4,7 +4,7 @@ The host decides when a kernel or a copy ends, and when a message arrives.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Self
 
 from cluster.standins.world import Process, this_thread
@@ -42,6 +42,11 @@ class BatchCopy:
         raise NotImplementedError
 
 
+class CallFault(NamedTuple):
+    kind: str  # as in a config
+    wait: Callable[[], object]  # blocks its caller until the fault's delay is over
+
+
 class Host:
     """One worker's."""
 
@@ -61,6 +66,14 @@ class Host:
         """Every message between two workers passes here. It arrives when the host calls `deliver`."""
         raise NotImplementedError
 
+    def fault_for(self, call: str, target: str, kinds: Collection[str]) -> CallFault | None:
+        """The fault of one of those kinds that strikes this call, if any does."""
+        return None
+
+    def skew_clock(self, seconds: float) -> None:
+        """Sets its wall clock, as NTP or an operator can. A monotonic clock never jumps."""
+        self.process.skew_ns = round(seconds * 1e9)
+
     def register(self, address: int, size: int, keep: object = None, shared: bool = False) -> None:
         """Host memory that copies may touch. A `shared` buffer is a server's."""
 
@@ -78,6 +91,13 @@ def this_host() -> Host:
     """That of the worker whose thread is running."""
     host: Host = this_thread().process.attached[Host]
     return host
+
+
+def socket_fault(sender: Process, call: str, can_break: bool = True) -> CallFault | None:
+    """For a message that a worker sends: it is late, or it is lost with its connection."""
+    host: Host | None = sender.attached.get(Host)
+    kinds = ("socket_delay", "disconnect") if can_break else ("socket_delay",)
+    return host.fault_for(call, "socket", kinds) if host else None
 
 
 def send_message(sender: Process, receiver: Process, channel: str, message: bytes, deliver: Deliver) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from cluster.standins.device.streams import Streams
-from cluster.standins.host import BatchCopy, Deliver, Host, Segment
+from cluster.standins.host import BatchCopy, CallFault, Deliver, Host, Segment
 from cluster.standins.python.unread import unread_errors
 from cluster.standins.world import World, current, wait_until
 
@@ -21,6 +21,7 @@ ENGINES: list["ScriptedHost"] = []
 WRONG: list[str] = []  # each read of a slot that did not hold the request's KV
 RACES: list[str] = []  # each pair of operations on the same bytes that nothing ordered
 _RUNNING: list["Work"] = []  # in the order that they began
+_DELAYS: set[int] = set()  # that have yet to end
 _FOLDERS: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 
@@ -85,6 +86,7 @@ class ScriptedHost(Host):
         self._messages: list[Callable[[], None]] = []
         self._undelivered: list[int] = []
         self._steps_due = 0
+        self._faults: list[tuple[str, CallFault]] = []  # with the call that each waits for
         self.process.paused = True  # it runs in its own turns only
         ENGINES.append(self)
 
@@ -129,6 +131,11 @@ class ScriptedHost(Host):
     def receive_all(self) -> None:
         for number in self._undelivered:
             self.receive(number)
+
+    def fault(self, kind: str, call: str, delay: int = 0) -> None:
+        """It strikes the engine's next such call. A delay has a number, and lasts until `end_delay`."""
+        _DELAYS.add(delay)
+        self._faults.append((call, CallFault(kind, partial(wait_until, lambda: delay not in _DELAYS))))
 
     def kill(self) -> None:
         self.process.kill()
@@ -188,6 +195,12 @@ class ScriptedHost(Host):
         self.copies.append(ScriptedCopy(self, segments))
         return self.copies[-1]
 
+    def fault_for(self, call: str, target: str, kinds: Collection[str]) -> CallFault | None:
+        for place, (name, fault) in enumerate(self._faults):
+            if name == call and fault.kind in kinds:
+                return self._faults.pop(place)[1]
+        return None
+
     def register(self, address: int, size: int, keep: object = None, shared: bool = False) -> None:
         self._kept.append(keep)
 
@@ -209,6 +222,10 @@ def model_folder(config: dict[str, object]) -> str:
     return _FOLDERS[text].name
 
 
+def end_delay(number: int) -> None:
+    _DELAYS.discard(number)
+
+
 def skip(seconds: float) -> None:
     WORLD.skip_to(WORLD.now_ns + round(seconds * 1e9))
 
@@ -220,6 +237,7 @@ def run_until(done: Callable[[], object], wait_s: int = 600, in_order: bool = Fa
     for turn in count():
         if done() or quiet >= _QUIET_TURNS + wait_s // 5:
             return
+        _DELAYS.clear()
         for work in _RUNNING[: turn % 3 == 2] if in_order else _RUNNING[::-1]:
             if work in _RUNNING:
                 work.finish()

@@ -1,6 +1,7 @@
 """Simulated processes and their threads, which take turns on one real thread in virtual time.
 
 A thread runs until it blocks, and threads are tried in the order they were started, so a run repeats.
+With a `thread_order`, they are tried by seeded priorities, and one that wakes a higher one gives way to it.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import math
 import random
 import threading
+import zlib
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
@@ -40,6 +42,7 @@ class SimThread(greenlet):
         self.ident = process.world.new_ident()
         self.handle: threading.Thread | None = None  # what `threading.current_thread()` gives
         self.event_loop: Any = None
+        self.priority = process.next_priority()  # of those that are ready, the highest runs first
         self.done, self.simulated = False, True
         self.raised: BaseException | None = None
         self.until: Callable[[], object] | None = lambda: True
@@ -85,6 +88,14 @@ class SimThread(greenlet):
         self._timeouts = 0 if met else self._timeouts + 1
         return met
 
+    def give_way(self, woken: Callable[[], object]) -> None:
+        """It has made that condition true. A thread of higher priority that waits for it runs now."""
+        if any(each.priority > self.priority and each.until == woken for each in self.process.threads):
+            self.until, self.deadline_ns = lambda: True, None
+            self._switch_out()
+            if self.process.world.closed:
+                self._unwind()
+
     def _back_off(self, timeout_ns: int, exact: bool) -> None:
         if exact or self._timeout_ns is None or timeout_ns > 2 * self._timeout_ns:
             self._timeouts = 0
@@ -112,7 +123,10 @@ class Process:
         self.alive, self.paused = True, False
         self.attached: dict[type, Any] = {}
         self.random = random.Random(f"{world.seed} {name} {len(world.processes)}")
+        self.uptime_ns = (1000 + zlib.crc32(name.encode()) % 100_000) * 10**9  # no two hosts boot together
+        self.skew_ns = 0  # of its wall clock
         self.threads: list[SimThread] = []
+        self._priorities = random.Random(f"{world.thread_order} {name}")
         self.wakings = 0  # how often one of its threads got what it was waiting for
         self.slices = 0  # how often one of its threads has been given a turn
         self.at_exit: dict[object, Callable[[], None]] = {}  # what the kernel would close for it
@@ -137,6 +151,10 @@ class Process:
         thread = SimThread(self, body, name)
         self.threads.append(thread)
         return thread
+
+    def next_priority(self) -> float:
+        """A thread keeps it for life, so the order does not depend on how often anything was polled."""
+        return self._priorities.random() if self.world.thread_order else 0
 
     def run(self, now_ns: int) -> None:
         """Runs its threads until all are blocked. What ends one of them is raised here."""
@@ -200,6 +218,12 @@ class Process:
         return min(wakes) if wakes and self.alive else None
 
     def _run_each(self) -> bool:
+        if self.world.thread_order:
+            by_priority = sorted(self.threads, key=lambda thread: -thread.priority) if self.alive else []
+            first = next((thread for thread in by_priority if thread.is_ready(self.world.now_ns)), None)
+            if first is not None:
+                self._resume(first)
+            return first is not None
         ran = False
         for thread in tuple(self.threads):
             if self.alive and thread.is_ready(self.world.now_ns):
@@ -225,8 +249,8 @@ class Process:
 class World:
     """All that the processes of one run share."""
 
-    def __init__(self, seed: int = 0) -> None:
-        self.seed = seed
+    def __init__(self, seed: int = 0, thread_order: int = 0) -> None:
+        self.seed, self.thread_order = seed, thread_order
         self.now_ns = 0
         self.lead_ns = 0  # over the caller's clock, from the time that `Process.call` skipped
         self.processes: list[Process] = []

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cluster.model.describe import describe
 from cluster.protocol.config import BUILTIN_MODELS, Config, Dimension
 from cluster.protocol.errors import InputError
-from cluster.protocol.faults import FaultKind
+from cluster.protocol.faults import CALL_KINDS
 
 _MOST_ROUNDS = 4  # one repair may break another limit
 
@@ -40,14 +40,11 @@ def repaired(limits: Callable[[Config], Iterable[Limit]], config: Config) -> Con
     return config
 
 
-def no_fault(kind: FaultKind, why: str) -> Limit:
-    return Limit(f"faults: `{kind}` {why}", lambda config: any(fault.kind == kind for fault in config.faults))
-
-
-def without_fault_kind(config: Config, kind: FaultKind) -> Config:
+def with_call_faults(config: Config) -> Config:
     """A scenario's faults are drawn after its set-up, from these kinds."""
-    kinds = tuple(each for each in config.search.kinds if each != kind)
-    return replace(config, search=replace(config.search, faults=kinds))
+    if config.search.faults is not None:
+        return config
+    return replace(config, search=replace(config.search, faults=(*config.search.kinds, *CALL_KINDS)))
 
 
 def with_engine(config: Config, **changes: object) -> Config:

@@ -2,9 +2,9 @@ import pytest
 from msgspec.structs import replace
 
 from cluster.engine.node import Node
-from cluster.protocol.config import Config, Engine, Offload, Transfer, Workers
+from cluster.protocol.config import Config, Engine, Offload, Search, Transfer, Workers
 from cluster.protocol.cost import Cost, Delay
-from cluster.protocol.faults import ARMED_KINDS, KINDS, STAGES, Fault, points
+from cluster.protocol.faults import ARMED_KINDS, STAGES, Fault, points
 from cluster.protocol.workload import InlineRequest, Workload
 from cluster.search.trial import run_scenario
 
@@ -20,7 +20,7 @@ def run(*faults, **changes):
 @pytest.mark.parametrize("mode", ["pull", "push"])
 @pytest.mark.parametrize(
     ("kind", "when"),
-    [(kind, when) for kind in KINDS if kind != "corrupt" for when in points(kind) if when in STAGES],
+    [(kind, when) for kind in Search().kinds for when in points(kind) if when in STAGES],
 )
 def test_a_fault_fires_and_hurts_only_its_own_request(kind, when, mode):
     # With the hand-off over, only a store has a completion left to lose.
@@ -167,3 +167,22 @@ def test_a_delay_holds_the_messages_that_it_names_and_those_behind_them():
     assert second_tokens_ms(message="released", request=1) == [0, 1, 1]
     assert second_tokens_ms(message="released", request=2, sender="prefill") == [0, 0, 1]
     assert second_tokens_ms(message="released", sender="decode-0") == [0, 0, 0]
+
+
+@pytest.mark.parametrize("mode", ["pull", "push"])
+@pytest.mark.parametrize(("for_ms", "failed"), [(0, 1), (400, 2), (2000, 3)])
+def test_a_lasting_transfer_fail_strikes_every_hand_off_until_it_ends(mode, for_ms, failed):
+    requests = tuple(replace(each, at_ms=at_ms) for each, at_ms in zip(REQUESTS, (0, 200, 1000), strict=True))
+    result = run(
+        Fault(kind="transfer_fail", request=0, for_ms=for_ms),
+        transfer=Transfer(mode=mode, on_failure="fail"),
+        workload=Workload(requests=requests),
+    )
+    assert result.violations == []
+    assert [record.status for record in result.records] == ["failed"] * failed + ["finished"] * (3 - failed)
+
+
+@pytest.mark.parametrize("preempt", [True, False])
+def test_a_reset_preempts_only_if_it_is_told_to(preempt):
+    result = run(Fault(kind="reset", request=1, preempt=preempt))
+    assert result.violations == [] and bool(result.counters["preemptions"]) == preempt

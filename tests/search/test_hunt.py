@@ -11,7 +11,8 @@ import pytest
 
 from cluster import api
 from cluster.config.file import load_config
-from cluster.protocol.faults import ARMED_KINDS, KINDS, points
+from cluster.protocol.config import Search
+from cluster.protocol.faults import ARMED_KINDS, points
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,8 +32,8 @@ def test_most_requests_finish(clean):
 
 
 def test_every_fault_fires_at_every_point_where_it_applies(clean):
-    wanted = {f"fault.{kind}.{when}" for kind in KINDS if kind != "corrupt" for when in points(kind)}
-    wanted |= {f"fault.{kind}.timed" for kind in KINDS if kind not in ("corrupt", "reject")}
+    wanted = {f"fault.{kind}.{when}" for kind in Search().kinds for when in points(kind)}
+    wanted |= {f"fault.{kind}.timed" for kind in Search().kinds if kind != "reject"}
     # A message fault that is armed so late may have no message left to strike.
     wanted -= {f"fault.{kind}.{when}" for kind in ARMED_KINDS for when in ("preempted", "recomputing")}
     assert wanted - set(clean["coverage"]) == set()

@@ -15,7 +15,6 @@ from tests.support.sglang import needs_sglang, run
     [
         ("groups=[{kind: window, window: 4}]", "a `full` group, alone or before a `window` group"),
         ("engine.draft_tokens=2", "without speculative decoding"),
-        ("faults=[{kind: clock_skew}]", "share one simulated clock"),
         ("sglang.args={prefill: {page_size: 2}, decode: {page_size: 4}}", "one whole number"),
     ],
 )

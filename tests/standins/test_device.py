@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -128,23 +129,24 @@ def test_only_an_event_holds_a_copy_behind_the_compute_stream(pair, waits):
     assert event.query()
 
 
-@pytest.mark.parametrize("ok, state", [(True, "DONE"), (False, "ERR")])
-def test_a_nixl_notification_follows_only_a_transfer_that_succeeded(pair, ok, state):
+@pytest.mark.parametrize("ok", [True, False])
+def test_a_nixl_notification_follows_only_a_transfer_that_succeeded(pair, ok):
     a, b = pair
     reader, holder = a.do(nixl.NixlAgent, "reader"), b.do(nixl.NixlAgent, "holder")
     for node, agent in (a, reader), (b, holder):
-        agent.register_memory([(node.base, len(node.bytes), 0, "")])
-    name = reader.add_remote_agent(holder.get_agent_metadata())
-    with pytest.raises(nixl.NixlError):
-        reader.prep_xfer_dlist(name, [(a.base, PAGE, 0)])
-    handle = reader.initialize_xfer("READ", [(a.base, PAGE)], [(b.base, PAGE)], name, b"done")
-    assert reader.transfer(handle) == "PROC"
+        agent.register_memory([(node.base, len(node.bytes), 0, "")], "DRAM")
+    name = a.do(reader.add_remote_agent, holder.get_agent_metadata())
+    sides = [reader.get_xfer_descs([(node.base, PAGE, 0)], "DRAM") for node in pair]
+    handle = a.do(reader.initialize_xfer, "READ", *sides, name, b"done")
+    assert a.do(reader.transfer, handle) == "PROC"
     (copy,) = a.issued(Copy)
-    for send in a.issued(Send, CopyDone(copy.transfer, ok, 1)):
+    a.handle(0, CopyDone(copy.transfer, ok, 1))
+    with nullcontext() if ok else pytest.raises(nixl.NixlError, match="NIXL_ERR_BACKEND"):
+        assert a.do(reader.check_xfer_state, handle) == "DONE"
+    for send in a.issued(Send):
         assert isinstance(send.message, Packet | Nudge)
         b.handle(0, Received(a.out.me, send.message))
-    assert reader.check_xfer_state(handle) == state
-    assert holder.get_new_notifs() == ({"reader": [b"done"]} if ok else {})
+    assert b.do(holder.get_new_notifs) == ({"reader": [b"done"]} if ok else {})
 
 
 def test_a_destructor_does_not_wait_for_threads_that_have_ended(pair):

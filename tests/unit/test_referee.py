@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from cluster.check.causes import Causes
 from cluster.driver.referee import Referee
 from cluster.protocol.events import ClientAbort, HeldUp, Received, WorkerLost, WorkerReady
+from cluster.protocol.faults import Fault
 from cluster.protocol.ids import Address, TransferId
 from cluster.protocol.messages import (
     Anomaly,
@@ -368,3 +369,25 @@ def test_what_is_held_at_rest_is_a_leak_once_nothing_can_bring_it_back(fields, e
         assert referee.at_rest(second * SECOND, second * SECOND, reports(**fields)) == (not fields)
 
     assert seconds_until_a_violation(look) == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "target", "excused"),
+    [
+        ({"kind": "library_error"}, "handshake", True),
+        ({"kind": "disconnect"}, "socket", True),
+        ({"kind": "socket_delay", "ms": 400}, "socket", True),
+        ({"kind": "socket_delay", "ms": 300}, "socket", False),  # nothing times out so soon
+        ({"kind": "library_error"}, "transfer", False),  # the call itself says whose blocks it failed
+        ({"kind": "library_refusal"}, "lookup", False),
+        ({"kind": "library_refusal"}, "store", False),
+    ],
+    ids=str,
+)
+def test_a_struck_call_explains_only_failures_that_it_can_cause(fault, target, excused):
+    causes = Causes(small_config(), Contract())
+    causes.call_struck(WORKER, Fault(**fault), target, SECOND)
+    for number, (worker, began_ns) in enumerate([(WORKER, 0), (PEER, 0), (WORKER, 2 * SECOND)]):
+        causes.routed(number, worker, None, began_ns)
+        causes.saw("failure", number, worker.name, "it failed", 3 * SECOND)
+    assert [violation.request for violation in causes.unexplained()] == [0, 1, 2][excused:]

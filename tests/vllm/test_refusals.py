@@ -18,7 +18,6 @@ from tests.support.vllm import run
         (["model=tiny-hybrid", "engine.block_size=4"], "ring is one block"),
         (["groups=[{kind: private_window, window: 4}]"], "needs a `full` or a `window` group"),
         (["transfer.mode=push"], "name NixlPushConnector"),
-        (["faults=[{kind: clock_skew}]"], "monotonic clock"),
         (["vllm.mixed_precision=true"], "needs two groups"),
         (["vllm.copies=a:c"], "needs `vllm.connector`"),
         (["vllm={connector: 'a:B', copies: 'a:c'}", "offload.blocks=4"], "takes the offload tier's place"),

@@ -7,8 +7,12 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config
 from cluster.protocol.faults import (
     ARMED_KINDS,
+    CALL_KINDS,
     COUNTED,
+    HAND_OFF_CALLS,
+    LASTING_KINDS,
     RANK_KINDS,
+    STORE_CALLS,
     TARGETS,
     WORKER_KINDS,
     Fault,
@@ -19,10 +23,12 @@ from cluster.protocol.faults import (
 )
 from cluster.search.edits import requests_of
 from cluster.search.scenarios.setups import Shape
-from cluster.subjects.registry import contract_for
+from cluster.subjects.registry import contract_for, subject_for
 
 _COMMON_KINDS: tuple[FaultKind, ...] = ("abort", "error", "transfer_fail", "delay", "drop", "stall", "retry")
 _POINT_WEIGHTS: dict[When, float] = {"loading": 2.5, "preempted": 0.5, "recomputing": 0.5}
+# Most of a request's calls are made early, and a fault waits for its call.
+_CALL_POINT_WEIGHTS: dict[When, float] = _POINT_WEIGHTS | {"queued": 6, "handoff": 3}
 _RECOVERY: tuple[When, ...] = ("preempted", "recomputing")
 _FEW_REQUESTS = 12
 
@@ -71,9 +77,12 @@ def draw_kind(config: Config, rng: Random) -> FaultKind:
 
 
 def draw_fault(config: Config, rng: Random, kind: FaultKind, request: int) -> Fault:
-    when = rng.choices(points(kind), [_POINT_WEIGHTS.get(point, 1) for point in points(kind)])[0]
+    weights = _CALL_POINT_WEIGHTS if kind in CALL_KINDS else _POINT_WEIGHTS
+    when = rng.choices(points(kind), [weights.get(point, 1) for point in points(kind)])[0]
     lease_ms = config.transfer.lease_s * 1000
     ms = min(rng.choice([2, 50, 50, 1.5 * lease_ms, 3 * lease_ms]), 3_600_000)
+    if kind in CALL_KINDS and not kind.endswith("_delay"):
+        ms = min(ms, 50)  # it only holds a copy at `loading`, and a long hold is a `stall`
     steps = requests_of(config)[request].max_tokens
     after = rng.choice([0, 0, 1, rng.randrange(steps) if when == "decode" else 2])
     fault = Fault(
@@ -86,6 +95,10 @@ def draw_fault(config: Config, rng: Random, kind: FaultKind, request: int) -> Fa
         after_others=any(fault.request == request for fault in config.faults) and rng.random() < 0.25,
         ms=-ms if kind == "clock_skew" and rng.random() < 0.3 else ms,
     )
+    if contract_for(config).runs_on_standins:
+        lasts = kind in LASTING_KINDS and rng.random() < 0.3
+        for_ms = min(rng.choice([20, 0.4 * lease_ms, 1.5 * lease_ms]), 3_600_000) if lasts else 0
+        fault = replace(fault, for_ms=for_ms, preempt=kind != "reset" or rng.random() < 0.6)
     ranks = config.ranks_in_reach(fault) if contract_for(config).ranks_share_operations else 1
     if ranks > 1 and kind in RANK_KINDS and rng.random() < 0.7:
         return replace(fault, rank=rng.randrange(ranks))
@@ -95,6 +108,10 @@ def draw_fault(config: Config, rng: Random, kind: FaultKind, request: int) -> Fa
 def _target(config: Config, rng: Random, kind: FaultKind) -> Target | None:
     if kind not in TARGETS:
         return None
+    if kind in CALL_KINDS:
+        calls = STORE_CALLS if config.workers.colocated or rng.random() < 0.15 else HAND_OFF_CALLS
+        drawn = {"any", *calls} - set(subject_for(config).space.calls_left_alone)
+        return rng.choice([each for each in TARGETS[kind] if each in drawn])
     leases = config.transfer.mode == "pull" and not config.workers.colocated
     return rng.choice([*TARGETS[kind], TARGETS[kind][0]]) if leases or kind == "stall" else TARGETS[kind][0]
 

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from cluster.standins.calls import library_call
 from cluster.standins.host import Host
 from cluster.standins.world import polled, this_thread, wait_until
 
@@ -73,6 +74,8 @@ class Stream:
         self._put(StreamWork(lambda: True, start))
 
     def copy(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int]) -> None:
+        if self is not self._streams.default:  # an error on the compute stream ends any engine
+            library_call("copy on a stream", "stream", targets)
         batch = self._streams.host.plan_copy(sources, targets, sizes)
 
         def start() -> Callable[[], bool]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cache
 
+from cluster.standins.calls import library_call
 from cluster.standins.host import this_host
 from cluster.standins.net.tcp import Ports
 from cluster.standins.patching import provide
@@ -37,7 +38,8 @@ class TransferEngine:
         return self
 
     def send_probe(self, peer: str) -> int:
-        return 0 if self._peer(peer) else _NO_HANDSHAKE
+        refused = library_call("send_probe", "handshake", can_refuse=True)
+        return 0 if self._peer(peer) and not refused else _NO_HANDSHAKE
 
     def register_memory(self, address: int, size: int, location: str = "*") -> int:
         if size <= 0:
@@ -78,6 +80,11 @@ class TransferEngine:
     def _transfer(
         self, peer: str, local: Sequence[int], remote: Sequence[int], sizes: Sequence[int], write: bool
     ) -> int:
+        sources, targets = (local, remote) if write else (remote, local)
+        if library_call(
+            f"transfer_sync_{'write' if write else 'read'}", "transfer", targets, can_refuse=True
+        ):
+            return _FAILED
         other = self._peer(peer)
         if other is None or not len(local) == len(remote) == len(sizes):
             return _FAILED
@@ -85,7 +92,6 @@ class TransferEngine:
             is_registered(self._registered, local, sizes) and is_registered(other._registered, remote, sizes)
         ):
             return _FAILED
-        sources, targets = (local, remote) if write else (remote, local)
         batch = self._host.plan_copy(sources, targets, sizes).start()
         # At a failure or its timeout Mooncake returns and cancels nothing, so bytes may still arrive.
         if not wait_until(lambda: batch.ok or batch.failing, self._timeout_s, exact=True) and self._peer(

@@ -1,6 +1,7 @@
 """A stand-in for Mooncake's store, as of 0.3.13: its clients, and the master that they share.
 
 Each client lends a segment of memory. Its objects are lost when it dies, and evicted when it is full.
+As over RDMA, a buffer must be registered.
 """
 
 import ctypes
@@ -9,13 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from cluster.standins.calls import library_call
 from cluster.standins.host import this_host
 from cluster.standins.libraries.mooncake import is_registered
 from cluster.standins.patching import provide
 from cluster.standins.world import wait_until
 
 _NO_ROOM, _INVALID, _NOT_READY, _NOT_FOUND = -200, -600, -703, -704
-_LEASE_EXPIRED, _TRANSFER_FAILED = -707, -800
+_LEASE_EXPIRED, _TRANSFER_FAILED, _RPC_FAILED = -707, -800, -900
 _LEASE_NS = 10 * 10**9  # a look-up keeps an object from eviction for this long
 _CLIENT_TTL_NS = 10 * 10**9  # until the master notices that a client has died
 _EVICTION_PERIOD_NS = 10**7
@@ -129,9 +131,13 @@ class MooncakeDistributedStore:
         return 0 if self._registered.pop(address, 0) else _INVALID
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
+        if library_call("batch_is_exist", "lookup", can_refuse=True):
+            return [_RPC_FAILED] * len(keys)
         return [int(self._master.lease(key, self._now_ns) is not None) for key in keys]
 
     def remove_all(self, force: bool = False) -> int:
+        if library_call("remove_all", "store", can_refuse=True):
+            return _RPC_FAILED
         objects = self._master.objects.items()
         keys = [
             key for key, each in objects if each.complete and (force or each.leased_until_ns <= self._now_ns)
@@ -148,6 +154,8 @@ class MooncakeDistributedStore:
         *_: object,
     ) -> list[int]:
         """A key that is there already, even half written, is left alone and counts as a success."""
+        if library_call("batch_put_from_multi_buffers", "store", can_refuse=True):
+            return [_NO_ROOM] * len(keys)
         codes: dict[str, int] = {}
         writes: dict[str, tuple[StoredObject, Pieces]] = {}
         for key, at, lengths in zip(keys, addresses, sizes, strict=True):
@@ -173,6 +181,9 @@ class MooncakeDistributedStore:
         self, keys: Sequence[str], addresses: Sequence[Sequence[int]], sizes: Sequence[Sequence[int]]
     ) -> list[int]:
         """Gives each object's size. Of two buffers for one key only the last is filled, as in Mooncake."""
+        blocks = [address for at in addresses for address in at]
+        if library_call("batch_get_into_multi_buffers", "load", blocks, can_refuse=True):
+            return [_RPC_FAILED] * len(keys)
         codes: dict[str, int] = {}
         reads: dict[str, tuple[StoredObject, Pieces]] = {}
         leased_until_ns = self._now_ns + _LEASE_NS
@@ -181,7 +192,11 @@ class MooncakeDistributedStore:
                 codes[key] = _NOT_READY if key in self._master.objects else _NOT_FOUND
             elif sum(lengths) < len(stored.data):
                 codes[key] = _INVALID
-            elif sum(lengths) > len(stored.data) or stored.segment.died_ns is not None or not is_registered(self._registered, at, lengths):
+            elif (
+                sum(lengths) > len(stored.data)
+                or stored.segment.died_ns is not None
+                or not is_registered(self._registered, at, lengths)
+            ):
                 codes[key] = _TRANSFER_FAILED
             else:
                 reads[key] = stored, (at, lengths)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import msgspec
 
+from cluster.standins.calls import library_call
 from cluster.standins.host import BatchCopy, this_host
 from cluster.standins.patching import provide
 from cluster.standins.world import polled, wait_until
@@ -40,13 +41,13 @@ class MemoryDesc(Packable):
 class TransferStatus:
     """Its methods have MoRI's names."""
 
-    def __init__(self, batch: BatchCopy | None) -> None:
-        self._batch = batch  # None: refused
+    def __init__(self, batch: BatchCopy | None, queue_is_full: bool = False) -> None:
+        self._batch, self._queue_is_full = batch, queue_is_full  # with no batch, it was refused
 
     @property
     def code(self) -> StatusCode:
         if self._batch is None:
-            return StatusCode.ERR_INVALID_ARGS
+            return StatusCode.ERR_RDMA_OP if self._queue_is_full else StatusCode.ERR_INVALID_ARGS
         if self._batch.ok is None:
             return StatusCode.IN_PROGRESS
         return StatusCode.SUCCESS if self._batch.ok else StatusCode.ERR_RDMA_OP
@@ -56,7 +57,7 @@ class TransferStatus:
         return self.code
 
     def Message(self) -> str:
-        return self.code.name
+        return "SQ full" if self._queue_is_full else self.code.name
 
     def InProgress(self) -> bool:
         return self.Code() is StatusCode.IN_PROGRESS
@@ -78,12 +79,12 @@ class IOEngineSession:
     def batch_read(
         self, local: Sequence[int], remote: Sequence[int], sizes: Sequence[int], uid: int
     ) -> TransferStatus:
-        return _mori_copy(self._remote, remote, self._local, local, sizes)
+        return _mori_copy("batch_read", self._remote, remote, self._local, local, sizes)
 
     def batch_write(
         self, local: Sequence[int], remote: Sequence[int], sizes: Sequence[int], uid: int
     ) -> TransferStatus:
-        return _mori_copy(self._local, local, self._remote, remote, sizes)
+        return _mori_copy("batch_write", self._local, local, self._remote, remote, sizes)
 
     def read(self, local: int, remote: int, size: int, uid: int) -> TransferStatus:
         return self.batch_read([local], [remote], [size], uid)
@@ -93,6 +94,7 @@ class IOEngineSession:
 
 
 def _mori_copy(
+    call: str,
     source: MemoryDesc,
     read_at: Sequence[int],
     target: MemoryDesc,
@@ -105,6 +107,8 @@ def _mori_copy(
         if not (0 <= read <= source.size - size and 0 <= written <= target.size - size):
             return TransferStatus(None)
     sources, targets = [source.data + at for at in read_at], [target.data + at for at in write_at]
+    if library_call(call, "transfer", targets, can_refuse=True):
+        return TransferStatus(None, queue_is_full=True)
     return TransferStatus(this_host().plan_copy(sources, targets, sizes).start())
 
 
@@ -121,6 +125,7 @@ class IOEngine:
 
     def register_remote_engine(self, desc: EngineDesc) -> None:
         """A session finds its peer by address."""
+        library_call("register_remote_engine", "handshake")
 
     def register_torch_tensor(self, tensor: Any) -> MemoryDesc:
         if not tensor.is_contiguous():
@@ -129,6 +134,7 @@ class IOEngine:
         return MemoryDesc(self._key, tensor.data_ptr(), tensor.nbytes)
 
     def create_session(self, local: MemoryDesc, remote: MemoryDesc) -> IOEngineSession:
+        library_call("create_session", "handshake")
         return IOEngineSession(local, remote)
 
     def allocate_transfer_uid(self) -> int:

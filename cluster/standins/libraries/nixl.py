@@ -6,6 +6,7 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from cluster.standins.calls import library_call
 from cluster.standins.errors import EngineFault
 from cluster.standins.host import BatchCopy, this_host
 from cluster.standins.patching import provide
@@ -30,7 +31,7 @@ class NixlError(EngineFault):
 
 
 class RemoteDisconnect(NixlError):
-    """The peer is dead."""
+    """The peer is dead, or the connection to it is down."""
 
 
 class AgentMetadata(NamedTuple):
@@ -96,6 +97,7 @@ class NixlAgent:
         return str(self._published.index(metadata)).encode()
 
     def add_remote_agent(self, metadata: bytes) -> str:
+        _nixl_call("add_remote_agent", "handshake")
         agent, registered = self._published[int(metadata)]
         known = self._remotes[agent.name].registered if agent.name in self._remotes else ()
         self._remotes[agent.name] = AgentMetadata(agent, (*known, *registered))
@@ -110,6 +112,7 @@ class NixlAgent:
     def prep_xfer_dlist(
         self, agent_name: str, xfer_list: Any, mem_type: str | None = None, backends: object = ()
     ) -> Descriptors:
+        _nixl_call("prep_xfer_dlist", "handshake", can_disconnect=False)
         local = agent_name in _LOCAL
         agent, registered = (self, self._registered) if local else self._remote(agent_name)
         return Descriptors(agent, _only_registered(_spans(xfer_list, mem_type), registered))
@@ -126,7 +129,9 @@ class NixlAgent:
         skip_desc_merge: bool = False,
     ) -> TransferHandle:
         local, remote = _pick(local_xfer_side, local_indices), _pick(remote_xfer_side, remote_indices)
-        return _handle(operation, local, remote, self._remote(remote_xfer_side.agent.name).agent, notif_msg)
+        handle = _handle(operation, local, remote, self._remote(remote_xfer_side.agent.name).agent, notif_msg)
+        _nixl_call("make_prepped_xfer", "transfer", handle, can_disconnect=False)
+        return handle
 
     def initialize_xfer(
         self,
@@ -139,9 +144,12 @@ class NixlAgent:
     ) -> TransferHandle:
         peer, registered = self._remote(remote_agent)
         local = _only_registered(local_descs, self._registered)
-        return _handle(operation, local, _only_registered(remote_descs, registered), peer, notif_msg)
+        handle = _handle(operation, local, _only_registered(remote_descs, registered), peer, notif_msg)
+        _nixl_call("initialize_xfer", "transfer", handle, can_disconnect=False)
+        return handle
 
     def transfer(self, handle: TransferHandle, notif_msg: bytes = b"") -> str:
+        _nixl_call("transfer", "transfer", handle)
         if handle.batch and handle.batch.ok is None:
             raise NixlError("NIXL_ERR_REPOST_ACTIVE")
         handle.peer._must_be_alive()
@@ -155,6 +163,8 @@ class NixlAgent:
         polled()
         if handle.batch is None:
             raise NixlError("NIXL_ERR_NOT_POSTED")
+        # An error in one descriptor leaves the others running, but nothing lands once a connection is down.
+        _nixl_call("check_xfer_state", "poll", handle, can_disconnect=handle.batch.ok is not None)
         if handle.batch.ok is False:
             handle.peer._must_be_alive()
             raise NixlError("NIXL_ERR_BACKEND")
@@ -173,12 +183,14 @@ class NixlAgent:
         handle.spans = []
 
     def send_notif(self, remote_agent_name: str, notif_msg: bytes, backend: str | None = None) -> None:
+        _nixl_call("send_notif", "notify")
         peer = self._remote(remote_agent_name).agent
         peer._must_be_alive()
         self._notify(peer, notif_msg)
 
     def get_new_notifs(self, backends: object = ()) -> dict[str, list[bytes]]:
         polled()
+        _nixl_call("get_new_notifs", "receive", can_disconnect=False)
         notifications, self._notifications = self._notifications, {}
         return notifications
 
@@ -203,6 +215,15 @@ class NixlAgent:
 
     def _receive(self, sender: str, message: bytes) -> None:
         self._notifications.setdefault(sender, []).append(message)
+
+
+def _nixl_call(
+    name: str, target: str, handle: TransferHandle | None = None, can_disconnect: bool = True
+) -> None:
+    """NIXL has no code for a refusal. The nearest thing is a connection that is down."""
+    blocks = [each.address for each in handle.targets] if handle else []
+    if library_call(name, target, blocks, can_refuse=can_disconnect, error=NixlError):
+        raise RemoteDisconnect("NIXL_ERR_REMOTE_DISCONNECT")
 
 
 def _spans(descs: Any, mem_type: str | None) -> list[Span]:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
+from cluster.standins.host import socket_fault
 from cluster.standins.net.loops import running_loop
 from cluster.standins.net.tcp import Connection, Ports, Socket
 from cluster.standins.patching import simulate
@@ -17,16 +18,19 @@ from cluster.standins.world import this_thread, wait_until
 
 
 def _send(method: str, url: str, headers: Iterable[tuple[str, str]], body: bytes) -> Connection | None:
-    """None if nothing listens there."""
+    """None if nothing listens there, or the connection breaks."""
     parts = urlsplit(url)
     sock = this_thread().process.world.shared(Ports).bound.get(parts.port or 80)
     if not isinstance(sock, Socket) or sock.listener is None:
+        return None
+    fault = socket_fault(this_thread().process, f"HTTP {method}")
+    if fault and fault.kind == "disconnect":
         return None
     fields = {name.lower(): value for name, value in headers}
     fields |= {"host": parts.netloc, "connection": "close", "content-length": str(len(body))}
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items()), "", ""]
-    return sock.listener.request("\r\n".join(lines).encode() + body)
+    return sock.listener.request("\r\n".join(lines).encode() + body, fault and fault.wait)
 
 
 def _reply(connection: Connection) -> tuple[HTTPResponse, bytes] | None:

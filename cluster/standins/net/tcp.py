@@ -4,7 +4,7 @@ import asyncio
 import errno
 import socket
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cluster.standins.patching import simulate
@@ -84,9 +84,13 @@ class Listener(asyncio.AbstractServer):
         self._loop, self._protocol = loop, protocol
         sock.listener = self
 
-    def request(self, data: bytes) -> "Connection":
+    def request(self, data: bytes, delay: Callable[[], object] | None = None) -> "Connection":
         connection = Connection(self._loop, self.sockets[0])
-        self._loop.call_soon_threadsafe(connection.open, self._protocol, data)
+        arrive = partial(self._loop.call_soon_threadsafe, connection.open, self._protocol, data)
+        if delay:
+            this_thread().process.spawn(lambda: (delay(), self.is_serving() and arrive()), "late request")
+        else:
+            arrive()
         return connection
 
     def close(self) -> None:

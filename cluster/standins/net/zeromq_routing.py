@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections import deque
+from functools import partial
 
 import zmq
 
-from cluster.standins.host import send_message
+from cluster.standins.host import CallFault, send_message, socket_fault
 from cluster.standins.net.tcp import HOST, Ports
-from cluster.standins.world import Process
+from cluster.standins.world import Process, current
 
 Frames = list[bytes]
 ZMQ_CHANNEL = "zmq"
@@ -30,8 +31,9 @@ class Pipe:
         self.client, self.address, self.identity = client, address, identity
         self.server: Endpoint | None = None
         self.queued: list[Frames] = []
+        self.late: dict[Endpoint, deque[tuple[CallFault | None, Frames]]] = {}  # by receiver, in order
         self.accepted_ns = 0
-        self.ignored = False  # by a ROUTER that has a peer with its identity already
+        self.ignored = False  # it is broken, or its ROUTER has a peer with that identity already
 
 
 class Endpoint:
@@ -136,10 +138,50 @@ class Endpoint:
         peer = pipe.server if pipe.client is self else pipe.client
         if peer is None:
             pipe.queued.append(frames)
+            return
+        fault, thread = None, current()
+        if thread and thread.process is self.process and not pipe.address.startswith("inproc://"):
+            fault = socket_fault(self.process, "zmq.Socket.send", can_break=pipe.address.startswith("tcp://"))
+        if fault and fault.kind == "disconnect":
+            pipe.client._reconnect(pipe)
         else:
             send_message(
-                self.process, peer.process, ZMQ_CHANNEL, frames[-1], lambda _: peer._take(pipe, frames)
+                self.process,
+                peer.process,
+                ZMQ_CHANNEL,
+                frames[-1],
+                lambda _: peer._arrive(pipe, frames, fault),
             )
+
+    def _arrive(self, pipe: Pipe, frames: Frames, delay: CallFault | None) -> None:
+        """None overtakes a late one on its connection."""
+        if self in pipe.late:
+            pipe.late[self].append((delay, frames))
+        elif delay:
+            pipe.late[self] = deque([(delay, frames)])
+            self.process.spawn(partial(self._take_late, pipe), "late messages")
+        else:
+            self._take(pipe, frames)
+
+    def _take_late(self, pipe: Pipe) -> None:
+        while pipe.late[self]:
+            delay, frames = pipe.late[self].popleft()
+            if delay:
+                delay.wait()
+            self._take(pipe, frames)
+        del pipe.late[self]
+
+    def _reconnect(self, pipe: Pipe) -> None:
+        """The connection breaks, and all that is on it is lost. To the server, the next is a new peer."""
+        assert pipe.server
+        pipe.server.pipes.remove(pipe)
+        for end in self, pipe.server:
+            end._report(zmq.EVENT_DISCONNECTED, pipe)
+        pipe.server, pipe.ignored = None, True
+        if pipe in self.pipes:
+            self.pipes.remove(pipe)
+            if self.options.get(zmq.RECONNECT_IVL) != -1:
+                self.connect(pipe.address)
 
     def _take(self, pipe: Pipe, frames: Frames) -> None:
         if pipe.ignored:

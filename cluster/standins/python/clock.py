@@ -8,14 +8,14 @@ from typing import Any
 from cluster.standins.patching import simulate
 from cluster.standins.world import polled, this_thread, wait_until
 
-_UPTIME_NS = 1000 * 10**9  # code takes a reading of zero for "never"
-_EPOCH_NS = 1_800_000_000 * 10**9
+_EPOCH_NS = 1_800_001_000 * 10**9
 _DRAWS = "random randint randrange uniform choice choices sample shuffle getrandbits"
 
 
 def monotonic_ns() -> int:
     polled()
-    return _UPTIME_NS + this_thread().process.world.now_ns
+    process = this_thread().process
+    return process.uptime_ns + process.world.now_ns
 
 
 def monotonic() -> float:
@@ -23,7 +23,9 @@ def monotonic() -> float:
 
 
 def wall_time_ns() -> int:
-    return _EPOCH_NS + monotonic_ns()
+    polled()
+    process = this_thread().process
+    return _EPOCH_NS + process.skew_ns + process.world.now_ns
 
 
 def wall_time() -> float:

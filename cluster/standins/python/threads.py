@@ -35,9 +35,11 @@ class Lock:
 
     def release(self) -> None:
         self._lock.release()
+        if (thread := current()) and thread.priority and not thread.process.world.closed:
+            thread.give_way(self._is_free)
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self.release()
 
     def locked(self) -> bool:
         return self._lock.locked()

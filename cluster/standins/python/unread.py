@@ -30,7 +30,8 @@ def _unread() -> Unread:
 
 
 def _failing(set_exception: Any, future: Future[Any], exception: BaseException) -> None:
-    _unread()[future] = exception
+    if not hasattr(future, "_given_up"):
+        _unread()[future] = exception
     set_exception(future, exception)
 
 
@@ -42,11 +43,19 @@ def _reading(read: Any, future: Future[Any], timeout: float | None = None) -> An
             _unread().pop(future, None)
 
 
+def _cancelling(cancel: Any, future: Any) -> Any:
+    """One that is running cannot be stopped, but its caller has said that it wants no answer."""
+    future._given_up = True
+    _unread().pop(future, None)
+    return cancel(future)
+
+
 @cache
 def install_unread() -> None:
     simulate_around(
         {
             "concurrent.futures:Future.set_exception": _failing,
+            "concurrent.futures:Future.cancel": _cancelling,
             "concurrent.futures:Future.result": _reading,
             "concurrent.futures:Future.exception": _reading,
         }

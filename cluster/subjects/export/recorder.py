@@ -16,7 +16,7 @@ from cluster.protocol.events import ComputeDone, Event
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Found
 from cluster.protocol.subject import Replay
-from cluster.standins.host import Deliver
+from cluster.standins.host import CallFault, Deliver
 from cluster.standins.install import LIBRARIES, NETWORK, PYTHON
 from cluster.standins.patching import watching
 from cluster.standins.scripted import TURN_S, ScriptedHost
@@ -57,6 +57,9 @@ class Recorder:
         self._counts: Counter[tuple[str, Address]] = Counter()
         self._lines_run: dict[str, set[int]] = {}
         self._clock_s, self._over = 0.0, False
+        self._turn_line = self._delays = (
+            0  # where the latest turn begins, and how many delays there have been
+        )
 
     def built(self, node: Any) -> str:
         """Begins to follow a new engine. Returns the call that builds it in the test."""
@@ -70,6 +73,8 @@ class Recorder:
             (HostedNode, "kill"): self._kill,
             (SimHost, "send"): self._send,
             (SimHost, "plan_copy"): self._plan_copy,
+            (SimHost, "fault_for"): self._fault_for,
+            (SimHost, "skew_clock"): self._skew_clock,
             (PlannedCopy, "settle"): self._settle,
         }
         with watching(watchers):
@@ -112,6 +117,8 @@ class Recorder:
 
     def _start(self, real: Any, node: HostedNode, *arguments: Any) -> None:
         real(node, *arguments)
+        if node.config.thread_order and not self.lines:
+            self.lines.append(f"WORLD.thread_order = {node.config.thread_order}")
         if not self._over:
             name = self.alive[node.out.me.name] = variable(node.out.me)
             self.lines.append(f"{name} = {self.built(node)}")
@@ -138,6 +145,7 @@ class Recorder:
                 [each.wakings for each in node.host.process.world.processes],
             )
 
+        self._turn_line = len(self.lines)
         self.say(node.out.me, "run()")
         before = progress()
         real(node)
@@ -145,6 +153,32 @@ class Recorder:
             self.lines.pop()
         else:
             self._clock_s += TURN_S
+
+    def _before_turn(self, line: str) -> None:
+        """For what the test must have set up by the time that the threads run."""
+        if not self._over:
+            self.lines.insert(self._turn_line, line)
+            self._turn_line += 1
+
+    def _fault_for(self, real: Any, host: SimHost, call: str, *more: Any) -> CallFault | None:
+        fault: CallFault | None = real(host, call, *more)
+        if fault is None:
+            return None
+        self._delays += (slow := fault.kind.endswith("_delay"))
+        number = self._delays
+        self._before_turn(
+            f"{variable(host.out.me)}.fault({fault.kind!r}, {call!r}{f', delay={number}' * slow})"
+        )
+
+        def wait() -> None:
+            fault.wait()
+            self._before_turn(f"end_delay({number})")
+
+        return CallFault(fault.kind, wait)
+
+    def _skew_clock(self, real: Any, host: SimHost, seconds: float) -> None:
+        self.say(host.out.me, f"skew_clock({seconds})")
+        real(host, seconds)
 
     def _number(self, what: str, worker: Address) -> int:
         self._counts[what, worker] += 1

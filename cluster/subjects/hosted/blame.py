@@ -20,6 +20,7 @@ _GO_BETWEENS = (
     "cluster.standins.device.tensors",
     "cluster.standins.python.containment",
 )
+_STAND_FOR_LIBRARIES = ("cluster.standins.libraries.", "cluster.standins.calls")
 _EXAMPLES = ("cluster.subjects.vllm.example", "cluster.subjects.vllm.real.example")  # they stand for a user's
 _ADAPTERS = ("cluster.subjects.", "cluster.standins.")
 _STACK_FRAMES = 8
@@ -40,7 +41,14 @@ def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
         _module(frames[-1][0]).partition(".")[0] in _LIBRARIES or _module(frames[-1][0]) in _GO_BETWEENS
     ):
         frames.pop()
+    while len(frames) > 1 and _came_from_a_library(error) and _is_kvrigs(_module(frames[-1][0])):
+        frames.pop()
     return frames
+
+
+def _came_from_a_library(error: BaseException) -> bool:
+    """The stand-in raised as the real one would, so the line that called it is to blame."""
+    return isinstance(error, EngineFault) and type(error).__module__.startswith(_STAND_FOR_LIBRARIES)
 
 
 @contextmanager
@@ -105,7 +113,8 @@ def stack_of(error: BaseException, package: str) -> tuple[str, ...]:
 def _in_words(error: BaseException, package: str) -> str:
     """The same on every machine, so that a hunt can group crashes by it."""
     frames = list(traceback.walk_tb(error.__traceback__))
-    if any(_module(frame) in _GO_BETWEENS[1:] for frame, _ in frames[len(_frames(error)) :]):
+    below = frames[len(_frames(error)) :]
+    if _came_from_a_library(error) or any(_module(frame) in _GO_BETWEENS[1:] for frame, _ in below):
         frames = _frames(error)
     line = traceback.StackSummary.extract(iter(frames[-1:]))[0].line
     return f"{type(error).__name__} at {_place(*frames[-1], package)}: {str(error) or line}"

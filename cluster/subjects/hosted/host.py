@@ -1,17 +1,18 @@
 """The simulator as the stand-ins' host: their copies become commands, and their messages the network's."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, cast
 
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.messages import Excuse, ExcuseReason, Heartbeat, Message, Release
 from cluster.protocol.outbox import Outbox
 from cluster.standins.device.streams import Streams
-from cluster.standins.host import BatchCopy, Deliver, Host
+from cluster.standins.host import BatchCopy, CallFault, Deliver, Host
 from cluster.standins.world import World, this_thread
 from cluster.subjects.hosted.copies import Copies, CopyObserver
-from cluster.subjects.hosted.lanes import Lanes
+from cluster.subjects.hosted.faults import CallFaults
+from cluster.subjects.hosted.lanes import CopyOwner, Lanes
 from cluster.subjects.hosted.memory import AddressMap
 
 
@@ -34,8 +35,13 @@ class HeartbeatPacket(Heartbeat, frozen=True, kw_only=True):
 
 
 class Carrier(CopyObserver, Protocol):
+    speed: float  # of its engine's clock
+
     def carry(self, to: Address, channel: str, message: bytes, deliver: Deliver) -> None:
         """Only the engine's adapter can tell what a message means, and so which faults may strike it."""
+
+    def copy_failed(self, addresses: Sequence[int]) -> Iterable[CopyOwner]:
+        """A library has failed a copy into these addresses. Gives the attempts that it was for."""
 
 
 class SimHost(Host):
@@ -45,6 +51,7 @@ class SimHost(Host):
         self.memory = world.shared(AddressMap)
         self.copies = Copies(self.memory, lanes, out, node)
         self.streams = Streams(self)
+        self.faults = CallFaults(world, out, node.speed)
 
     def plan_copy(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int]) -> BatchCopy:
         return self.copies.plan(sources, targets, sizes)
@@ -57,6 +64,9 @@ class SimHost(Host):
         assert isinstance(peer, SimHost)
         self._node.carry(peer.out.me, channel, message, deliver)
 
+    def fault_for(self, call: str, target: str, kinds: Collection[str]) -> CallFault | None:
+        return self.faults.take(call, target, kinds)
+
     def register(self, address: int, size: int, keep: object = None, shared: bool = False) -> None:
         self.memory.add_buffer(None if shared else self.out.me, address, size, keep)
 
@@ -68,7 +78,7 @@ class SimHost(Host):
             self.out.counters[f"unrepeatable.{what}"] += 1
 
     def excuse(self, reason: str, addresses: Sequence[int]) -> None:
-        for request in dict.fromkeys(owner.request.id for owner in self.copies.owners_of(addresses)):
+        for request in dict.fromkeys(owner.request.id for owner in self._node.copy_failed(addresses)):
             self.out.send(DRIVER, Excuse(cast(ExcuseReason, reason), request))
 
 

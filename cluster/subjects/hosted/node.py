@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -19,7 +19,7 @@ from cluster.protocol.errors import InputError
 from cluster.protocol.events import ComputeDone, CopyDone, Event, Received, TimerFired
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.layout import Layout
-from cluster.protocol.messages import Anomaly, Found, Message, PeerDied
+from cluster.protocol.messages import Anomaly, Found, Message, PeerDied, Strike
 from cluster.protocol.outbox import TICK, Outbox
 from cluster.protocol.results import AT_START, Violation
 from cluster.protocol.subject import OwnsMemory, WorkerNode
@@ -198,6 +198,9 @@ class HostedNode(EngineNode, OwnsMemory):
     def copy_issued(self, job: Job) -> None:
         """Called in the thread that asks for a copy."""
 
+    def copy_failed(self, addresses: Sequence[int]) -> Iterable[CopyOwner]:
+        return self.host.copies.owners_of(addresses)
+
     def carry(self, to: Address, channel: str, message: bytes, deliver: Deliver) -> None:
         if channel == ZMQ_CHANNEL:
             deliver(message)
@@ -209,7 +212,9 @@ class HostedNode(EngineNode, OwnsMemory):
         self.out.send(peer, Nudge())
 
     def start(self, now_ns: int, shared: dict[type, Any]) -> None:
-        world: World = shared.get(World) or shared.setdefault(World, World(self.config.seed))
+        world: World = shared.get(World) or shared.setdefault(
+            World, World(self.config.seed, self.config.thread_order)
+        )
         world.shared(HostedNodes)[self.out.me] = self
         world.advance(round(now_ns * self.speed))
         outside.watch()
@@ -265,6 +270,10 @@ class HostedNode(EngineNode, OwnsMemory):
             case TimerFired(ThreadsDue(at_ns)):
                 self._due_ns = None if at_ns == self._due_ns else self._due_ns
                 return
+            case Received(message=Strike(fault=fault)) if fault.kind == "clock_skew":
+                self.host.skew_clock(fault.ms * self.speed / 1000)
+            case Received(message=Strike() as strike):
+                self.host.faults.arm(strike)
             case TimerFired() | Received(message=HeartbeatPacket()):
                 self.routine_events += 1
             case Received(message=PeerDied(peer)):

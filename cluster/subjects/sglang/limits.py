@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Group
 from cluster.subjects.groups import groups_of
-from cluster.subjects.limits import NO_MLA, Limit, no_fault, with_engine
+from cluster.subjects.limits import NO_MLA, Limit, with_engine
 from cluster.subjects.sglang.options import options_of
 
 
@@ -50,7 +50,6 @@ LIMITS = (
         lambda c: c.capture_experts,
         {"groups": partial(replace, capture_experts=False)},
     ),
-    no_fault("clock_skew", "does not apply to SGLang, whose workers share one simulated clock"),
     Limit(
         "sglang.args: `page_size` must be one whole number from 1 to 4096 for every role",
         lambda c: any(size != c.engine.block_size for size in _page_sizes(c)),

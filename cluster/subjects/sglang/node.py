@@ -1,6 +1,7 @@
 """One SGLang worker in the simulator: its real scheduler and transfer threads, on the stand-ins."""
 
 import gc
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -127,6 +128,9 @@ class SglangNode(HostedNode):
 
     def copy_issued(self, job: Job) -> None:
         self.outgoing.issued(job)
+
+    def copy_failed(self, addresses: Sequence[int]) -> Iterable[CopyOwner]:
+        return self.outgoing.refused() if addresses else ()
 
     def tell_peer(self, peer: Address, note: Command) -> None:
         super().tell_peer(peer, self.outgoing.for_peer(note))

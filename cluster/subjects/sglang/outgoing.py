@@ -64,6 +64,12 @@ class OutgoingWrites:
                 self._broken.add(job.target.owner)
                 self._receiver(routed)[0].failed(job, self._out.now_ns)
 
+    def refused(self) -> list[RoutedRequest]:
+        """The library has failed the calling thread's copy. Gives the request that it was for."""
+        if (routed := self.sender()) and routed.peer:
+            self._broken.add(routed.peer)
+        return [routed] if routed else []
+
     def stop(self) -> None:
         """Its process is dead."""
         for job, (routed, _) in self._running.items():

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config
 from cluster.protocol.subject import SearchSpace
-from cluster.subjects.limits import repaired, with_engine, without_fault_kind
+from cluster.subjects.limits import repaired, with_call_faults, with_engine
 from cluster.subjects.sglang import variation
 from cluster.subjects.sglang.limits import LIMITS
 
@@ -16,9 +16,10 @@ _MOST_CHUNKS = 24
 
 class SglangSpace(SearchSpace):
     shrink_trials = 150
+    calls_left_alone = ("stream",)  # any error of the device ends its scheduler
 
     def nearest_supported(self, config: Config, rng: Random) -> Config:
-        vary, config = config.search.vary, without_fault_kind(config, "clock_skew")
+        vary, config = config.search.vary, with_call_faults(config)
         if "groups" in vary:
             config = replace(config, model="tiny-dense")
             if (

@@ -51,6 +51,7 @@ class SglangSubject(Subject):
             ranks_share_operations=False,
             runs_the_model=False,
             uses_kvrigs_transports=False,
+            runs_on_standins=True,
             always_pushes=True,
             unzeroed=("full", "window"),
             longest_wait_leases=16,  # 300 s for a transfer and 30 s for its writer to stop, each noticed late

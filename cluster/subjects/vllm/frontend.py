@@ -99,8 +99,8 @@ class Frontend:
             case Fail(attempt, breaks_contract):
                 request_id = self._names.get(attempt, "")
                 self._finish(request_id, "error", f"injected error on {self._out.me}", breaks_contract)
-            case Reset():
-                self.loop.reset(on_refusal=partial(self._out.mark, "reset_refused"))
+            case Reset(preempt):
+                self.loop.reset(partial(self._out.mark, "reset_refused"), preempt)
             case Evict():
                 self.loop.evict()
 

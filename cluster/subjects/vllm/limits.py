@@ -10,7 +10,7 @@ from cluster.protocol.config import Config, Ranks
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
 from cluster.subjects.groups import groups_of, has_kind
-from cluster.subjects.limits import NO_MLA, Limit, no_fault, with_engine
+from cluster.subjects.limits import NO_MLA, Limit, with_engine
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.transfer_config import connectors_of, harness_for, leaves, settings_for
 
@@ -90,7 +90,10 @@ LIMITS = (
         lambda c: c.transfer.mode != "pull",
         {"layout": lambda c: replace(c, transfer=replace(c.transfer, mode="pull"))},
     ),
-    no_fault("clock_skew", "does not apply to vLLM, which reads a monotonic clock"),
+    Limit(
+        "faults: on vLLM, `clock_skew` needs `runtime: sim`",
+        lambda c: c.runtime != "sim" and any(fault.kind == "clock_skew" for fault in c.faults),
+    ),
     Limit(
         "faults: `rank` does not apply to vLLM; a `transfer_fail` strikes one rank's copy anyway",
         lambda c: any(fault.rank is not None for fault in c.faults),

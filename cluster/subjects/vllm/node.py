@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from cluster.protocol.ids import Address
@@ -9,7 +10,7 @@ from cluster.protocol.messages import Message, Submit
 from cluster.protocol.results import HOST_TABLE, Violation
 from cluster.standins.host import Deliver
 from cluster.standins.libraries.nixl import NIXL_CHANNEL
-from cluster.standins.patching import around
+from cluster.standins.patching import after, around
 from cluster.standins.world import wait_until
 from cluster.subjects.hosted.host_tables import HostTables
 from cluster.subjects.hosted.lanes import CopyOwner, Job
@@ -46,6 +47,7 @@ class VllmNode(VllmEngineNode, HostedNode):
         core = process.call(build_engine, self.arguments())
         self.attach(core, self.host.streams.default)
         self.host.memory.add_pool(self.out.me, self.device.kv.regions())
+        after(core.model_executor, "collective_rpc", _raise_if_failed)
         self.listener.on_sent = self.leases.ended
         for connector in leaf_connectors(core.scheduler.connector):
             order_heartbeats(connector)
@@ -153,3 +155,9 @@ class VllmNode(VllmEngineNode, HostedNode):
 
         self.lanes.on_repeat = lambda job: repeated.append(job.attempt)
         around(self.core.scheduler, "update_from_output", update)
+
+
+def _raise_if_failed(reply: Any, *_: Any, **__: Any) -> None:
+    """vLLM would launch one more step before it died of this, and that step would be blamed instead."""
+    if isinstance(reply, Future) and reply.done():
+        reply.result()

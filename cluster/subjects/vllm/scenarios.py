@@ -11,7 +11,7 @@ from cluster.protocol.subject import SearchSpace
 from cluster.protocol.tokens import ALPHABET
 from cluster.protocol.workload import InlineRequest
 from cluster.subjects.groups import groups_of
-from cluster.subjects.limits import repaired, with_engine, without_fault_kind
+from cluster.subjects.limits import repaired, with_call_faults, with_engine
 from cluster.subjects.vllm.connectors.harness import Settings
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, without_mamba
@@ -37,7 +37,7 @@ class VllmSpace(SearchSpace):
 
     def nearest_supported(self, config: Config, rng: Random) -> Config:
         release = release_of(import_for_simulator(options_of(config).allow_untested))
-        vary, config = config.search.vary, without_fault_kind(config, "clock_skew")
+        vary, config = config.search.vary, with_call_faults(config)
         if "groups" in vary:
             config = _with_real_shapes(config, rng)
         if "policies" in vary:

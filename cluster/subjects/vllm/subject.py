@@ -61,6 +61,7 @@ class VllmSubject(Subject):
             ranks_share_operations=False,
             runs_the_model=False,
             uses_kvrigs_transports=False,
+            runs_on_standins=config.runtime == "sim",
             unzeroed=("ring",) if zeroes else tuple(group.kind for group in groups_of(config)),
             longest_wait_leases=self.longest_wait_leases,
         )

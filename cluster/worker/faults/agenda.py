@@ -30,6 +30,11 @@ class Agenda:
     def fired(self, index: int, request: int) -> None:
         self.emit(Send(DRIVER, Fired(index, request)))
 
+    def busy_for(self, duration_ns: int) -> None:
+        """So that no hang is reported while a fault holds something back."""
+        if duration_ns > 0:
+            self.later(duration_ns, lambda: None)
+
     def later(self, delay_ns: int, action: Callable[[], None], through_pause: bool = False) -> None:
         self.timers += 1
         if delay_ns or through_pause:

@@ -20,12 +20,13 @@ from cluster.protocol.commands import (
 )
 from cluster.protocol.config import Config
 from cluster.protocol.events import ComputeDone, CopyDone, Event, Received, TimerFired
-from cluster.protocol.faults import ARMED_KINDS, WORKER_KINDS, When
+from cluster.protocol.faults import ARMED_KINDS, CALL_KINDS, WORKER_KINDS, When
 from cluster.protocol.ids import DRIVER, Role
 from cluster.protocol.messages import (
     Abort,
     Evict,
     Fail,
+    Fired,
     Heartbeat,
     Outputs,
     PushDone,
@@ -36,6 +37,7 @@ from cluster.protocol.messages import (
     Submit,
 )
 from cluster.protocol.recent import Recent
+from cluster.subjects.registry import contract_for
 from cluster.worker.faults.agenda import Agenda, Due
 from cluster.worker.faults.pending import IndexedFault, PendingFaults
 from cluster.worker.faults.transfers import TransferFaults
@@ -52,6 +54,7 @@ class FaultInjector:
         self.rank_skews_ns: dict[int, int] = {}
         self._role, self._ranks, self._handle = role, config.ranks.of(role), handle
         self._stores = bool(config.offload.blocks)
+        self._faults, self._on_standins = config.faults, contract_for(config).runs_on_standins
         self._agenda = Agenda()
         self._transfers = TransferFaults(config, self._agenda, self._deliver, self._land)
         self._live: dict[int, PendingFaults] = {}  # by attempt
@@ -195,9 +198,14 @@ class FaultInjector:
             return []
         if (fault.rank or 0) >= self._ranks:
             return []
+        if fault.kind in CALL_KINDS:  # the node says when it fires
+            return [Received(DRIVER, strike)]
         self._agenda.fired(strike.index, strike.request)
         if fault.kind in ("evict", "reset"):
-            return [Received(DRIVER, Evict() if fault.kind == "evict" else Reset())]
+            return [Received(DRIVER, Evict() if fault.kind == "evict" else Reset(fault.preempt))]
+        if fault.kind == "clock_skew" and self._on_standins:
+            self._agenda.busy_for(-fault.duration_ns)  # a clock that is set back puts off its timeouts
+            return [Received(DRIVER, strike)]
         if fault.kind == "kill":
             self.dead = True
         elif fault.kind == "clock_skew" and fault.rank:  # the scheduler shares rank 0's clock
@@ -219,6 +227,12 @@ class FaultInjector:
         match command:
             case Forward() if self._live:
                 self._agenda.emit(self._note_step(command))
+            case Copy(op=None) if self._transfers.fails_with_link(command):
+                pass
+            case Send(message=Fired(index)):
+                fault = self._faults[index]
+                self._agenda.busy_for(fault.window_ns + fault.duration_ns * fault.kind.endswith("_delay"))
+                self._agenda.emit(command)
             case Copy(op=None, request=request) if request in self._latest:
                 self._transfers.copy(self._latest[request], command)
             case Preempted(attempt) if pending := self._live.get(attempt):

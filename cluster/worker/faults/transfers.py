@@ -16,6 +16,9 @@ from cluster.subjects.registry import contract_for
 from cluster.worker.faults.agenda import Agenda
 from cluster.worker.faults.pending import IndexedFault, PendingFaults
 
+# A stall holds the lane itself, a clock's offset is no duration, and the others make something else late.
+_HOLD_NO_COPY = ("stall", "clock_skew", "library_delay", "socket_delay")
+
 
 @dataclass
 class HalvedCopy:
@@ -43,6 +46,17 @@ class TransferFaults:
         self._splits: dict[TransferId, HalvedCopy] = {}
         self._withheld: dict[TransferId, CopyDone] = {}
         self._last_completion: Recent[PendingFaults, Event] = Recent()
+        self._outages: list[IndexedFault] = []  # each `transfer_fail` whose `for_ms` is running
+
+    def fails_with_link(self, copy: Copy) -> bool:
+        """Fails a copy between two workers at its start, if the link is down."""
+        ranks = self._ranks.get(copy.target.owner.name, 1)
+        outages = [(index, fault) for index, fault in self._outages if (fault.rank or 0) < ranks]
+        if not outages or copy.source.owner == copy.target.owner:
+            return False
+        self._agenda.fired(outages[0][0], copy.request)
+        self._fail_at_once(copy, outages[0][1])
+        return True
 
     def copy(self, pending: PendingFaults, copy: Copy) -> None:
         self.owners.put(copy.transfer, pending)
@@ -50,10 +64,7 @@ class TransferFaults:
             self.owners.put(pending.lease, pending)
         gated = copy.target.tier == "pool"
         if gated and (failure := self._failure(pending, copy)):  # armed before it began: it fails at once
-            if self._has_ranks:
-                self._agenda.emit(_failing(copy, failure))
-            else:
-                self._agenda.later(0, lambda: self.completed(CopyDone(copy.transfer, False, 0)))
+            self._fail_at_once(copy, failure)
             return
         if gated:
             pending.advance("loading")
@@ -150,7 +161,16 @@ class TransferFaults:
         if indexed is None:
             return None
         self._agenda.fired(indexed[0], pending.request.id)
+        if indexed[1].for_ms:
+            self._outages.append(indexed)
+            self._agenda.later(indexed[1].window_ns, lambda: self._outages.remove(indexed))
         return indexed[1]
+
+    def _fail_at_once(self, copy: Copy, fault: Fault) -> None:
+        if self._has_ranks:
+            self._agenda.emit(_failing(copy, fault))
+        else:
+            self._agenda.later(0, lambda: self.completed(CopyDone(copy.transfer, False, 0)))
 
     def _midway(self, split: HalvedCopy, pending: PendingFaults | None, done: CopyDone) -> None:
         failure = self._failure(pending, split.copy) if pending else None
@@ -169,8 +189,7 @@ class TransferFaults:
         faults = pending.reach("loading") if pending and split.gated else []
         if pending and faults:
             self._land(pending, faults)
-        # A stall holds the lane itself, and a clock's offset is no duration.
-        held_ns = [fault.duration_ns for _, fault in faults if fault.kind not in ("stall", "clock_skew")]
+        held_ns = [fault.duration_ns for _, fault in faults if fault.kind not in _HOLD_NO_COPY]
         self._agenda.later(max(held_ns, default=0), go_on)
 
 

@@ -66,7 +66,7 @@ class VllmRecorder(Recorder):
         around(loop, "step", step)
         after(loop, "add", partial(self._added, node))
         after(loop, "abort", lambda _, name: self.say(me, f"abort({self._names[name]!r})"))
-        after(loop, "reset", lambda *_, **__: self.say(me, "reset()"))
+        after(loop, "reset", lambda _, __, preempt: self.say(me, f"reset({preempt=})"))
         after(loop, "evict", lambda _: self.say(me, "evict()"))
         around(cache.block_pool, "free_blocks", free)
         after(cache.block_pool, "get_new_blocks", taken)

@@ -57,8 +57,8 @@ class Engine(ScriptedHost):
     def evict(self) -> None:
         self._loop.evict()
 
-    def reset(self) -> None:
-        self._loop.reset(on_refusal=nothing)
+    def reset(self, preempt: bool) -> None:
+        self._loop.reset(nothing, preempt)
 
     def forget_cached_blocks(self) -> None:
         """So that the next request loads what was stored."""

@@ -70,12 +70,12 @@ class EngineLoop:
         self.core.aborts_queue.put_nowait([name])
         self.inputs.append(partial(self.core.abort_requests, [name]))
 
-    def reset(self, on_refusal: Callable[[], None]) -> None:
+    def reset(self, on_refusal: Callable[[], None], preempt: bool) -> None:
         """vLLM's scheduler refuses on purpose with a `RuntimeError`. Any other error is a bug."""
 
         def reset_now() -> None:
             try:
-                self.core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+                self.core.reset_prefix_cache(reset_running_requests=preempt, reset_connector=True)
             except RuntimeError as error:
                 raised_in = traceback.extract_tb(error.__traceback__)[-1]
                 if raised_in.name != "reset_prefix_cache" or "/core/sched/" not in raised_in.filename:

@@ -1,0 +1,25 @@
+# NIXL's `get_new_notifs` raises once, and the engine dies.
+# See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: crash/NixlError-in-pull_worker._get_new_notifs
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+engine: {block_size: 4, blocks: 8, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+workload:
+  requests:
+  - prompt_token_ids: [0]
+    max_tokens: 1
+faults:
+- {kind: library_error, target: receive, request: 0}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
+vllm:
+  kv_transfer_config:
+    prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
+    decode: {kv_connector: NixlConnector, kv_role: kv_consumer}
