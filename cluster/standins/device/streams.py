@@ -73,8 +73,10 @@ class Stream:
 
         self._put(StreamWork(lambda: True, start))
 
-    def copy(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int]) -> None:
-        if self is not self._streams.default:  # an error on the compute stream ends any engine
+    def copy(
+        self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int], may_raise: bool = True
+    ) -> None:
+        if may_raise and self is not self._streams.default:  # an error on that one ends any engine
             library_call("copy on a stream", "stream", targets)
         batch = self._streams.host.plan_copy(sources, targets, sizes)
 

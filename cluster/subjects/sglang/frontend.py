@@ -74,6 +74,9 @@ class Frontend:
         self._lost_one = False
         self._ended: Recent[int, RoutedRequest] = Recent()
 
+    def knows(self, room: int) -> bool:
+        return room in self.open or room in self._ended
+
     def find(self, room_or_rid: int | str) -> RoutedRequest:
         attempt = int(str(room_or_rid).rstrip("."))
         return self.open.get(attempt) or self._ended[attempt]

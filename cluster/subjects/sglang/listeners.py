@@ -29,7 +29,9 @@ def _next_chunk(real: Any, queue: Any) -> Any:
 
 
 def _send_status(real: Any, manager: Any, **keywords: Any) -> None:
-    if keywords["status"] not in (KVPoll.Success, KVPoll.Failed):
+    """Prefill may fail a room before its own request for it has come, if decode never registered."""
+    ended = keywords["status"] in (KVPoll.Success, KVPoll.Failed)
+    if not (ended and _node().frontend.knows(keywords["bootstrap_room"])):
         real(manager, **keywords)
         return
     routed = _node().frontend.find(keywords["bootstrap_room"])

@@ -91,7 +91,7 @@ class CopyingWorker(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[
     def _behind_compute(self, sources: list[int], targets: list[int], sizes: list[int]) -> StreamEvent:
         stream = self._stream
         stream.wait_stream(current_stream())
-        stream.copy(sources, targets, sizes)
+        stream.copy(sources, targets, sizes, may_raise=False)  # this half is kvrig's, and not under test
         return stream.record_event()
 
     def _addresses(self, order: Load | Store) -> tuple[list[int], list[int], list[int]]:
