@@ -28,7 +28,8 @@ def example():
 
 
 def test_the_example_survives_a_search_in_which_it_loads_and_loads_fail():
-    results = [run_scenario(config) for config in scenarios(20, EXAMPLE)]
+    configs = [*scenarios(20, EXAMPLE), *scenarios(8, EXAMPLE, "search.faults=[transfer_fail]")]
+    results = [run_scenario(config) for config in configs]
     assert [violation for result in results for violation in result.violations] == []
     assert any(record.offload_hit for result in results for record in result.records)
     assert sum((result.counters for result in results), Counter())["transfers.failed"]
