@@ -92,7 +92,7 @@ def test_a_connector_that_cannot_start_again_has_crashed(example, monkeypatch):
         lives.append(register(self, caches))
 
     monkeypatch.setattr(example, "register_kv_caches", once)
-    (violation,) = run(EXAMPLE, SHORT, "faults=[{kind: kill, request: 1}]").violations
+    (violation,) = run(EXAMPLE, "workload.limit=2", "faults=[{kind: kill, request: 1}]").violations
     assert "died as it started again" in violation.message and "the segment exists" in violation.message
 
 

@@ -95,7 +95,7 @@ class EngineNode(WorkerNode):
         self.config, self.layout = config, layout
         self.out = Outbox(config, me)
         self.lanes = Lanes(layout, self.out)
-        self._crashed = False
+        self.died_of: Violation | None = None
 
     def message(self, message: Message) -> None:
         """Takes each message from the driver or a peer. It runs in no thread, so it only queues work."""
@@ -114,7 +114,7 @@ class EngineNode(WorkerNode):
         return self.out.counters
 
     def handle(self, now_ns: int, *events: Event) -> list[Command]:
-        if self._crashed:
+        if self.died_of:
             return self.out.drain()
         self.out.now_ns = now_ns
         try:
@@ -149,8 +149,8 @@ class EngineNode(WorkerNode):
 
     def report_crash(self, error: Exception, how: str = "died") -> None:
         """It reports its own death, so that this turn's marks are not lost."""
-        self._crashed = True
-        self.out.send(DRIVER, Found(self.crash(error, how), final=True))
+        self.died_of = self.crash(error, how)
+        self.out.send(DRIVER, Found(self.died_of, final=True))
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -228,6 +228,8 @@ class HostedNode(EngineNode, OwnsMemory):
             raise
 
     def last_checks(self, at_rest: bool) -> list[Violation]:
+        if self.died_of:  # as it started again, and it has had no turn in which to say so
+            return [self.died_of]
         errors = unread_errors(self.host.process)[:1]
         return [self.crash(error, "left an error unread in a future or a task") for error in errors]
 

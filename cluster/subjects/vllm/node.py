@@ -68,7 +68,8 @@ class VllmNode(VllmEngineNode, HostedNode):
         return super().holdings() if self.events_seen else {}
 
     def last_checks(self, at_rest: bool) -> list[Violation]:
-        found = super().last_checks(at_rest)
+        if found := super().last_checks(at_rest):
+            return found
         pending = [table for _, harness in self.connectors for table in harness.pending_tables]
         for owner, table, request in self._tables.forgotten(pending)[:1] if at_rest else ():
             message = (

@@ -53,8 +53,10 @@ class VllmSubject(Subject):
         settings = settings_for(config, "colocated" if config.workers.colocated else "decode") or {}
         policy = settings.get("kv_load_failure_policy", config.transfer.on_failure)
         return Contract(
-            # vLLM loads from the first connector that has any of the prompt, and computes the rest.
-            hands_off_prompts=harness_for(next(leaves(settings), {})).hands_off,
+            # vLLM loads from the first connector that has any of the prompt, and computes the rest. It
+            # refuses a hit whose routed experts it lacks.
+            hands_off_prompts=harness_for(next(leaves(settings), {})).hands_off
+            and not config.capture_experts,
             recomputes_failed_loads=policy == "recompute",
             shows_caches=False,
             shows_leases=False,
