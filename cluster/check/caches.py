@@ -28,6 +28,7 @@ class Filler:
     prompt: tuple[int, ...] = ()
     hashes: list[int] = field(default_factory=list)  # of the prompt's blocks, as far as they were needed
     placed: int = 0  # table entries that have a `Fill`
+    namespace: int = 0
 
 
 Fill = tuple[Filler, int, int]
@@ -120,7 +121,13 @@ class CacheCheck:
         if resets is not None:
             self._loads[request.id] = None
         count = TokenCount(self._oldest(chunk), chunk.start)
-        self._runs[chunk.run] = Filler(request.id, count, request.prompt, placed=chunk.start // self._size)
+        self._runs[chunk.run] = Filler(
+            request.id,
+            count,
+            request.prompt,
+            placed=chunk.start // self._size,
+            namespace=request.tenant.namespace,
+        )
         stale = self._stale_hit(chunk, self._resets if resets is None else resets)
         return stale or (self._missed_hit(chunk) if self._in_tier and not has_loaded else None)
 
@@ -183,7 +190,9 @@ class CacheCheck:
     def _hash(self, filler: Filler, entry: int) -> int:
         hashes, size = filler.hashes, self._size
         for start in range(len(hashes) * size, entry * size + 1, size):
-            hashes.append(hash((*hashes[-1:], filler.prompt[start : start + size])))
+            hashes.append(
+                hash((hashes[-1] if hashes else filler.namespace, filler.prompt[start : start + size]))
+            )
         return hashes[entry]
 
     def _is_complete(self, block: int, scheduled_will_do: bool = False) -> bool:

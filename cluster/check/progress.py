@@ -41,19 +41,21 @@ class Stillness:
 class Livelock:
     """Tells when the workers do far more than the open requests need, and nothing comes of it."""
 
-    def __init__(self, config: Config, most_recomputes: int | None = None) -> None:
-        self._most_recomputes = most_recomputes
+    def __init__(
+        self, config: Config, most_recomputes: int | None = None, cancels_prefill: bool = True
+    ) -> None:
+        self._most_recomputes, self._cancels_prefill = most_recomputes, cancels_prefill
         engine, workers = config.engine, len(config.workers.roles())
         # What requests that have ended may still cost: their steps in flight, and storing their blocks.
         replicas = sum(config.parallelism(role).replicas for role in config.workers.roles().values())
         self._spare_tokens = replicas * engine.steps_in_flight * engine.max_batched_tokens
         self._spare_operations = workers * _OPERATIONS_PER_TOKEN * engine.blocks
-        self._longest = self._moved_ns = 0
+        self._unwanted = self._moved_ns = 0
         self._baseline: tuple[int, int] | None = None
 
     def submitted(self, tokens: int) -> None:
-        """A prefill worker may go on with a whole prompt before it hears of an abort."""
-        self._longest = max(self._longest, tokens)
+        """A prefill worker may finish one prompt before it hears of an abort, or all if it never does."""
+        self._unwanted = max(self._unwanted, tokens) if self._cancels_prefill else self._unwanted + tokens
 
     def moved(self, now_ns: int) -> None:
         self._baseline, self._moved_ns = None, now_ns
@@ -69,7 +71,7 @@ class Livelock:
         lengths = list(open_lengths)
         # While the oldest request grows, each of its blocks can cost a younger one a restart.
         times = self._most_recomputes or max(_RECOMPUTES, sum(lengths) // max(1, len(lengths)))
-        needed = sum(lengths) * times + self._longest
+        needed = sum(lengths) * times + self._unwanted
         return (
             computed - self._baseline[0] > needed + self._spare_tokens
             or operations - self._baseline[1] > needed * _OPERATIONS_PER_TOKEN + self._spare_operations

@@ -5,7 +5,7 @@ from typing import Any
 
 def migrated(data: dict[str, Any]) -> dict[str, Any]:
     """Format 1 had a modelled vLLM worker, as its default. Its `error` and `duplicate` faults broke the
-    connector contract, which a fault of format 2 does only when asked."""
+    connector contract, which a fault of format 2 does only when asked. Its proxy was a careful one."""
     section = data["vllm"] if isinstance(data.get("vllm"), dict) else {}
     is_format_1 = data.get("version") in (1, "1")
     worker = section.get("worker", "modelled" if is_format_1 else "real")
@@ -19,4 +19,6 @@ def migrated(data: dict[str, Any]) -> dict[str, Any]:
             ("duplicate", "completion"),
         ):
             fault.setdefault("breaks_contract", True)
+    if is_format_1 and data.get("subject") == "vllm":
+        data.setdefault("proxy", {"like": "careful"})
     return data | {"version": 2} if is_format_1 else data

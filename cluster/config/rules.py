@@ -43,6 +43,7 @@ def check_rules(config: Config) -> None:
     if config.runtime not in subject_for(config).runtimes:
         raise BadKey(("subject",), f"{config.subject} runs only in the simulator; set `runtime: sim`")
     _check_other_subjects(config)
+    _check_clients(config)
     if config.slo and not (config.slo.ttft_ms or config.slo.tpot_ms):
         raise BadKey(("slo",), "needs `ttft_ms`, `tpot_ms` or both")
     for key, values in (config.sweep or {}).items():
@@ -72,6 +73,17 @@ def _check_engine(config: Config) -> None:
     ):
         if is_set and config.subject != "builtin":
             raise BadKey(key, f"is for kvrig's own engine, but the subject is {config.subject}")
+
+
+def _check_clients(config: Config) -> None:
+    subject, cause = subject_for(config), f"`subject: {config.subject}` does not take it"
+    for key, value in asdict(config.proxy).items():
+        if value is not None and key not in subject.proxy_keys:
+            raise BadKey(("proxy", key), cause)
+    for index, request in enumerate(config.workload.requests or ()):
+        for key, value in asdict(request.tenant).items():
+            if value and key not in subject.tenant_keys:
+                raise BadKey(("workload", "requests", index, key), cause)
 
 
 def _check_gpu_search(config: Config) -> None:
@@ -191,5 +203,5 @@ def _check_workload(workload: Workload) -> None:
             if getattr(workload, key) != getattr(Workload(), key):
                 raise refuse(key, "does not apply to `requests`, which are run as written")
         for index, request in enumerate(workload.requests):
-            if request.experts_from > len(request.prompt_token_ids):
+            if request.experts_from > min(map(len, request.all_prompts)):
                 raise BadKey(("workload", "requests", index, "experts_from"), "lies past the prompt's end")

@@ -21,7 +21,8 @@ class Arrivals:
         self._items = items
         self._passes = workload.passes
         self._concurrency = workload.concurrency
-        self._order = [index for index, item in enumerate(items) if not item.waits_for]
+        others = {index for item in items for index in item.other_choices}
+        self._order = [index for index, item in enumerate(items) if not (item.waits_for or index in others)]
         if not self._concurrency:
             self._order.sort(key=lambda index: items[index].at_ns)
         self._place = 0
@@ -51,7 +52,7 @@ class Arrivals:
         return delays_ns
 
     def due(self, now_ns: int, open_requests: int) -> Iterator[tuple[int, int, int]]:
-        """The pass, index and arrival time of each request to send now."""
+        """The pass, index and arrival time of each request to send now, less its other choices."""
         busy_clients = open_requests + len(self._thinking)
         while self._thinking and self._thinking[0][0] <= now_ns:
             due_ns, index = heapq.heappop(self._thinking)

@@ -9,7 +9,8 @@ from cluster.protocol.config import Config
 from cluster.protocol.faults import WORKER_KINDS, Fault
 from cluster.protocol.ids import Address
 from cluster.protocol.layout import Layout
-from cluster.protocol.messages import Abort, Handoff, Output, PeerDied, Request, Strike, Submit
+from cluster.protocol.messages import Abort, Fail, Handoff, Output, PeerDied, Request, Strike, Submit
+from cluster.protocol.recent import Recent
 from cluster.protocol.results import RequestRecord, Status
 from cluster.protocol.workload import WorkItem
 from cluster.subjects.registry import contract_for
@@ -32,6 +33,17 @@ class Flight:
     fate: tuple[Status, str] | None = None  # how it must end, whatever becomes of its worker
     retrying: bool = False
     overdue: list[int] = field(default_factory=list)  # timed faults whose time has come
+    call: "Call | None" = None  # until it goes to the worker that answers it
+    shares_handoff: bool = False  # with the other choices of its call, so it cannot be sent again alone
+
+
+@dataclass(eq=False)
+class Call:
+    """The choices of one request to the API. They take each leg together."""
+
+    count: int
+    ready: list[Flight] = field(default_factory=list)  # for the next leg
+    ended: int = 0
 
 
 class Dispatcher:
@@ -44,7 +56,8 @@ class Dispatcher:
         self.open_tokens: dict[int, int] = {}  # the most that each of them can grow to
         self.records: list[RequestRecord] = []
         self.just_ended: list[RequestRecord] = []  # the session empties it
-        self._config, self._always_pushes = config, contract_for(config).always_pushes
+        self._config, self._contract = config, contract_for(config)
+        self._call: Call | None = None  # the latest
         self._row_bytes = layout.row_bytes
         roles = config.workers.roles()
         self.up = {name: Address(name) for name in roles}
@@ -52,6 +65,7 @@ class Dispatcher:
         self._decode = router(config, [name for name, role in roles.items() if role != "prefill"])
         self._by_attempt: dict[int, Flight] = {}
         self._attempts = 0
+        self._kept: Recent[tuple[int, tuple[int, ...]], Handoff] = Recent()  # by namespace and conversation
         self._backlog: list[Flight] = []  # waiting for a worker to come back
 
     def begin(self, item: WorkItem, record: RequestRecord, streamed: bool = False) -> None:
@@ -59,6 +73,8 @@ class Dispatcher:
         self.flights[record.request] = flight = Flight(item, record, tuple(item.prompt), faults, streamed)
         self.open_tokens[record.request] = len(flight.prompt) + item.max_tokens
         self.records.append(record)
+        if item.choice and self._contract.fans_out:
+            flight.call = self._call = self._call if item.choice.number else Call(item.choice.count)
         self._route(flight)
 
     def cancel(self, request: int, stop_string: bool = False) -> None:
@@ -69,7 +85,7 @@ class Dispatcher:
         flight.fate = ("finished", "stop") if stop_string else ("aborted", "abort")
         if flight.worker:
             self.commands.append(Send(flight.worker, Abort(flight.attempt)))
-        else:
+        elif not flight.call:
             self._backlog.remove(flight)
             self._route(flight)
 
@@ -77,7 +93,7 @@ class Dispatcher:
         flight = self.flights.get(request)
         fault = flight.faults.pop(index, None) if flight else None
         if flight and fault:
-            flight.retrying |= fault.kind == "retry"
+            flight.retrying |= fault.kind == "retry" and self._config.proxy.retries != "none"
             if fault.kind == "abort":
                 flight.fate = flight.fate or ("aborted", "abort")
             elif fault.kind == "error":
@@ -139,6 +155,11 @@ class Dispatcher:
         if output.finish:
             self._attempt_ended(flight, output)
 
+    def prefill_failed(self, attempt: int) -> None:
+        for flight in self.flights.values():
+            if flight.handoff and flight.lessor_attempt == attempt and flight.worker:
+                self.commands.append(Send(flight.worker, Fail(flight.attempt)))
+
     def lost(self, worker: Address) -> None:
         self.up.pop(worker.name, None)
         self.commands.extend(Send(peer, PeerDied(worker)) for peer in self.up.values())
@@ -159,6 +180,9 @@ class Dispatcher:
     def _attempt_ended(self, flight: Flight, output: Output) -> None:
         retrying = flight.retrying
         self._close_attempt(flight)
+        if output.handoff and output.finish != "handoff":
+            conversation = (*flight.prompt, *flight.record.tokens)
+            self._kept.put((flight.item.tenant.namespace, conversation), output.handoff)
         if output.finish == "handoff":
             flight.handoff, flight.lessor_attempt = output.handoff, output.attempt
             self._route(flight)
@@ -169,12 +193,43 @@ class Dispatcher:
         elif output.finish != "abort":
             self._end(flight, "finished", str(output.finish))
         elif retrying:
+            if flight.shares_handoff or self._config.proxy.retries != "decode":
+                self.revoke(flight)
             self._route(flight)
         else:
             self._end(flight, "aborted", "abort")
 
     def _route(self, flight: Flight) -> None:
-        """Start its next attempt: on a prefill worker, unless it has a hand-off or there are none."""
+        if flight.call:
+            flight.call.ready.append(flight)
+            self._route_call(flight.call)
+        else:
+            flight.shares_handoff = False
+            self._start_attempt(flight)
+
+    def _route_call(self, call: Call) -> None:
+        """If anything has befallen one of its choices, each of the others starts again alone."""
+        if len(call.ready) + call.ended < call.count:
+            return
+        flights, call.ready = sorted(call.ready, key=lambda each: each.record.request), []
+        all_up = len(self.up) == len(self._prefill.workers) + len(self._decode.workers)
+        whole = (
+            all_up
+            and not call.ended
+            and not any(each.fate or (each.attempt and not each.handoff) for each in flights)
+        )
+        for flight in flights:
+            if not whole or flight.handoff or not self._prefill.workers:
+                flight.call = None
+            if whole:
+                flight.shares_handoff = True
+                self._start_attempt(flight, first_choice=flights[0])
+            else:
+                self.revoke(flight)
+                self._route(flight)
+
+    def _start_attempt(self, flight: Flight, first_choice: Flight | None = None) -> None:
+        """On a prefill worker, unless it has a hand-off or there are none."""
         item, record = flight.item, flight.record
         tokens = record.tokens
         if flight.fate or len(tokens) == item.max_tokens or (tokens and tokens[-1] in item.stop_tokens):
@@ -184,14 +239,15 @@ class Dispatcher:
             return
         prefills = flight.handoff is None and bool(self._prefill.workers)
         pushes = self._config.transfer.mode == "push" and item.max_tokens - len(tokens) > 1
-        pushes = prefills and (pushes or self._always_pushes)
+        pushes = prefills and (pushes or self._contract.always_pushes)
         routers = [self._prefill, self._decode] if pushes else [self._prefill if prefills else self._decode]
         choices = [[name for name in router.workers if name in self.up] for router in routers]
         if not all(choices):
             self._backlog.append(flight)
             return
         for router, up in zip(routers, choices, strict=True):
-            name = router.choose(flight.prompt, up)
+            beside = first_choice and first_choice.worker
+            name = beside.name if beside else router.choose(flight.prompt, up)
             weight = len(flight.prompt) + (item.max_tokens if router is self._decode else 0)
             router.load[name] += weight
             flight.charges.append((router, name, weight))
@@ -201,10 +257,20 @@ class Dispatcher:
             request=self._next_attempt(flight),
             prefill_only=prefills and not pushes,
             handoff=flight.handoff,
+            earlier_turn=self._take_earlier_turn(flight) if prefills and not first_choice else None,
             push_from=self.up[record.workers[-2]] if pushes else None,
+            choice=item.choice if first_choice else None,
         )
         self.commands.append(Send(flight.worker, submit))
         self._send_overdue(flight, flight.overdue)
+
+    def _take_earlier_turn(self, flight: Flight) -> Handoff | None:
+        """A proxy knows a conversation by an id. Here it is the latest one that the prompt continues."""
+        for key in reversed(self._kept):
+            namespace, tokens = key
+            if namespace == flight.item.tenant.namespace and flight.prompt[: len(tokens)] == tokens:
+                return self._kept.pop(key)
+        return None
 
     def _send_overdue(self, flight: Flight, indices: list[int]) -> None:
         for index in indices:
@@ -226,6 +292,7 @@ class Dispatcher:
             output=tuple(record.tokens),
             stop_tokens=item.stop_tokens,
             sampling=item.sampling,
+            tenant=item.tenant,
             experts_from=None if item.experts_from is None else item.experts_from + rows,
             faults=tuple(flight.faults.items()),
         )
@@ -248,8 +315,13 @@ class Dispatcher:
 
     def _end(self, flight: Flight, status: Status, reason: str) -> None:
         record = flight.record
+        if status != "finished" and flight.handoff and flight.handoff.early:  # its prefill may still run
+            self.revoke(flight)
         record.status, record.reason, record.end_ns = status, reason, self.now_ns
         self.just_ended.append(record)
         del self.flights[record.request], self.open_tokens[record.request]
         if flight.streamed:
             self.commands.append(Deliver(record.request, (), (), b"", status, reason))
+        if flight.call:
+            flight.call.ended += 1
+            self._route_call(flight.call)

@@ -30,14 +30,15 @@ class Referee:
         self._config = config
         self._outcome = OutcomeCheck(self.causes) if config.checks else None
         self._stillness = Stillness(config, contract.longest_wait_leases)
-        self._livelock = Livelock(config, contract.most_recomputes)
+        self._livelock = Livelock(config, contract.most_recomputes, contract.cancels_prefill)
 
     def submitted(self, worker: Address, submit: Submit, now_ns: int) -> None:
         request = submit.request
         self._moved(now_ns)
         self._livelock.submitted(len(request.prompt) + request.max_tokens)
         if self._outcome:
-            source = submit.handoff.lease.issuer if submit.handoff else submit.push_from
+            handoff = submit.handoff or submit.earlier_turn
+            source = handoff.lease.issuer if handoff else submit.push_from
             self.causes.routed(request.id, worker, source, now_ns)
             self._outcome.submitted(request)
 

@@ -29,7 +29,7 @@ from cluster.protocol.events import (
 from cluster.protocol.faults import WORKER_KINDS
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.layout import Layout
-from cluster.protocol.messages import Fired, Message, Outputs, Report, Strike, Submit
+from cluster.protocol.messages import Fired, Message, Outputs, PrefillFailed, Report, Strike, Submit
 from cluster.protocol.results import FiredFault, RankInfo, RequestRecord, RunResult, Violation, WorkerInfo
 from cluster.protocol.workload import WorkItem
 from cluster.subjects.registry import subject_for
@@ -126,9 +126,12 @@ class Session:
         ended, total = self.progress()
         explain, counters = subject_for(self._config).explain, self._probes.counters
         violations = [explained(found, self.reports, self._dispatcher.records) for found in self.violations]
+        proxy = subject_for(self._config).note_on_proxy(self._config) if violations else ""
         return RunResult(
             records=sorted(self._dispatcher.records, key=lambda record: record.request),
-            violations=[replace(found, note=explain(found, counters)) for found in violations],
+            violations=[
+                replace(found, note=f"{explain(found, counters)} {proxy}".strip()) for found in violations
+            ],
             faults=self.fired,
             counters=Counter({**counters, **self._referee.causes.excused}),
             workers=[
@@ -178,6 +181,8 @@ class Session:
             case Report():
                 if self._probes.heard(sender, message):
                     self._referee.answered(sender, self._probes.asked_ns, now_ns)
+            case PrefillFailed(attempt):
+                self._dispatcher.prefill_failed(attempt)
             case Strike():
                 self._dispatcher.strike(message)
             case Fired(index, request):
@@ -211,10 +216,11 @@ class Session:
             delays_ns = self._arrivals.ended(self._dispatcher.just_ended.pop().index, now_ns)
             self._dispatcher.commands += [SetTimer(delay_ns, _ARRIVAL) for delay_ns in delays_ns if delay_ns]
         for number, index, at_ns in self._arrivals.due(now_ns, len(self._dispatcher.flights)):
-            item = self.items[index]
-            record = _record(number * len(self.items) + index, index, number, item, at_ns)
-            self._replies.fill_in(record, item)
-            self._dispatcher.begin(as_sent(item, record), record)
+            for each in index, *self.items[index].other_choices:
+                item = self.items[each]
+                record = _record(number * len(self.items) + each, each, number, item, at_ns)
+                self._replies.fill_in(record, item)
+                self._dispatcher.begin(as_sent(item, record), record)
         if self._timed_pass < self._arrivals.pass_number:
             self._timed_pass = self._arrivals.pass_number
             self._set_fault_timers(now_ns)

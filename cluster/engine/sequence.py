@@ -59,10 +59,10 @@ class Sequence:
         self.just_loaded = False  # it has not yet finished a step on its loaded KV
 
     def extend_hashes(self, block_size: int) -> None:
-        """Hash its full blocks of known tokens. A hash stands for every token up to its block's end, and
-        for the cache generation, so none made after a reset matches one from before."""
+        """Hash its full blocks of known tokens. A hash stands for every token up to its block's end, for
+        its cache salt, and for the cache generation, so none made after a reset matches one from before."""
         hashes, tokens = self.hashes, self.tokens
-        parent = hashes[-1] if hashes else self.generation
+        parent = hashes[-1] if hashes else self.generation + self.request.tenant.namespace
         for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
             parent = hash((parent, *tokens[start : start + block_size]))  # for ints, equal in every process
             hashes.append(parent)

@@ -8,6 +8,7 @@ from cluster.protocol.cost import Cost, Parallelism
 from cluster.protocol.faults import KINDS, Fault, FaultKind
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
+from cluster.protocol.proxy import Proxy
 from cluster.protocol.workload import Count, Section, Workload
 
 WorkerCount = Annotated[int, Meta(ge=0, le=1024)]
@@ -107,7 +108,7 @@ class FewestGpus(Section, frozen=True, kw_only=True):
     )
 
 
-Dimension = Literal["layout", "groups", "pool", "policies", "workload", "faults", "timing"]
+Dimension = Literal["layout", "groups", "pool", "policies", "workload", "faults", "timing", "proxy"]
 
 
 class Search(Section, frozen=True, kw_only=True):
@@ -142,6 +143,7 @@ class Config(Section, frozen=True, kw_only=True):
     placement: Placement = Placement()
     engine: Engine = Engine()
     transfer: Transfer = Transfer()
+    proxy: Proxy = Proxy()
     offload: Offload = Offload()
     capture_experts: bool = False
     checks: bool = True

@@ -8,7 +8,7 @@ from cluster.protocol.faults import Fault
 from cluster.protocol.ids import Address, TransferId
 from cluster.protocol.layout import Table
 from cluster.protocol.results import Span, Violation
-from cluster.protocol.workload import GREEDY, Likeliest, Sampling
+from cluster.protocol.workload import ANYONE, GREEDY, Choice, Likeliest, Sampling, Tenant
 
 Finish = Literal["stop", "length", "abort", "error", "handoff"]
 
@@ -27,6 +27,7 @@ class Request(Struct, frozen=True, kw_only=True):
     output: tuple[int, ...] = ()
     stop_tokens: tuple[int, ...] = ()
     sampling: Sampling = GREEDY
+    tenant: Tenant = ANYONE
     experts_from: int | None = None  # first position whose routed experts the client still lacks
     faults: tuple[tuple[int, Fault], ...] = ()  # those yet to fire, by config index; no engine reads them
 
@@ -40,6 +41,7 @@ class Handoff(Struct, frozen=True, kw_only=True):
     tables: tuple[Table, ...]
     granted_ns: int  # on the prefill worker's clock, which means nothing elsewhere
     experts: bytes = b""  # rows of every handed-off token
+    early: bool = False  # the prompt is yet to be computed: its proxy sends both legs at once
 
 
 # From the driver to a worker.
@@ -49,8 +51,10 @@ class Submit(Message, frozen=True, kw_only=True):
     request: Request
     prefill_only: bool = False  # stop after the first token and lease the KV
     handoff: Handoff | None = None  # pull this
+    earlier_turn: Handoff | None = None  # what a decode worker kept of the prompt's start, to read back
     push_from: Address | None = None  # allocate, then have this worker compute and write the prompt
     refuse: bool = False  # the `reject` fault
+    choice: Choice | None = None  # the choices of one call come in a row
 
 
 class Abort(Message, frozen=True):
@@ -179,7 +183,7 @@ class Output(Struct, frozen=True, gc=False):
     logprobs: tuple[float, ...] = ()
     finish: Finish | None = None
     error: str = ""
-    handoff: Handoff | None = None
+    handoff: Handoff | None = None  # with another finish than `handoff`: KV that is kept for a next turn
     admission: Admission | None = None
     experts: bytes = b""  # int16 rows that continue those already sent
     top: tuple[Likeliest, ...] = ()
@@ -189,6 +193,12 @@ class Outputs(Message, frozen=True):
     """Everything that one turn of a worker produced."""
 
     outputs: tuple[Output, ...]
+
+
+class PrefillFailed(Message, frozen=True):
+    """After its early hand-off. The proxy hangs up on the decode leg."""
+
+    attempt: int
 
 
 class Fired(Message, frozen=True):
@@ -211,7 +221,7 @@ class Anomaly(Message, frozen=True):
 
 ExcuseReason = Literal[
     "batch-failed", "copy-timed-out", "store-lost-object", "hand-off-timed-out", "session-down",
-    "retraction-refused", "outcome-lost",
+    "retraction-refused", "outcome-lost", "other-choice-ended",
 ]  # fmt: skip
 """docs/checks.md explains each."""
 

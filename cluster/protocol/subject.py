@@ -93,6 +93,8 @@ class Contract(Struct, frozen=True, kw_only=True):
     always_pushes: bool = False  # each request goes to a prefill and a decode worker at once, as in push mode
     hands_off_prompts: bool = True  # so a decode worker has no reason to compute one
     recomputes_failed_loads: bool = False  # so no request fails with its load
+    fans_out: bool = False  # the choices of a call share each leg; otherwise each goes alone
+    cancels_prefill: bool = True  # otherwise any number of prompts may be computed after their requests end
     unzeroed: tuple[GroupKind, ...] = ()  # the groups in which it promises no zeros under the mask
     longest_wait_leases: int = 2  # how long its timeouts, one after another, can keep a request waiting
     most_recomputes: int | None = None  # of a token before any request gets one, if it has a small bound
@@ -110,6 +112,10 @@ class SearchSpace:
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
         """A scenario whose requests were just drawn, with more or fewer of them as this engine needs."""
+        return config
+
+    def draw_clients(self, config: Config, rng: Random) -> Config:
+        """A whole scenario, with whatever only this engine's clients and proxies do."""
         return config
 
     def simpler(self, config: Config) -> Iterator[Config]:
@@ -138,6 +144,8 @@ class Subject:
     package = "cluster"  # the engine's import name
     options: type[Section] | None = None  # of the config section that has the subject's name
     runtimes: tuple[str, ...] = ("ray", "sim")
+    tenant_keys: tuple[str, ...] = ()  # the fields of `Tenant` that it honours
+    proxy_keys: tuple[str, ...] = ("retry",)  # and those of `Proxy`
     space = SearchSpace()
     exporter: Exporter | None = None
 
@@ -189,6 +197,10 @@ class Subject:
     def held_blocks(self, node: Any) -> list[int]:
         """For a leak: the blocks of a node's pool that are not free."""
         return list(node.held_blocks())
+
+    def note_on_proxy(self, config: Config) -> str:
+        """For every violation of a run: which real proxies behave as its proxy does."""
+        return ""
 
     def explain(self, violation: Violation, counters: Mapping[str, int]) -> str:
         return ""

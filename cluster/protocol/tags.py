@@ -1,10 +1,12 @@
 """The 64-bit tag that sits beside each KV slot and says what the slot holds.
 
 From the top: a clear sign bit, 3 bits of group number plus one, 21 bits of position, 7 bits for the slice
-of the KV heads, and 32 bits of digest of the tokens up to that position. A *stamp* is a tag without its
-group. Every slot of a recurrent state has the tag of the last token that was folded into it.
+of the KV heads, and 32 bits of digest of the tokens up to that position, and of the request's cache salt and
+adapter. A *stamp* is a tag without its group. Every slot of a recurrent state has the tag of the last token
+that was folded into it.
 """
 
+import hashlib
 from collections.abc import Iterable
 
 ZERO = 0
@@ -22,10 +24,17 @@ MAX_SLICES = 1 << _SLICE_BITS
 MAX_POSITIONS = 1 << _POSITION_BITS
 
 
-def extend_stamps(stamps: list[int], tokens: Iterable[int], head_slice: int = 0) -> None:
+def namespace_of(cache_salt: str | None, adapter: str | None) -> int:
+    """What a request's digests start from. It is the same in every process, and 0 with neither."""
+    if not (cache_salt or adapter):
+        return 0
+    return int.from_bytes(hashlib.blake2b(ascii((cache_salt, adapter)).encode(), digest_size=7).digest())
+
+
+def extend_stamps(stamps: list[int], tokens: Iterable[int], head_slice: int = 0, namespace: int = 0) -> None:
     """Append the stamps of `tokens`, which follow the tokens already stamped."""
     bits = head_slice << _DIGEST_BITS
-    stamp = stamps[-1] ^ bits if stamps else 0
+    stamp = stamps[-1] ^ bits if stamps else namespace
     position = len(stamps) << _POSITION_SHIFT
     for token in tokens:
         # Python hashes a tuple of ints the same way in every process.

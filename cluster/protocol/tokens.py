@@ -14,6 +14,13 @@ def next_token(previous: int, length: int) -> int:
     return (previous * 5 + 3 if noise % 4 else noise >> 4) % ALPHABET
 
 
+def with_output(prompt: Sequence[int], count: int) -> list[int]:
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens[-1], len(tokens)))
+    return tokens
+
+
 def expert_rows(stamps: Sequence[int], layout: Layout) -> bytes:
     """A row for each stamp, so that it depends on the whole prefix."""
     layers, top_k = layout.expert_shape or (0, 0)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
-from cluster.protocol.tags import MAX_POSITIONS
+from cluster.protocol.tags import MAX_POSITIONS, namespace_of
 
 Count = Annotated[int, Meta(ge=1)]
 Name = Annotated[str, Meta(pattern=r"[^\W_]")]
@@ -15,6 +16,8 @@ Scale = Annotated[float, Meta(ge=1e-6, le=1e6)]
 Length = Annotated[int, Meta(ge=1, le=MAX_POSITIONS)]
 # Not tuple[Length, Length]: in a union with a bounded int, that crashes msgspec 0.23.
 LengthRange = Annotated[tuple[Length, ...], Meta(min_length=2, max_length=2)]
+Prompt = Annotated[tuple[Token, ...], Meta(min_length=1)]
+Label = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 MAX_REQUESTS = 10_000_000
 
@@ -58,15 +61,50 @@ class Columns(Section, frozen=True, kw_only=True):
         return (*filter(None, others), *self.prompt_parts)
 
 
+class Tenant(Struct, frozen=True):
+    """Who sent a request. Two requests may share KV only if their salts and adapters are the same."""
+
+    cache_salt: str | None = None
+    adapter: str | None = None  # the name of a LoRA adapter
+    priority: int = 0  # the lowest goes first
+
+    @property
+    def namespace(self) -> int:
+        return namespace_of(self.cache_salt, self.adapter)
+
+
+ANYONE = Tenant()
+
+
 class InlineRequest(Section, frozen=True, kw_only=True, omit_defaults=True):
     """A request spelled out in the config, as a repro does. It ignores end-of-sequence tokens."""
 
-    prompt_token_ids: Annotated[tuple[Token, ...], Meta(min_length=1)]
+    prompt_token_ids: Prompt = ()
+    prompts: Annotated[tuple[Prompt, ...], Meta(max_length=64)] = ()  # that follow it in the same call
     max_tokens: Count
+    n: Annotated[int, Meta(ge=1, le=64)] = 1  # choices for each prompt
     at_ms: Annotated[float, Meta(ge=0, le=1e12)] = 0
     stop_token_ids: tuple[Token, ...] = ()
     experts_from: Annotated[int, Meta(ge=0)] = 0
     wants_experts: bool = True  # under `capture_experts`; a client of the server need not ask for them
+    cache_salt: Label | None = None
+    adapter: Label | None = None
+    priority: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)] = 0
+
+    def __post_init__(self) -> None:
+        if not self.prompt_token_ids:
+            if not self.prompts:
+                raise ValueError("needs `prompt_token_ids` or `prompts`")
+            force_setattr(self, "prompt_token_ids", self.prompts[0])
+            force_setattr(self, "prompts", self.prompts[1:])
+
+    @property
+    def all_prompts(self) -> tuple[tuple[int, ...], ...]:
+        return self.prompt_token_ids, *self.prompts
+
+    @property
+    def tenant(self) -> Tenant:
+        return Tenant(self.cache_salt, self.adapter, self.priority)
 
 
 class Workload(Section, frozen=True, kw_only=True):
@@ -123,6 +161,19 @@ class Continues(Struct, frozen=True):
     reply_tokens: int
 
 
+class Choice(Struct, frozen=True):
+    """One of the answers to a call that has several prompts, or `n` above 1."""
+
+    prompts: tuple[tuple[int, ...], ...]
+    n: int
+    number: int  # as the API counts them: all those of the first prompt come first
+
+    @property
+    def count(self) -> int:
+        """Of the whole call."""
+        return len(self.prompts) * self.n
+
+
 class WorkItem(Struct, frozen=True, kw_only=True):
     """One request as a client sends it."""
 
@@ -132,6 +183,9 @@ class WorkItem(Struct, frozen=True, kw_only=True):
     stop_tokens: tuple[int, ...] = ()
     sampling: Sampling = GREEDY
     experts_from: int | None = None  # first position whose routed experts are returned; None for none
+    tenant: Tenant = ANYONE
+    choice: Choice | None = None
+    other_choices: tuple[int, ...] = ()  # of a call's first choice: the items that are sent with it
     continues: Continues | None = None
     waits_for: tuple[int, ...] = ()  # in place of `at_ns`: it is sent `delay_ns` after these items have ended
     delay_ns: int = 0

@@ -7,7 +7,7 @@ from cluster.protocol.ids import Memory
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import Violation
 from cluster.search.races import touches
-from cluster.search.steps import FILLS, Step, steps_of
+from cluster.search.steps import FILLS, Step, choice_of, steps_of
 
 
 def bad_read_id(violation: Violation, steps: Sequence[Step], layout: Layout) -> str:
@@ -28,6 +28,9 @@ def bad_read_id(violation: Violation, steps: Sequence[Step], layout: Layout) -> 
     if writer and request not in writer.requests and writer.place > admitted > 0:
         return "content/block-overwritten"
     if writer and writer is load and not _failed(load, own):
+        if choice := choice_of(own) if load.what != "restore" else None:
+            other_prompt = choice.number >= choice.n
+            return f"content/handoff-of-another-{'prompt' if other_prompt else 'choice'}"
         if _source_given_up(load, steps):
             return "content/loaded-after-lease-ended"
         return f"{violation.check}/wrong-{load.what.removeprefix('awaited-')}"

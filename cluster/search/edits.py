@@ -25,7 +25,7 @@ def with_requests(config: Config, requests: Collection[InlineRequest]) -> Config
 def with_request(config: Config, index: int, **changes: Any) -> Config:
     requests = list(requests_of(config))
     request = replace(requests[index], **changes)
-    requests[index] = replace(request, experts_from=min(request.experts_from, len(request.prompt_token_ids)))
+    requests[index] = replace(request, experts_from=min(request.experts_from, *map(len, request.all_prompts)))
     return with_requests(config, requests)
 
 
@@ -79,4 +79,4 @@ def fits(config: Config) -> bool:
 
 
 def _sizes(config: Config) -> set[tuple[int, int]]:
-    return {(len(request.prompt_token_ids), request.max_tokens) for request in requests_of(config)}
+    return {(len(prompt), each.max_tokens) for each in requests_of(config) for prompt in each.all_prompts}

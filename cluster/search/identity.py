@@ -12,7 +12,7 @@ from cluster.protocol.messages import Output, PushDone
 from cluster.protocol.results import RunResult, Violation
 from cluster.search.bad_reads import bad_read_id
 from cluster.search.races import race_name
-from cluster.search.steps import FILLS, Step, steps_of
+from cluster.search.steps import FILLS, Step, choice_of, steps_of
 
 _MOST_WORDS = 10
 _PLACES = {  # by a request's last such step, the least ordinary first
@@ -42,10 +42,14 @@ def finding_id(result: RunResult, steps: Sequence[Step], layout: Layout) -> str:
             return f"publish/{rule}{_publisher(violation, steps)}"
         case "progress" if not violation.rule:
             stuck = [record.request for record in result.records if record.status is None]
+            if any(choice_of(steps_of(steps, request)) for request in stuck):
+                return "progress/stuck-with-a-choice"
             return f"progress/stuck{_place(steps, stuck)}"
         case "leak" if rule in ("blocks", "unexplained-expiry") and violation.request is not None:
             return f"leak/{rule}{_fate(steps, violation.request)}"
         case "outcome" if rule == "unexplained-failure" and violation.request is not None:
+            if choice_of(steps_of(steps, violation.request)):
+                return f"outcome/{rule}-of-a-choice"
             return f"outcome/{rule}{_place(steps, [violation.request])}"
     return f"{violation.check}/{rule}"
 
@@ -82,5 +86,7 @@ def _place(steps: Sequence[Step], requests: Sequence[int]) -> str:
 
 
 def _fate(steps: Sequence[Step], request: int) -> str:
+    if choice_of(steps_of(steps, request)):
+        return "-of-a-choice"
     ends = {s.detail.finish for s in steps_of(steps, request) if isinstance(s.detail, Output)}
     return "-of-cancelled-request" if ends & {"abort", "error"} else ""

@@ -128,6 +128,23 @@ def shorter_requests(config: Config) -> Iterator[Config]:
         yield with_request(config, index, at_ms=0)
 
 
+def plainer_clients(config: Config) -> Iterator[Config]:
+    requests = requests_of(config)
+    for plain in {"n": 1}, {"prompts": ()}, {"priority": 0}, {"adapter": None}, {"cache_salt": None}:
+        yield with_requests(config, [replace(request, **plain) for request in requests])
+        for index in range(len(requests) if len(requests) <= 4 else 0):
+            yield with_request(config, index, **plain)
+    for index, request in enumerate(requests):
+        for n in 2, request.n - 1:
+            yield with_request(config, index, n=max(1, min(n, request.n)))
+        alone = [replace(request, prompt_token_ids=each, prompts=(), n=1) for each in request.all_prompts]
+        first, *others = alone * request.n
+        yield with_requests(config, [*requests[:index], first, *requests[index + 1 :], *others])
+        yield with_request(config, index, prompts=request.prompts[:1])
+        length = len(request.prompt_token_ids)
+        yield with_request(config, index, prompts=tuple(prompt[:length] for prompt in request.prompts))
+
+
 def smaller_blocks(config: Config) -> Iterator[Config]:
     """Every length keeps its count of blocks, and its place at or beside a block's edge."""
     old, new = config.engine.block_size, 4

@@ -21,6 +21,7 @@ _MOVES: tuple[Move, ...] = (
     moves.fewer_requests,
     moves.fewer_faults,
     moves.fewer_delays,
+    moves.plainer_clients,
     moves.smaller_blocks,
     moves.simpler_layout,
     moves.simpler_model,

@@ -3,7 +3,7 @@
 Finding ids, stories and the corpus all read these steps, so they work alike for every subject.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -41,6 +41,7 @@ from cluster.protocol.messages import (
     Released,
     Submit,
 )
+from cluster.protocol.workload import Choice
 
 OPERATIONS = frozenset(["zero", "forward", "load", "restore", "store", "push", "awaited-push"])
 """The steps that start a memory operation. A `load` reads a peer, and a `restore` the offload tier."""
@@ -173,6 +174,12 @@ class StepReader:
         step = Step(self._now_ns, self._who, what, requests, detail, None, len(self.steps))
         self.steps.append(step)
         return step
+
+
+def choice_of(latest_first: Iterable[Step]) -> Choice | None:
+    """Of one request's steps: which choice it is, if it last arrived as one of several."""
+    arrivals = (step.detail for step in latest_first if step.what == "arrived")
+    return next((each.choice for each in arrivals if isinstance(each, Submit)), None)
 
 
 def steps_of(steps: Sequence[Step], request: int | None, worker: str | None = None) -> Iterator[Step]:

@@ -55,7 +55,7 @@ def tell(config: Config, layout: Layout, steps: Sequence[Step], violation: Viola
             f"{step.at_ns / 1e6:8.1f} ms  {step.worker}: {_words(step)}{remarks.get(step.place, '')}"
             for step in sorted(told, key=lambda step: step.place)
         ],
-        f"{violation.check} violation: {violation.message} {violation.note}".rstrip(),
+        f"{violation.check} violation: {violation.message}{violation.note and '. '}{violation.note}",
     ]
     return [f"{number:2}. {line}" for number, line in enumerate(lines, 1)]
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from cluster.driver.experiment import Experiment
 from cluster.driver.sizing import with_pool
@@ -123,8 +123,12 @@ def with_inline_requests(experiment: Experiment) -> Config:
             stop_token_ids=item.stop_tokens,
             experts_from=item.experts_from or 0,
             wants_experts=item.experts_from is not None or not config.capture_experts,
+            prompts=item.choice.prompts[1:] if item.choice else (),
+            n=item.choice.n if item.choice else 1,
+            **asdict(item.tenant),
         )
         for item, prompt in zip(experiment.items, _simulated_prompts(experiment.items), strict=True)
+        if not (item.choice and item.choice.number)
     )
     workload = Workload(
         requests=requests, concurrency=config.workload.concurrency, passes=config.workload.passes

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cluster.driver.experiment import Experiment
 from cluster.engine.kv.groups import why_it_cannot_fit
 from cluster.protocol.errors import InputError
-from cluster.protocol.workload import GREEDY, Sampling, WorkItem
+from cluster.protocol.workload import GREEDY, Sampling, Tenant, WorkItem
 from cluster.serve.errors import ApiError, invalid
 from cluster.serve.params import ChatParams, CompletionParams, Params
 
@@ -45,6 +45,7 @@ def work_item(experiment: Experiment, params: CompletionParams | ChatParams) -> 
         max_tokens=max_tokens,
         stop_tokens=stop_tokens,
         sampling=sampling,
+        tenant=Tenant(params.cache_salt),
         experts_from=_experts_from(experiment, params, len(prompt)),
     )
 

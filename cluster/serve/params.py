@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from cluster.protocol.workload import Count, Section, Token
+from cluster.protocol.workload import Count, Label, Section, Token
 from cluster.serve.errors import ApiError, invalid
 from cluster.workload.chats import with_reasoning
 
@@ -57,6 +57,7 @@ class Params(Section, frozen=True, kw_only=True):
     return_token_ids: bool = False
     return_routed_experts: bool | None = None  # unset: as `_experts_from` decides
     routed_experts_prompt_start: Annotated[int, Meta(ge=0)] | None = None
+    cache_salt: Label | None = None
     user: str = ""  # only a label
 
     @property

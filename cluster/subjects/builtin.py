@@ -22,6 +22,8 @@ _ROLES = {"prefill": "prefill:ROLE", "decode": "decode:ROLE", "colocated": "deco
 
 
 class BuiltinSubject(Subject):
+    tenant_keys = ("cache_salt",)
+
     def contract(self, config: Config) -> Contract:
         return Contract(hands_off_prompts=not (config.offload.blocks and config.offload.first))
 

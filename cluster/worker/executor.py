@@ -18,6 +18,7 @@ class Run:
     stamps: list[int] | None
     reads: Reads | None
     head_slice: int = 0
+    namespace: int = 0
     sampled: int = PENDING
 
 
@@ -67,11 +68,12 @@ class Executor:
         assert chunk.context is not None, "a run's first chunk carries its context"
         stamps: list[int] | None = [] if self._checks or chunk.experts else None  # simulated rows need them
         reads = Reads(self._layout, stamps, self._unzeroed) if self._checks and stamps is not None else None
+        namespace = chunk.request.tenant.namespace
         if reads and chunk.partial_prompt:
             whole: list[int] = []
-            extend_stamps(whole, [*chunk.request.prompt, *chunk.request.output])
+            extend_stamps(whole, [*chunk.request.prompt, *chunk.request.output], namespace=namespace)
             reads.drafts.update(whole)
-        run = self._runs[chunk.run] = Run(list(chunk.context), stamps, reads, chunk.head_slice)
+        run = self._runs[chunk.run] = Run(list(chunk.context), stamps, reads, chunk.head_slice, namespace)
         return run
 
     def _prepare(self, step: Forward, pieces: list[Piece]) -> None:
@@ -101,7 +103,7 @@ def _resolve(run: Run, chunk: Chunk) -> Piece:
     if tokens[start] == PENDING:
         tokens[start] = run.sampled
     if stamps is not None:
-        extend_stamps(stamps, tokens[len(stamps) :], run.head_slice)
+        extend_stamps(stamps, tokens[len(stamps) :], run.head_slice, run.namespace)
     samples = chunk.drafts + 1 if chunk.sample else 0
     return Piece(request.id, tokens, start, chunk.tables, samples, request.sampling, stamps, chunk.experts)
 

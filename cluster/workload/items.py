@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.layout import Layout
-from cluster.protocol.workload import GREEDY, Sampling, WorkItem, Workload
+from cluster.protocol.workload import GREEDY, Choice, Sampling, WorkItem, Workload
 from cluster.workload.formats import open_workload
 from cluster.workload.lazy_prompt import TokenSource
 from cluster.workload.prompts import prompt_items
@@ -71,23 +71,40 @@ def _in_time_order(items: list[WorkItem]) -> Iterator[WorkItem]:
 
 
 def inline_items(config: Config) -> list[WorkItem]:
-    """The requests spelled out in `workload.requests`. It reads no file and needs no model."""
+    """The requests spelled out in `workload.requests`. It reads no file and needs no model.
+
+    Each keeps its index, which faults name. Its other choices are numbered after the last of them.
+    """
     requests = (config.workload.requests or ())[: config.workload.limit]
-    items = (
+    plain = (
         WorkItem(
             prompt=request.prompt_token_ids,
             max_tokens=request.max_tokens,
             at_ns=round(request.at_ms * 1e6),
             stop_tokens=request.stop_token_ids,
             experts_from=request.experts_from,
+            tenant=request.tenant,
             origin=f"workload.requests.{index}",
         )
         for index, request in enumerate(requests)
     )
-    return [
-        item if request.wants_experts else replace(item, experts_from=None)
-        for request, item in zip(requests, _with_settings(config, items), strict=True)
-    ]
+    items = _with_settings(config, plain)
+    for index, request in enumerate(requests):
+        if not request.wants_experts:
+            items[index] = replace(items[index], experts_from=None)
+        if request.prompts or request.n > 1:
+            first, *others = _choices(items[index], request.all_prompts, request.n)
+            items[index] = replace(first, other_choices=tuple(range(len(items), len(items) + len(others))))
+            items += others
+    return items
+
+
+def _choices(item: WorkItem, prompts: tuple[tuple[int, ...], ...], n: int) -> Iterator[WorkItem]:
+    for number in range(len(prompts) * n):
+        sampling = item.sampling
+        if sampling.temperature:
+            sampling = replace(sampling, seed=(sampling.seed + number) % (1 << 63))
+        yield replace(item, prompt=prompts[number // n], sampling=sampling, choice=Choice(prompts, n, number))
 
 
 def _with_settings(config: Config, items: Iterable[WorkItem]) -> list[WorkItem]:

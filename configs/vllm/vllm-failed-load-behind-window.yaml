@@ -13,6 +13,7 @@ vllm:
   kv_transfer_config:
     prefill: {kv_connector: MooncakeConnector, kv_role: kv_producer}
     decode: {kv_connector: MooncakeConnector, kv_role: kv_consumer}
+proxy: {like: careful}
 workload:
   requests:
   - {prompt_token_ids: [1, 2, 3, 4, 5, 6, 7, 0, 2, 4], max_tokens: 1}

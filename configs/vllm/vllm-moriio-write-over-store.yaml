@@ -19,6 +19,7 @@ vllm:
         - {kv_connector: OffloadingConnector, kv_role: kv_both, kv_connector_extra_config: {cpu_bytes_to_use: 262144}}
 engine: {block_size: 4, blocks: 3, max_seqs: 4, max_batched_tokens: 16}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - {prompt_token_ids: [2, 4, 3, 1, 2, 0, 4, 5, 1], max_tokens: 1}

@@ -14,6 +14,7 @@ from cluster.model.describe import describe
 from cluster.protocol.commands import Zero
 from cluster.protocol.ids import Address
 from cluster.protocol.results import Violation
+from cluster.protocol.subject import SearchSpace
 from cluster.search import edits, plan
 from cluster.search.hunt import hunt
 from cluster.search.novelty import Moment, features
@@ -25,7 +26,6 @@ from cluster.search.scenarios.mutate import mutate
 from cluster.search.steps import Step
 from cluster.search.story import tell
 from cluster.search.trial import try_scenario
-from cluster.subjects.builtin import BuiltinSubject
 
 EVERYTHING = load_config("everything")
 
@@ -98,7 +98,7 @@ def test_the_subject_narrows_the_scenarios_of_every_phase(monkeypatch):
     def narrow(self, config, rng):
         return edits.with_engine(replace(config, capture_experts=False), steps_in_flight=1)
 
-    monkeypatch.setattr(BuiltinSubject, "narrow", narrow)
+    monkeypatch.setattr(SearchSpace, "nearest_supported", narrow)
     monkeypatch.setattr(plan, "_EARLY", ("swarm", "boundary", "guided", "guided"))
     configs = [config for config, _ in trials(Planner(EVERYTHING), 60, 1, None)]
     assert {(config.capture_experts, config.engine.steps_in_flight) for config in configs} == {(False, 1)}
@@ -126,5 +126,5 @@ def test_a_subject_with_no_busy_opening_begins_with_smaller_scenarios(monkeypatc
         return median(len(edits.requests_of(scenario(EVERYTHING, number))) for number in range(30))
 
     usual = requests()
-    monkeypatch.setattr(BuiltinSubject, "busy_opening", 0)
+    monkeypatch.setattr(SearchSpace, "busy_opening", 0)
     assert requests() < usual

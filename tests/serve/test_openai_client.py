@@ -108,6 +108,12 @@ def test_metrics_count_what_was_served(server):
     assert {name: server.metric(name) - before[name] for name in growth} == growth
 
 
+def test_a_cache_salt_keeps_a_prompts_kv_from_other_tenants(server):
+    answers = [complete(server, extra={"cache_salt": salt}, max_tokens=2) for salt in ("a", "b", "a")]
+    assert [each.usage.prompt_tokens_details.cached_tokens > 0 for each in answers] == [False, False, True]
+    assert len({each.choices[0].text for each in answers}) == 1
+
+
 def test_min_tokens_bars_the_stop_token_that_log_probabilities_still_show(server):
     free = complete(server, max_tokens=4, logprobs=3).choices[0]
     first, likeliest = free.token_ids[0], free.logprobs.token_logprobs[0]

@@ -11,6 +11,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
 
 from cluster.subjects.vllm.example import PromptStore
+from cluster.subjects.vllm.real.example import PinnedPromptStore
 
 
 class Blocks(KVConnectorMetadata):
@@ -184,6 +185,28 @@ class ReadsBeforeItArrives(NeverBlocks):
 class MixesUpLayers(OnDisk):
     def get(self, name, key):
         return super().get(next(iter(self.layers)), key)
+
+
+class _KeyedByTokens:
+    def __init__(self, request, size):
+        self._request, tokens = request, tuple(request.all_token_ids)
+        self.block_hashes = [tokens[: size * (entry + 1)] for entry in range(len(request.block_hashes))]
+
+    def __getattr__(self, name):
+        return getattr(self._request, name)
+
+
+class IgnoresSalt(PinnedPromptStore):
+    """It serves one tenant's KV to another."""
+
+    def get_num_new_matched_tokens(self, request, computed):
+        return super().get_num_new_matched_tokens(_KeyedByTokens(request, self.block_size), computed)
+
+    def update_state_after_alloc(self, request, blocks, count):
+        return super().update_state_after_alloc(_KeyedByTokens(request, self.block_size), blocks, count)
+
+    def request_finished(self, request, blocks):
+        return super().request_finished(_KeyedByTokens(request, self.block_size), blocks)
 
 
 class RemembersEveryRequest(Layerwise):

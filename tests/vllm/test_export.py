@@ -25,7 +25,9 @@ HOSTILE = "'''\"\"\"\nraise SystemExit('run as code')  # ``` `"
 NOT_EXPORTED = {
     "vllm-half-written-store",  # these two break vLLM's contract
     "vllm-repeated-completion",
-    "vllm-moriio-slow-read",  # vLLM stops on purpose
+    "vllm-moriio-slow-read",  # in these two vLLM stops on purpose
+    "vllm-mooncake-layerwise-failure",
+    "vllm-push-waits-in-queue",  # its test passes, so `kvrig export` writes none
     "vllm-moriio-unmatched-release",  # a test has no check for host tables
     "vllm-push-keeps-registrations",
 }

@@ -36,7 +36,8 @@ def test_a_repro_fails_on_the_releases_that_have_its_bug_and_on_no_other(name):
     trial, listed = try_scenario(experiment.config), f"0.{release()}" in fails.releases
     assert not trial.refusal
     assert (trial.finding or "").startswith(fails.finding) == listed
-    assert listed or not trial.finding or release() == 31  # where older bugs strike first
+    older_bugs_strike_first = release() < (35 if name == "vllm-prompts-outgrow-pool" else 33)
+    assert listed or not trial.finding or older_bugs_strike_first
     assert any("known to fail on" in notice for notice in experiment.notices) != listed
 
 

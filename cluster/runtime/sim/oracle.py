@@ -1,26 +1,18 @@
 """The simulator's stand-in for a model, and the `output` and `experts` checks against it."""
 
-from collections.abc import Sequence
-
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import RequestRecord, Violation
 from cluster.protocol.tags import extend_stamps
 from cluster.protocol.tokens import ALPHABET as ALPHABET
 from cluster.protocol.tokens import expert_rows
 from cluster.protocol.tokens import next_token as next_token
+from cluster.protocol.tokens import with_output as with_output
 from cluster.protocol.workload import WorkItem
 
 
 def logprob_of(token: int) -> float:
     """Never zero, so that one that is lost on its way to the client shows."""
     return -(token + 1) / ALPHABET
-
-
-def with_output(prompt: Sequence[int], count: int) -> list[int]:
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(next_token(tokens[-1], len(tokens)))
-    return tokens
 
 
 def check_logprobs(record: RequestRecord) -> Violation | None:
@@ -40,7 +32,8 @@ def check_record(record: RequestRecord, item: WorkItem, layout: Layout) -> Viola
     if item.experts_from is None:
         return None
     stamps: list[int] = []
-    extend_stamps(stamps, [*item.prompt, *record.tokens[:-1]] if record.tokens else [])
+    computed = [*item.prompt, *record.tokens[:-1]] if record.tokens else []
+    extend_stamps(stamps, computed, namespace=item.tenant.namespace)
     rows = [expert_rows([stamp], layout) for stamp in stamps[item.experts_from :]]
     if record.experts == b"".join(rows):
         return None

@@ -116,7 +116,12 @@ def fitted(config: Config) -> Config:
             prompt, count = request.prompt_token_ids, request.max_tokens
             while len(prompt) + count > 2 and why_it_cannot_fit(layout, engine, len(prompt), count):
                 prompt, count = prompt[: (len(prompt) + 1) // 2], (count + 1) // 2
-            start = min(request.experts_from, len(prompt))
-            requests.append(replace(request, prompt_token_ids=prompt, max_tokens=count, experts_from=start))
+            others = tuple(each[: len(prompt)] for each in request.prompts)
+            start = min([request.experts_from, len(prompt), *map(len, others)])
+            requests.append(
+                replace(
+                    request, prompt_token_ids=prompt, prompts=others, max_tokens=count, experts_from=start
+                )
+            )
         config = with_requests(config, requests)
     return with_engine(config, blocks=max(config.engine.blocks, least_blocks(config)))

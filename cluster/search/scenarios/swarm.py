@@ -9,6 +9,7 @@ from cluster.search.scenarios import setups
 from cluster.search.scenarios.faults import draw_faults
 from cluster.search.scenarios.requests import draw_workload, fitted
 from cluster.search.scenarios.setups import Shape
+from cluster.search.scenarios.tenants import draw_tenants
 from cluster.subjects.registry import subject_for
 
 _SHAPES: dict[Shape, float] = {
@@ -39,4 +40,8 @@ def scenario(base: Config, number: int, attempt: int = 0) -> Config:
     config = fitted(config)
     if "pool" in vary:
         config = setups.draw_pool(config, rng, shape)
-    return draw_faults(config, rng, shape) if "faults" in vary else config
+    if "faults" in vary:
+        config = draw_faults(config, rng, shape)
+    if "workload" in vary:
+        config = draw_tenants(config, rng)
+    return subject_for(config).space.draw_clients(config, rng)

@@ -67,7 +67,10 @@ class RoutedRequest:
 
 
 class Frontend:
-    def __init__(self, server: Server, role: Role, out: Outbox, port_of: Callable[[Address], int]) -> None:
+    def __init__(
+        self, server: Server, role: Role, out: Outbox, port_of: Callable[[Address], int], cancels: bool
+    ) -> None:
+        self._cancels = cancels
         self.open: dict[int, RoutedRequest] = {}
         self._server, self._role, self._out, self._port_of = server, role, out, port_of
         self.on_failed: Callable[[RoutedRequest], None] = lambda _: None  # on a decode worker
@@ -118,9 +121,18 @@ class Frontend:
         port = routed.peer and self._port_of(self._out.me if self._role == "prefill" else routed.peer)
         ranked = self._server.scheduler.enable_priority_scheduling
         priority = request.id % _PRIORITIES * _PRIORITY_STEP if ranked else None
-        count = request.max_tokens - routed.sent
+        count, tenant = request.max_tokens - routed.sent, request.tenant
         self._server.send(
-            generate_request(request.attempt, routed.tokens, count, request.stop_tokens, priority, port)
+            generate_request(
+                request.attempt,
+                routed.tokens,
+                count,
+                request.stop_tokens,
+                priority,
+                port,
+                tenant.cache_salt,
+                tenant.adapter,
+            )
         )
 
     def _hang_up(self, routed: RoutedRequest | None, finish: Finish, error: str = "") -> None:
@@ -132,7 +144,7 @@ class Frontend:
             self._cancel_prefill(routed)
 
     def _cancel_prefill(self, routed: RoutedRequest) -> None:
-        if self._role == "decode" and routed.peer and routed.load and not routed.prefilled:
+        if self._cancels and self._role == "decode" and routed.peer and routed.load and not routed.prefilled:
             self._out.send(routed.peer, PushQuery(routed.load, cancel=True))
 
     def _take(self, rid: str, tokens: tuple[int, ...], reason: dict[str, Any] | None) -> None:

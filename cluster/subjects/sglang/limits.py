@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Group
+from cluster.protocol.proxy import Proxy
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import NO_MLA, Limit, no_fault, with_engine
+from cluster.subjects.proxies import RealProxies, known_proxy
 from cluster.subjects.sglang.options import options_of
 
 
@@ -28,8 +30,12 @@ def _with_a_window_at_most(config: Config) -> Config:
     return replace(config, groups=(Group("full"), *windows[:1]))
 
 
+REAL_PROXIES: RealProxies = {"example": Proxy(), "llm-d": Proxy(cancels=False)}
+"""The example is SGLang's own router. Each sends both legs at once, which is all that SGLang takes."""
+
 LIMITS = (
     NO_MLA,
+    known_proxy(REAL_PROXIES, "SGLang"),
     Limit(
         "groups: SGLang gets a `full` group, alone or before a `window` group; try `model: tiny-dense`",
         lambda c: [group.kind for group in groups_of(c)] not in (["full"], ["full", "window"]),

@@ -17,9 +17,11 @@ from cluster.standins.host import Deliver
 from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
 from cluster.subjects.hosted.lanes import CopyOwner, Job
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
+from cluster.subjects.proxies import behaviour
 from cluster.subjects.sglang import arguments
 from cluster.subjects.sglang.frontend import Frontend, RoutedRequest
 from cluster.subjects.sglang.incoming import IncomingWrites
+from cluster.subjects.sglang.limits import REAL_PROXIES
 from cluster.subjects.sglang.outgoing import OutgoingWrites
 from cluster.subjects.sglang.pacing import PacedServer
 from cluster.subjects.sglang.pages import KvPages
@@ -54,7 +56,11 @@ class SglangNode(HostedNode):
             self, lambda output: self.frontend.output(output), lambda *both: self.model.launch(*both)
         )
         self.frontend: Frontend = Frontend(
-            self.server, role, self.out, lambda worker: self._peer(worker).port
+            self.server,
+            role,
+            self.out,
+            lambda worker: self._peer(worker).port,
+            bool(behaviour(config.proxy, REAL_PROXIES).cancels),
         )
         self.frontend.on_failed = self._failed
         self.side_channel = SideChannel(self.out)

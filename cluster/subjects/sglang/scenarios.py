@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config
 from cluster.protocol.subject import SearchSpace
 from cluster.subjects.limits import repaired, with_engine, without_fault_kind
+from cluster.subjects.proxies import drawn_proxy, plainer_proxies
 from cluster.subjects.sglang import variation
-from cluster.subjects.sglang.limits import LIMITS
+from cluster.subjects.sglang.limits import LIMITS, REAL_PROXIES
 
 _MOST_CHUNKS = 24
 
@@ -50,5 +51,11 @@ class SglangSpace(SearchSpace):
             config = replace(config, engine=replace(config.engine, max_batched_tokens=chunk))
         return replace(config, workload=replace(workload, requests=tuple(requests)))
 
+    def draw_clients(self, config: Config, rng: Random) -> Config:
+        if "proxy" in config.search.vary and not config.workers.colocated:
+            return replace(config, proxy=drawn_proxy(REAL_PROXIES, rng))
+        return config
+
     def simpler(self, config: Config) -> Iterator[Config]:
+        yield from plainer_proxies(config, REAL_PROXIES)
         yield from variation.plainer(config)

@@ -11,8 +11,9 @@ from cluster.protocol.layout import Layout
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, Subject, WorkerNode
 from cluster.subjects.limits import refuse_broken
+from cluster.subjects.proxies import behaviour, who_can_cause
 from cluster.subjects.sglang import arguments, installed
-from cluster.subjects.sglang.limits import LIMITS, with_page_size
+from cluster.subjects.sglang.limits import LIMITS, REAL_PROXIES, with_page_size
 from cluster.subjects.sglang.options import SglangOptions, options_of
 from cluster.subjects.sglang.scenarios import SglangSpace
 from cluster.subjects.sglang.simulator import import_sglang
@@ -39,6 +40,8 @@ class SglangSubject(Subject):
     options = SglangOptions
     runtimes = ("sim",)
     package = "sglang"
+    tenant_keys = ("cache_salt", "adapter")
+    proxy_keys = ("like", "cancels", "retry")
     space = SglangSpace()
     exporter = SglangExporter()
 
@@ -51,6 +54,7 @@ class SglangSubject(Subject):
             ranks_share_operations=False,
             runs_the_model=False,
             uses_kvrigs_transports=False,
+            cancels_prefill=bool(behaviour(config.proxy, REAL_PROXIES).cancels),
             always_pushes=True,
             unzeroed=("full", "window"),
             longest_wait_leases=16,  # 300 s for a transfer and 30 s for its writer to stop, each noticed late
@@ -69,6 +73,9 @@ class SglangSubject(Subject):
 
     def settled(self, config: Config) -> Config:
         return with_page_size(config)
+
+    def note_on_proxy(self, config: Config) -> str:
+        return who_can_cause(config, REAL_PROXIES)
 
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:
         import_sglang(options_of(config).allow_untested)

@@ -25,6 +25,7 @@ def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
     ]
     # vLLM keeps room for drafts even past a request's last token, which kvrig's pool sizes leave out.
     draft_blocks = len(groups) * -(-engine.draft_tokens * engine.steps_in_flight // layout.block_size)
+    ranked = any(request.priority for request in config.workload.requests or ())
     drafting = {"method": "ngram_gpu", "num_speculative_tokens": engine.draft_tokens}
     return {
         "model": str(MODEL_FOLDER),
@@ -44,6 +45,7 @@ def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
         "enable_prefix_caching": engine.prefix_cache,
         "async_scheduling": engine.steps_in_flight > 1,
         **({"enable_return_routed_experts": True} if config.capture_experts else {}),
+        **({"scheduling_policy": "priority"} if ranked else {}),
         **({"speculative_config": drafting} if engine.draft_tokens else {}),
     }
 

@@ -23,7 +23,7 @@ from cluster.subjects.vllm.listener import EngineListener
 from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
 from cluster.subjects.vllm.model.state_tensors import state_tensors_of
-from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
+from cluster.subjects.vllm.transfer_config import harness_for, leaves, proxy_of, settings_for
 
 
 class VllmEngineNode(EngineNode):
@@ -56,7 +56,7 @@ class VllmEngineNode(EngineNode):
         self.device.kv = kv_tensors_of(runners_of(core), kinds)
         if self.layout.has_state:
             self.device.states = state_tensors_of(runners_of(core))
-        self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout)
+        self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout, proxy_of(self.config))
         self.launches = Launches(self.layout, self.out, self.lanes, stream, self.device, frontend.attempts)
         named = [(settings["kv_connector"], harness) for settings, harness in self.connectors]
         self.listener = EngineListener(core, named, frontend, self.launches, self.layout, self.out)

@@ -2,56 +2,60 @@
 
 import re
 from collections import ChainMap
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
-from cluster.protocol.ids import TransferId
+from cluster.protocol.ids import DRIVER, TransferId
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import (
     Abort,
     Admission,
     Evict,
+    Excuse,
     Fail,
     Finish,
     Handoff,
     Message,
     Output,
+    PrefillFailed,
     Request,
     Reset,
     Submit,
 )
 from cluster.protocol.outbox import Outbox
+from cluster.protocol.proxy import Proxy
 from cluster.protocol.recent import Recent
 from cluster.subjects.vllm.connectors.harness import Settings
 from cluster.subjects.vllm.handoff import VllmHandoff
+from cluster.subjects.vllm.legs import Leg, LegParams
 from cluster.subjects.vllm.model.engine import EngineLoop
 from cluster.subjects.vllm.model.experts import rows_of
-from cluster.subjects.vllm.transfer_config import hand_off_connector, harness_for
 
 _PINNED = (1 << 13) - 1  # as many bits of a hash as decide its place in a small set
 
 
 @lru_cache(maxsize=4096)
-def request_name(first_attempt: int, attempt: int) -> str:
+def request_name(shared: str, attempt: int) -> str:
     """As the server names it: a part that the proxy gives both sides of a hand-off, and eight hex digits.
 
     vLLM walks through sets of ids, in an order that depends on the process's hash seed. So the last digits
     are chosen to give the id the same low hash bits in every process.
     """
-    names = (f"{first_attempt:06d}-{attempt % 256:02x}{number:06x}" for number in count())
+    names = (f"{shared}-{attempt % 256:02x}{number:06x}" for number in count())
     return next(name for name in names if (hash(name) ^ attempt) & _PINNED == 0)
 
 
 def shared_part(request_id: str) -> str:
-    return request_id.partition("-")[0]
+    return request_id.rpartition("-")[0]
 
 
 @dataclass(eq=False)
@@ -59,13 +63,14 @@ class LiveRequest:
     """One request in vLLM's scheduler."""
 
     submit: Submit
+    leg: Leg
     tokens: list[int]  # the prompt and every output so far
     offset: int  # in the request's output
     arrived_ns: int
     admission: Admission | None  # as far as it is known, until it is reported
     loading_ns: int | None = None  # when its first load began
     scheduled_ns: int | None = None
-    granted_ns: int | None = None  # when it was handed off
+    granted_ns: int | None = None  # when its prefill ended
     pulled: bool = False  # whether its blocks hold a hand-off, which has the private groups too
     experts: bytes = b""  # rows that the client has yet to get
     places: dict[int, tuple[int, int]] = field(default_factory=dict)  # by block: its group and table entry
@@ -75,25 +80,44 @@ class LiveRequest:
         return self.submit.request
 
 
+class DecodeLegArrived(Message, frozen=True):
+    """Under `decode_first` it lets the prefill leg arrive."""
+
+    request_id: str
+
+
 class Frontend:
-    def __init__(self, core: Any, settings: Settings | None, out: Outbox, layout: Layout) -> None:
+    def __init__(
+        self, core: Any, settings: Settings | None, out: Outbox, layout: Layout, proxy: Proxy
+    ) -> None:
         self.loop = EngineLoop(core, self.forward)
-        self._out, self._layout = out, layout
-        self._connector = hand_off_connector(settings) | {"engine_id": (settings or {}).get("engine_id")}
-        self.harness = harness_for(self._connector)
-        self.renews_leases = self.harness.renews_leases(self._connector)
+        self._out, self._layout, self._proxy = out, layout, proxy
+        self._params = LegParams(core, settings, proxy)
+        self.harness, self.renews_leases = self._params.harness, self._params.renews_leases
         self._live: dict[str, LiveRequest] = {}
         self._names: dict[int, str] = {}  # of those, by attempt
         self._ended: Recent[str, LiveRequest] = Recent()
-        self._by_shared_part: Recent[str, int] = Recent()
+        self._by_transfer: Recent[str, int] = Recent()
         self.attempts = ChainMap(self._live, self._ended)
         self.leases: Recent[str, TransferId] = Recent()  # by the id of the request on its prefill worker
         self.request_by_lease: Recent[TransferId, str] = Recent()  # for this worker's own leases
+        self._leg: Leg  # the latest
+        self._early: list[Leg] = []  # prefill legs whose decode legs leave in this turn
+        self._unheard: dict[
+            int, str
+        ] = {}  # by attempt: prefill requests that go on after their early hand-off
+        self._on_the_way: dict[str, Callable[[], None]] = {}  # adds one that waits for its decode leg
 
     def receive(self, message: Message) -> None:
         match message:
             case Submit():
                 self.submit(message)
+            case DecodeLegArrived(request_id):
+                self._arrive(request_id)
+            case Abort(attempt) if attempt in self._unheard:
+                request_id = self._unheard.pop(attempt)
+                self._excuse_if_slow(self.attempts[request_id], self.attempts[request_id].arrived_ns)
+                self._hang_up(request_id)
             case Abort(attempt):
                 self._finish(self._names.get(attempt, ""), "abort")
             case Fail(attempt, breaks_contract):
@@ -106,17 +130,17 @@ class Frontend:
 
     def submit(self, submit: Submit) -> None:
         request, handoff = submit.request, submit.handoff
-        first = int(shared_part(handoff.request_id)) if isinstance(handoff, VllmHandoff) else request.attempt
-        request_id, tokens = request_name(first, request.attempt), [*request.prompt, *request.output]
-        params: dict[str, Any] | None = None
-        admission, experts = Admission(), b""
-        if submit.prefill_only:
-            params = self.harness.prefill_params(shared_part(request_id), self._connector)
-        # A retry with more output has outgrown its hand-off.
-        elif isinstance(handoff, VllmHandoff) and handoff.tokens == len(tokens):
-            params = msgspec.json.decode(handoff.kv_transfer_params, type=dict)
+        tokens, admission, experts = [*request.prompt, *request.output], Admission(), b""
+        if not (submit.choice and submit.choice.number):
+            self._leg = self._params.leg(submit)
+        leg = self._leg
+        shared, params = leg.engine_request(submit)
+        request_id = request_name(shared, request.attempt)
+        if params and isinstance(handoff, VllmHandoff):
             admission, experts = handoff.admission, handoff.experts
             self.leases.put(handoff.request_id, handoff.lease)
+        if isinstance(handoff, VllmHandoff) and self._proxy.dispatch == "decode_first":
+            self._out.send(handoff.lease.issuer, DecodeLegArrived(handoff.request_id))
         sampling = SamplingParams(
             max_tokens=1 if submit.prefill_only else request.max_tokens - len(request.output),
             temperature=0,
@@ -124,33 +148,57 @@ class Frontend:
             extra_args=params and {"kv_transfer_params": params},
             routed_experts_prompt_start=self._first_row(request, experts),
         )
-        self._live[request_id] = LiveRequest(submit, tokens, len(request.output), self._out.now_ns, admission)
+        self._live[request_id] = LiveRequest(
+            submit, leg, tokens, len(request.output), self._out.now_ns, admission
+        )
         self._live[request_id].experts = experts
         self._names[request.attempt] = request_id
-        self._by_shared_part.put(shared_part(request_id), request.id)
+        self._by_transfer.put(leg.transfer, request.id)
+        leg.request_ids.append(request_id)
 
         def added(vllm_request: Any) -> None:
-            del tokens[
-                vllm_request.num_tokens :
-            ]  # a connector may leave the prompt's end to the decode worker
+            """A connector may leave the prompt's end to the decode worker."""
+            del tokens[vllm_request.num_tokens :]
 
-        self.loop.add(request_id, tokens, sampling, added)
+        self._on_the_way[request_id] = lambda: self.loop.add(
+            request_id, tokens, sampling, added, **asdict(request.tenant)
+        )
+        if not (submit.prefill_only and self._proxy.dispatch == "decode_first"):
+            self._arrive(request_id)
         if submit.refuse:  # as vLLM's server does, so that its connector lets the prefill worker know
             self._finish(request_id, "error", f"{self._out.me} refused it")
+        elif leg.broken:
+            self._end_with_its_call(request_id)
+        elif submit.prefill_only and self._proxy.dispatch != "serial" and len(leg.request_ids) == leg.count:
+            self._early.append(leg)
+
+    def send_decode_legs(self) -> None:
+        """Once a turn's messages are in, since a fault among them may have ended the request."""
+        for leg in self._early:
+            if not leg.broken:
+                self._unheard |= {self._live[each].request.attempt: each for each in leg.request_ids}
+                self._hand_off(leg, early=True)
+        self._early.clear()
 
     def forward(self, output: Any) -> None:
         """Pass on an `EngineCoreOutput`."""
         request_id, reason = output.request_id, output.finish_reason
         if not (attempt := self._live.get(request_id)):  # the server drops what comes after an abort
+            if reason is not None and request_id in self._unheard.values():
+                self._prefilled_unheard(self.attempts[request_id], reason)
             return
         if output.prefill_stats:
             self._admitted(attempt, output.prefill_stats)
         if output.routed_experts is not None and attempt.request.experts_from is not None:
             attempt.experts += rows_of(output.routed_experts, self._layout)
         if reason == FinishReason.ERROR:
+            if turn := attempt.submit.earlier_turn:
+                self._excuse_if_slow(attempt, turn.granted_ns)
             self._end(request_id, "error", "its load failed")
         elif attempt.submit.prefill_only:  # the decode worker samples the first token again
-            self._end(request_id, "handoff", handoff=self._hand_off(request_id, output.kv_transfer_params))
+            attempt.granted_ns = self._out.now_ns
+            if attempt.leg.finished(attempt.submit, output.kv_transfer_params):
+                self._hand_off(attempt.leg, early=False)
         else:
             tokens = tuple(output.new_token_ids)
             self._send(
@@ -165,18 +213,33 @@ class Frontend:
             attempt.offset += len(tokens)
             attempt.admission = None
             if reason is not None:
-                self._end(request_id, "stop" if reason == FinishReason.STOP else "length")
+                params = output.kv_transfer_params or {}
+                kept = self._lease(request_id, params) if params.get("do_remote_decode") else None
+                self._end(request_id, "stop" if reason == FinishReason.STOP else "length", handoff=kept)
 
     def request_in(self, text: str) -> int | None:
         """The request whose name or transfer id is in the text."""
         return next(
-            (
-                self._by_shared_part[part]
-                for part in re.findall(r"\b\d{6}\b", text)
-                if part in self._by_shared_part
-            ),
+            (self._by_transfer[part] for part in re.findall(r"\b\d{6}\b", text) if part in self._by_transfer),
             None,
         )
+
+    def _arrive(self, request_id: str) -> None:
+        if add := self._on_the_way.pop(request_id, None):
+            add()
+
+    def _prefilled_unheard(self, attempt: LiveRequest, reason: Any) -> None:
+        del self._unheard[attempt.request.attempt]
+        self._excuse_if_slow(attempt, attempt.arrived_ns)
+        if reason != FinishReason.ERROR:
+            attempt.granted_ns = self._out.now_ns
+        elif self._proxy.cancels:
+            self._out.send(DRIVER, PrefillFailed(attempt.request.attempt))
+
+    def _excuse_if_slow(self, attempt: LiveRequest, since_ns: int) -> None:
+        """No heartbeat extends a wait for a prefill that has not ended, or for a next turn."""
+        if self._out.now_ns - since_ns >= (self._out.lease_ticks - 1) * self._out.tick_ns:
+            self._out.send(DRIVER, Excuse("hand-off-timed-out", attempt.request.id))
 
     def _first_row(self, request: Request, handed_off: bytes) -> int:
         """A proxy asks the decode worker only for the routed experts that the prefill worker did not give."""
@@ -199,10 +262,14 @@ class Frontend:
             stored = stats.num_external_cached_tokens
             attempt.admission = Admission(prefix_hit=local, offload_hit=stored, queue_ns=waited_ns)
 
-    def _hand_off(self, request_id: str, returned: dict[str, Any] | None) -> Handoff:
-        attempt, lease = self.attempts[request_id], self._out.next_transfer()
-        params = self.harness.decode_params(shared_part(request_id), returned, self._connector)
-        attempt.granted_ns = self._out.now_ns
+    def _hand_off(self, leg: Leg, early: bool) -> None:
+        """Each choice has a lease of its own, but the proxy gets one answer for them all."""
+        params = self._params.for_decode(leg, early)
+        for request_id in leg.request_ids:
+            self._end(request_id, "handoff", handoff=self._lease(request_id, params, early))
+
+    def _lease(self, request_id: str, params: dict[str, Any], early: bool = False) -> Handoff:
+        attempt, lease = self._live[request_id], self._out.next_transfer()
         self.leases.put(request_id, lease)
         self.request_by_lease.put(lease, request_id)
         return VllmHandoff(
@@ -210,6 +277,8 @@ class Frontend:
             request=attempt.request.id,
             tokens=len(attempt.request.prompt) + attempt.offset,
             tables=tuple(map(tuple, params.get("remote_block_ids") or ())),
+            early=early,
+            transfer=attempt.leg.transfer,
             request_id=request_id,
             granted_ns=self._out.now_ns,
             experts=attempt.experts,
@@ -227,15 +296,36 @@ class Frontend:
             self._out.mark("ended_with_error")
             end = self.loop.core.scheduler.finish_requests
             self.loop.inputs.append(partial(end, request_id, RequestStatus.FINISHED_ERROR))
+        elif finish == "abort":
+            self._hang_up(request_id)
         else:
-            self.loop.abort(request_id)
+            self._abort(request_id)
         self._end(request_id, finish, error)
 
+    def _hang_up(self, request_id: str) -> None:
+        if self._proxy.cancels or not self.attempts[request_id].submit.prefill_only:
+            self._abort(request_id)
+        else:
+            self._out.mark("prefill_not_cancelled")
+            self._arrive(request_id)
+
+    def _abort(self, request_id: str) -> None:
+        if not self._on_the_way.pop(request_id, None) and self.attempts[request_id].granted_ns is None:
+            self.loop.abort(request_id)
+
     def _end(self, request_id: str, finish: Finish, error: str = "", handoff: Handoff | None = None) -> None:
-        self._send(self.attempts[request_id], finish=finish, error=error, handoff=handoff)
-        if attempt := self._live.pop(request_id, None):
-            del self._names[attempt.request.attempt]
-            self._ended.put(request_id, attempt)
+        attempt = self._live.pop(request_id)
+        self._send(attempt, finish=finish, error=error, handoff=handoff)
+        del self._names[attempt.request.attempt]
+        self._ended.put(request_id, attempt)
+        if finish in ("abort", "error") and not attempt.leg.broken:
+            attempt.leg.broken = True
+            for other in filter(self._live.__contains__, attempt.leg.request_ids):
+                self._end_with_its_call(other)
+
+    def _end_with_its_call(self, request_id: str) -> None:
+        self._out.send(DRIVER, Excuse("other-choice-ended", self._live[request_id].request.id))
+        self._finish(request_id, "error", "another choice of its call was aborted or failed")
 
     def _send(self, attempt: LiveRequest, **fields: Any) -> None:
         self._out.outputs.append(Output(attempt.request.attempt, attempt.offset, **fields))

@@ -4,6 +4,7 @@ from cluster.protocol.messages import Admission, Handoff
 
 
 class VllmHandoff(Handoff, frozen=True, kw_only=True):
+    transfer: str  # what the proxy calls it
     request_id: str  # on the prefill worker
     kv_transfer_params: bytes  # as JSON, which is how a proxy passes them on
     admission: Admission  # on the prefill worker

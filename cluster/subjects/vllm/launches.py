@@ -158,14 +158,15 @@ class Launches:
     def _chunk(self, request_id: str, start: int, tokens: list[int]) -> dict[str, Any]:
         """It leaves out the tokens that are only replayed, which may be all."""
         attempt, row, context = self._attempts[request_id], self._rows.get(request_id), None
+        namespace = attempt.request.tenant.namespace
         if row is None or not len(row.stamps) - row.drafts <= start <= len(row.stamps):
             self._end_run(request_id)
             attempt.places.clear()
             self._runs += 1
             row = self._rows[request_id] = BatchRow(self._runs)
-            tags.extend_stamps(row.stamps, attempt.tokens[:start])
+            tags.extend_stamps(row.stamps, attempt.tokens[:start], namespace=namespace)
         del row.stamps[start:]
-        tags.extend_stamps(row.stamps, tokens)
+        tags.extend_stamps(row.stamps, tokens, namespace=namespace)
         hit = 0 if row.begun else min(self._replay_ends.get(request_id, 0), len(attempt.tokens) - 1)
         replayed = min(max(0, hit - start), len(tokens))
         if not row.begun:

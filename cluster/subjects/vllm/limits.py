@@ -11,8 +11,16 @@ from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
 from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import NO_MLA, Limit, no_fault, with_engine
+from cluster.subjects.proxies import known_proxy
 from cluster.subjects.vllm.options import options_of, with_options
-from cluster.subjects.vllm.transfer_config import connectors_of, harness_for, leaves, settings_for
+from cluster.subjects.vllm.transfer_config import (
+    connectors_of,
+    harness_for,
+    leaves,
+    must_be_serial,
+    real_proxies,
+    settings_for,
+)
 
 _HYBRID = (Group("full"), Group("recurrent"))
 _SMALLEST_STATE_BLOCK = 4  # below it, vLLM would raise the block size until a state fitted a page
@@ -28,6 +36,10 @@ def _has_mamba(config: Config) -> bool:
 
 def _without_ranks(config: Config) -> Config:
     return replace(config, ranks=Ranks())
+
+
+def _with_any_dispatch(config: Config) -> Config:
+    return replace(config, proxy=replace(config.proxy, dispatch=None))
 
 
 def _with_short_rings(config: Config) -> Config:
@@ -89,6 +101,11 @@ LIMITS = (
         "transfer.mode: leave it at `pull`, and name NixlPushConnector in `vllm.kv_transfer_config`",
         lambda c: c.transfer.mode != "pull",
         {"layout": lambda c: replace(c, transfer=replace(c.transfer, mode="pull"))},
+    ),
+    Limit(
+        "proxy.dispatch: on Ray, and with `capture_experts`, it must be `serial`",
+        lambda c: must_be_serial(c) and c.proxy.dispatch not in (None, "serial"),
+        {"proxy": _with_any_dispatch},
     ),
     no_fault("clock_skew", "does not apply to vLLM, which reads a monotonic clock"),
     Limit(
@@ -163,6 +180,14 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
             c.capture_experts and not (c.engine.prefix_cache and (release >= 35 or c.workers.colocated))
         ),
         {"groups": _without_experts, "policies": partial(with_engine, prefix_cache=True)},
+    )
+    real = real_proxies(config)
+    yield known_proxy(real, "this connector")
+    yield Limit(
+        "proxy.dispatch: this connector's decode leg needs the prefill leg's answer, so it must be `serial`",
+        lambda c: (
+            c.proxy.dispatch not in (None, "serial") and not any(each.dispatch for each in real.values())
+        ),
     )
     for settings in connectors_of(config):
         name, harness = settings["kv_connector"], harness_for(settings)

@@ -1,6 +1,6 @@
 """Listens in on the engine, for the checks and the counters. It changes nothing that the engine does."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -13,16 +13,8 @@ from cluster.standins.patching import after, around
 from cluster.subjects.vllm.connectors.harness import Harness
 from cluster.subjects.vllm.frontend import Frontend, LiveRequest
 from cluster.subjects.vllm.launches import Launches
-from cluster.subjects.vllm.model.engine import runners_of
+from cluster.subjects.vllm.model.engine import leaf_connectors, runners_of
 from cluster.subjects.vllm.rank_passes import FirstRankPass, RankPass
-
-
-def leaf_connectors(connector: Any) -> Iterator[Any]:
-    if any(kind.__name__ == "MultiConnector" for kind in type(connector).__mro__):
-        for inner in connector._connectors:
-            yield from leaf_connectors(inner)
-    elif connector is not None:
-        yield connector
 
 
 class EngineListener:

@@ -21,9 +21,8 @@ from cluster.subjects.vllm.copying import play_worker_half
 from cluster.subjects.vllm.device import TensorDevice
 from cluster.subjects.vllm.engine_node import VllmEngineNode
 from cluster.subjects.vllm.frontend import LiveRequest
-from cluster.subjects.vllm.listener import leaf_connectors
 from cluster.subjects.vllm.model.edges import set_up_process
-from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, runners_of
+from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, leaf_connectors, runners_of
 from cluster.subjects.vllm.nixl_messages import order_heartbeats, packets
 from cluster.subjects.vllm.options import options_of
 
@@ -96,6 +95,10 @@ class VllmNode(VllmEngineNode, HostedNode):
     def _load_ended(self, attempt: LiveRequest) -> None:
         if (handoff := attempt.submit.handoff) and attempt.loading_ns is not None:
             self.wait_ended(attempt.request.id, handoff.lease.issuer, attempt.loading_ns)
+
+    def run_engine(self) -> None:
+        self.frontend.send_decode_legs()
+        super().run_engine()
 
     def wait(self, until: Callable[[], object]) -> None:
         wait_until(until)

@@ -5,30 +5,29 @@ from random import Random
 
 from msgspec.structs import replace
 
-from cluster.protocol.config import Config, Offload, Workers
-from cluster.protocol.ids import Role
+from cluster.protocol.config import Config
 from cluster.protocol.subject import SearchSpace
-from cluster.protocol.tokens import ALPHABET
+from cluster.protocol.tokens import ALPHABET, with_output
 from cluster.protocol.workload import InlineRequest
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import repaired, with_engine, without_fault_kind
-from cluster.subjects.vllm.connectors.harness import Settings
+from cluster.subjects.proxies import drawn_proxy, plainer_proxies
+from cluster.subjects.vllm.connector_search import plainer_connectors, with_connectors
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.simulator import import_for_simulator
 from cluster.subjects.vllm.transfer_config import (
-    chain,
     connectors_of,
     harness_for,
-    kv_role,
-    leaves,
-    shipped_harnesses,
+    real_proxies,
 )
 
 _MOST_REQUESTS = 16
 _MOST_TOKENS = 40
 _DRAFTING_SHARE = 0.15  # drafts run in Triton's interpreter, which is slow
+_QUEUES_SHARE = 0.1
+_CALLS_SHARE = 0.1  # of the scenarios have a request with several prompts or choices
 
 
 class VllmSpace(SearchSpace):
@@ -43,7 +42,7 @@ class VllmSpace(SearchSpace):
         if "policies" in vary:
             config = _with_policies(config, rng)
         if "layout" in vary and not options_of(config).connector:
-            config = _with_connectors(config, release, rng)
+            config = with_connectors(config, release, rng)
         if "groups" in vary and not all(
             harness_for(each).suits_mamba(config) for each in connectors_of(config)
         ):
@@ -51,10 +50,20 @@ class VllmSpace(SearchSpace):
         return repaired(lambda each: [*LIMITS, *limits_on(release, each)], config)
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
-        return _with_returning_prompts(_cut_down(config), rng)
+        return _with_next_turns(_with_returning_prompts(_cut_down(config), rng), rng)
+
+    def draw_clients(self, config: Config, rng: Random) -> Config:
+        if "workload" in config.search.vary and rng.random() < _CALLS_SHARE:
+            config = _with_a_call(config, rng)
+        if "proxy" in config.search.vary and not config.workers.colocated:
+            config = _with_a_proxy(config, rng)
+        if "timing" in config.search.vary and not config.workers.colocated and rng.random() < _QUEUES_SHARE:
+            config = _with_long_queues(config)
+        return config
 
     def simpler(self, config: Config) -> Iterator[Config]:
-        yield from _fewer_connectors(config)
+        yield from plainer_proxies(config, real_proxies(config))
+        yield from plainer_connectors(config)
         yield with_options(config, mixed_precision=False)
         if not options_of(config).connector:
             yield with_options(config, extra_config={})
@@ -78,38 +87,39 @@ def _with_policies(config: Config, rng: Random) -> Config:
     return config if rng.random() < _DRAFTING_SHARE else with_engine(config, draft_tokens=0)
 
 
-def _drawn(hands_off: bool, count: int, config: Config, release: int, rng: Random) -> list[Settings]:
-    """Each less its `kv_role`."""
-    harnesses = [
-        each for each in shipped_harnesses() if each.hands_off == hands_off for _ in range(each.share)
-    ]
-    found: list[Settings] = []
-    for harness in rng.sample(harnesses, len(harnesses)):
-        if not harness.why_unavailable(release) and (extra := harness.draw(config, rng)) is not None:
-            settings: Settings = {"kv_connector": harness.serves[0]}
-            settings |= {"kv_connector_extra_config": extra} if extra else {}
-            if all(limit.repairs or not limit.broken(config) for limit in harness.limits(settings)):
-                found.append(settings)
-    return found[:count]
+def _with_a_proxy(config: Config, rng: Random) -> Config:
+    """A real one, with what its clients, its network or a user's own changes may add."""
+    proxy = drawn_proxy(real_proxies(config), rng)
+    if proxy.dispatch and rng.random() < 0.3:
+        proxy = replace(proxy, dispatch="decode_first")
+    if rng.random() < 0.2:
+        proxy = replace(proxy, cancels=None)
+    if rng.random() < 0.1:
+        proxy = replace(proxy, repeats_ids=True)
+    if rng.random() < 0.3:
+        proxy = replace(proxy, retry=rng.choice(["both", "both_same_id"]))
+    return repaired(lambda _: LIMITS, replace(config, proxy=proxy))
 
 
-def _with_connectors(config: Config, release: int, rng: Random) -> Config:
-    """A user's connectors stay, and the workers are fitted to them."""
-    options, workers = options_of(config), config.workers
-    given = options.kv_transfer_config
-    if given and not set(workers.roles().values()) <= set(given):
-        count = rng.choice([1, 1, 2])
-        workers = Workers(colocated=count) if "colocated" in given else Workers(prefill=count, decode=1)
-    if not given:
-        hand_off = [] if workers.colocated else _drawn(True, 1, config, release, rng)
-        count = rng.choice([0, 0, 1] if hand_off else [1, 1, 1, 2])
-        stores = [each | {"kv_role": "kv_both"} for each in _drawn(False, count, config, release, rng)]
-        given = {}
-        for role in dict.fromkeys(workers.roles().values()):
-            mine = [each | {"kv_role": kv_role(role)} for each in hand_off]
-            given[role] = chain(stores + mine if config.offload.first else mine + stores) or {}
-    options = replace(options, kv_transfer_config=given, extra_config={})
-    return replace(config, workers=workers, offload=Offload(), vllm=options)
+def _with_long_queues(config: Config) -> Config:
+    """On a busy decode worker a request can wait for longer than a lease, with no fault."""
+    if "policies" in config.search.vary:
+        config = with_engine(config, max_seqs=min(config.engine.max_seqs, 2))
+    step_ms = config.transfer.lease_s * 1000 / 12  # half the time between two heartbeats
+    return replace(config, cost=replace(config.cost, decode_ms=(round(step_ms), 0, 0)))
+
+
+def _with_a_call(config: Config, rng: Random) -> Config:
+    requests = list(config.workload.requests or ())
+    index = rng.randrange(len(requests))
+    first = requests[index].prompt_token_ids
+    if rng.random() < 0.5:
+        requests[index] = replace(requests[index], n=rng.choice([2, 2, 3, 6]))
+    else:
+        others = [each.prompt_token_ids for each in rng.choices(requests, k=rng.randint(1, 2))]
+        prompts = tuple(each[: len(first)] for each in others)  # so that they fit the pool
+        requests[index] = replace(requests[index], prompts=prompts, experts_from=0)
+    return replace(config, workload=replace(config.workload, requests=tuple(requests)))
 
 
 def _cut_down(config: Config) -> Config:
@@ -118,6 +128,19 @@ def _cut_down(config: Config) -> Config:
         replace(each, max_tokens=min(each.max_tokens, _MOST_TOKENS))
         for each in (config.workload.requests or ())[:_MOST_REQUESTS]
     ]
+    return replace(config, workload=replace(config.workload, requests=tuple(requests)))
+
+
+def _with_next_turns(config: Config, rng: Random) -> Config:
+    """KV is read back only for a prompt that begins with an earlier one and all of its output."""
+    requests = list(config.workload.requests or ())
+    if not any(harness_for(each).reads_back(each) for each in connectors_of(config)):
+        return config
+    for earlier in rng.choices(requests, k=rng.randint(1, 3)):
+        reply = with_output(earlier.prompt_token_ids, earlier.max_tokens)
+        prompt = (*reply, *rng.choices(range(ALPHABET), k=rng.randint(1, 4)))
+        at_ms = 0 if config.workload.concurrency else earlier.at_ms + rng.choice([100, 300, 600])
+        requests.append(replace(earlier, prompt_token_ids=prompt, at_ms=at_ms))
     return replace(config, workload=replace(config.workload, requests=tuple(requests)))
 
 
@@ -133,28 +156,3 @@ def _with_returning_prompts(config: Config, rng: Random) -> Config:
         at_ms += 0 if config.workload.concurrency else rng.choice([0, 20, 150, 400])
         requests.append(replace(request, at_ms=at_ms))
     return replace(config, workload=replace(config.workload, requests=tuple(requests)))
-
-
-def _fewer_connectors(config: Config) -> Iterator[Config]:
-    options = options_of(config)
-    given, roles = options.kv_transfer_config, set(config.workers.roles().values())
-
-    def changed(settings: dict[Role, Settings], workers: Workers = config.workers) -> Config:
-        return replace(config, workers=workers, vllm=replace(options, kv_transfer_config=settings))
-
-    if set(given) - roles:
-        yield changed({role: each for role, each in given.items() if role in roles})
-    for role, settings in given.items():
-        found = list(leaves(settings))
-        stores = [each for each in found if not harness_for(each).hands_off]
-        if role != "colocated" and (alone := chain(stores)) and len(stores) < len(found):
-            yield changed({"colocated": alone}, Workers(colocated=1))
-        for store in stores:
-            if rest := chain([each for each in found if each is not store]):
-                yield changed(given | {role: rest})
-        for place, each in enumerate(found):
-            extra = each.get("kv_connector_extra_config", {})
-            for key in extra if len(extra) > 1 else ():
-                plainer = each | {"kv_connector_extra_config": {k: v for k, v in extra.items() if k != key}}
-                if key not in harness_for(each).needed_options:
-                    yield changed(given | {role: chain([*found[:place], plainer, *found[place + 1 :]]) or {}})

@@ -10,16 +10,25 @@ from cluster.protocol.config import Config, Engine
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
+from cluster.protocol.proxy import Proxy
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, Subject, WorkerNode
 from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import refuse_broken
+from cluster.subjects.proxies import who_can_cause
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on
 from cluster.subjects.vllm.options import VllmOptions, options_of
 from cluster.subjects.vllm.scenarios import VllmSpace
 from cluster.subjects.vllm.simulator import import_for_simulator
-from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for, shipped_harnesses
+from cluster.subjects.vllm.transfer_config import (
+    harness_for,
+    leaves,
+    proxy_of,
+    real_proxies,
+    settings_for,
+    shipped_harnesses,
+)
 
 
 class VllmExporter(Exporter):
@@ -43,6 +52,8 @@ class VllmSubject(Subject):
     package = "vllm"
     options = VllmOptions
     runtimes: tuple[str, ...] = ("sim",)
+    tenant_keys = ("cache_salt", "adapter", "priority")
+    proxy_keys = Proxy.__struct_fields__
     space = VllmSpace()
     exporter = VllmExporter()
     longest_wait_leases = 5  # a lease runs out, and then Mooncake's reader waits for three
@@ -54,13 +65,17 @@ class VllmSubject(Subject):
         policy = settings.get("kv_load_failure_policy", config.transfer.on_failure)
         return Contract(
             # vLLM loads from the first connector that has any of the prompt, and computes the rest.
-            hands_off_prompts=harness_for(next(leaves(settings), {})).hands_off,
+            # It also computes what it has no routed experts for.
+            hands_off_prompts=harness_for(next(leaves(settings), {})).hands_off
+            and not config.capture_experts,
             recomputes_failed_loads=policy == "recompute",
             shows_caches=False,
             shows_leases=False,
             ranks_share_operations=False,
             runs_the_model=False,
             uses_kvrigs_transports=False,
+            fans_out=True,
+            cancels_prefill=bool(config.workers.colocated) or config.proxy.surely_cancels,
             unzeroed=("ring",) if zeroes else tuple(group.kind for group in groups_of(config)),
             longest_wait_leases=self.longest_wait_leases,
         )
@@ -108,6 +123,9 @@ class VllmSubject(Subject):
         from cluster.subjects.vllm.node import VllmNode
 
         return VllmNode(config, layout, me, role)
+
+    def note_on_proxy(self, config: Config) -> str:
+        return who_can_cause(replace(config, proxy=proxy_of(config)), real_proxies(config))
 
     def explain(self, violation: Violation, counters: Mapping[str, int]) -> str:
         if counters.get("mark.completion_repeated"):

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 
+from msgspec.structs import replace
+
 from cluster.parts import load_object
 from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
+from cluster.protocol.proxy import Proxy
+from cluster.subjects.proxies import RealProxies, behaviour
 from cluster.subjects.vllm import connectors
-from cluster.subjects.vllm.connectors.harness import Harness, Settings
+from cluster.subjects.vllm.connectors.harness import Harness, Settings, kv_role
 from cluster.subjects.vllm.model.shape import offload_bytes
 from cluster.subjects.vllm.options import options_of
 
@@ -62,15 +66,30 @@ def hand_off_connector(settings: Settings | None) -> Settings:
     return next(iter(found or leaves(settings)), {"kv_connector": ""})
 
 
-def chain(connectors: list[Settings]) -> Settings | None:
+def real_proxies(config: Config) -> RealProxies:
+    """Those of its hand-off connector."""
+    settings = hand_off_connector(settings_for(config, "prefill"))
+    return harness_for(settings).proxies(settings)
+
+
+def must_be_serial(config: Config) -> bool:
+    """The prompt's routed experts come in the prefill leg's answer."""
+    return config.runtime != "sim" or config.capture_experts
+
+
+def proxy_of(config: Config) -> Proxy:
+    """With every key set."""
+    proxy = behaviour(config.proxy, real_proxies(config))
+    return replace(proxy, dispatch="serial") if must_be_serial(config) else proxy
+
+
+def chain(connectors: list[Settings], like: Settings | None = None) -> Settings | None:
+    """`like` is a `MultiConnector` whose own settings stay."""
     if len(connectors) < 2:
         return connectors[0] if connectors else None
-    extra = {"connectors": connectors}
-    return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
-
-
-def kv_role(role: Role) -> str:
-    return {"prefill": "kv_producer", "decode": "kv_consumer", "colocated": "kv_both"}[role]
+    outer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"} | (like or {})
+    extra = (like or {}).get("kv_connector_extra_config", {}) | {"connectors": connectors}
+    return outer | {"kv_connector_extra_config": extra}
 
 
 def settings_for(config: Config, role: Role) -> Settings | None:

@@ -248,7 +248,9 @@ class FaultInjector:
         match command:
             case Send(message=Outputs(outputs)):
                 for output in outputs:
-                    if output.finish and output.attempt in self._live:
+                    if output.handoff and output.handoff.early and output.attempt in self._live:
+                        self._live[output.attempt].pushes_for = DRIVER  # which passes its faults on
+                    elif output.finish and output.attempt in self._live:
                         self._ended(self._live[output.attempt])
             case Send(message=PushRequest(load=load, request=request)) if request.attempt in self._live:
                 self._live[request.attempt].advance("loading")

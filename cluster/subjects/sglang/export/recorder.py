@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from msgspec.structs import asdict
 from sglang.srt.managers import io_struct
 
 from cluster.protocol.ids import Address
@@ -62,6 +63,7 @@ class SglangRecorder(Recorder):
             self.peers |= {(request.id, me.name): routed.peer} if routed.peer else {}
         words += [f"stop={list(request.stop_tokens)}"] if request.stop_tokens else []
         words += [] if message.priority is None else [f"priority={message.priority}"]
+        words += [f"{key}={value!r}" for key, value in asdict(request.tenant).items() if value]
         self.say(me, f"submit({', '.join(words)})")
 
     def _allocator_call(self, worker: str, layer: Layer, call: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.managers import io_struct
 
-from cluster.protocol.tags import extend_stamps, group_bits
+from cluster.protocol.tags import extend_stamps, group_bits, namespace_of
 from cluster.protocol.tokens import next_token
 from cluster.standins.device.streams import current_stream
 from cluster.standins.host import BatchCopy
@@ -57,6 +57,7 @@ class Engine(ScriptedHost):
         self.rooms: dict[BatchCopy, int] = {}  # of each copy to a peer
         self._tokens: dict[str, list[int]] = {}  # each request's prompt and right output
         self._due: dict[str, deque[int]] = {}  # what it has yet to give
+        self._namespaces: dict[str, int] = {}
         self.server = ScriptedServer(self)
         self.server.build(self.process, arguments, env)
         self.process.spawn(self.server.run, "scheduler")
@@ -69,13 +70,18 @@ class Engine(ScriptedHost):
         prefill: "Engine | None" = None,
         stop: Sequence[int] = (),
         priority: int | None = None,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
     ) -> None:
+        self._namespaces[rid_of(room)] = namespace_of(cache_salt, adapter)
         tokens = self._tokens[rid_of(room)] = list(prompt)
         for _ in range(count + 1):
             tokens.append(next_token(tokens[-1], len(tokens)))
         self._due[rid_of(room)] = deque(tokens[len(prompt) :])
         self.server.send(
-            generate_request(room, prompt, count, stop, priority, prefill.port if prefill else None)
+            generate_request(
+                room, prompt, count, stop, priority, prefill.port if prefill else None, cache_salt, adapter
+            )
         )
 
     def abort(self, room: int) -> None:
@@ -137,7 +143,7 @@ class Engine(ScriptedHost):
             tokens, start, stamps = self._tokens[rid][:end], end - count, list[int]()
             if [next(fed) for _ in range(count)] != tokens[start:]:
                 WRONG.append(f"request {rid} is fed a wrong token")
-            extend_stamps(stamps, tokens)
+            extend_stamps(stamps, tokens, namespace=self._namespaces[rid])
             layers = _slots_of(self.server.scheduler, runner.req_to_token_pool.req_to_token[row, :end])
             for layer, (words, slots) in enumerate(layers):
                 tags = torch.tensor(stamps) | group_bits(layer)

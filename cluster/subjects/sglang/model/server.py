@@ -27,7 +27,14 @@ SCHEDULER_CONSTANTS = ("TEST_RETRACT", "TEST_RETRACT_INTERVAL")  # read on impor
 
 
 def generate_request(
-    room: int, tokens: Sequence[int], count: int, stop: Sequence[int], priority: int | None, port: int | None
+    room: int,
+    tokens: Sequence[int],
+    count: int,
+    stop: Sequence[int],
+    priority: int | None,
+    port: int | None,
+    cache_salt: str | None = None,
+    adapter: str | None = None,
 ) -> Any:
     """As the tokenizer manager sends it. `port` is that of its prefill worker's bootstrap server."""
     params = SamplingParams(
@@ -41,6 +48,8 @@ def generate_request(
         sampling_params=params,
         stream=True,
         priority=priority,
+        cache_salt=cache_salt,
+        lora_id=adapter,
         return_logprob=False,
         logprob_start_len=-1,
         top_logprobs_num=0,

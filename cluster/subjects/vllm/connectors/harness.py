@@ -9,15 +9,18 @@ from random import Random
 from typing import Any, ClassVar, Protocol
 
 from cluster.protocol.config import Config
+from cluster.protocol.ids import Role
 from cluster.protocol.layout import Layout
+from cluster.protocol.proxy import Proxy
 from cluster.standins.world import Process
 from cluster.subjects.limits import Limit
+from cluster.subjects.proxies import RealProxies
+from cluster.subjects.vllm.connectors.drawing import Options, draw_options
 
 Settings = dict[str, Any]
 """A `kv_transfer_config`, or one of the connectors inside a `MultiConnector`'s."""
 
 V1 = "vllm.distributed.kv_transfer.kv_connector.v1"
-TIER_BLOCKS = (4, 8, 16, 64, 64, 256)  # the sizes of store that a hunt draws
 
 
 @dataclass
@@ -64,16 +67,33 @@ class Harness:
     # In a hunt.
 
     share = 1  # of the draws among its like
-    needed_options: ClassVar[tuple[str, ...]] = ()  # which the shrinker leaves in
+    options: ClassVar[Options] = {}  # a test compares these with the keys that the connector's source reads
 
-    def draw(self, config: Config, rng: Random) -> dict[str, Any] | None:
+    def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any] | None:
         """Its `kv_connector_extra_config`, or None if it does not suit that scenario."""
-        return {}
+        return draw_options(self.options, config, release, rng)
+
+    def kv_roles(self, role: Role, extra: dict[str, Any]) -> tuple[str, ...]:
+        """Those that it can have on such a worker, the usual one first."""
+        roles = (kv_role(role), "kv_both")
+        return roles if self.hands_off else roles[::-1]
 
     def suits_mamba(self, config: Config) -> bool:
         return False
 
     # Its proxy.
+
+    def proxies(self, settings: Settings) -> RealProxies:
+        """The real ones that speak its protocol."""
+        return {"example": Proxy()}
+
+    def known_ahead(self, connector: Any, name: str) -> dict[str, Any] | None:
+        """What a proxy makes up in place of the prefill worker's answer, if it does not read that."""
+        return None
+
+    def reads_back(self, settings: Settings) -> bool:
+        """Whether decode keeps a request's KV, for the prefill worker to read in the next turn."""
+        return False
 
     def renews_leases(self, settings: Settings) -> bool:
         """If not, a hand-off that waits long on its decode worker times out by design."""
@@ -115,8 +135,8 @@ def extra_config(settings: Settings) -> dict[str, Any]:
     return extra
 
 
-def some_of(rng: Random, **options: Any) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if rng.random() < 0.35}
+def kv_role(role: Role) -> str:
+    return {"prefill": "kv_producer", "decode": "kv_consumer", "colocated": "kv_both"}[role]
 
 
 def give_file(process: Process, variable: str, text: str) -> None:

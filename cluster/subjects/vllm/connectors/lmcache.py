@@ -9,7 +9,6 @@ from functools import cache, partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from random import Random
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -21,13 +20,17 @@ from cluster.standins.patching import find, wrap
 from cluster.standins.world import Process
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
+from cluster.subjects.vllm.connectors.drawing import (
+    ADDRESS,
+    Drawn,
+    Options,
+)
 from cluster.subjects.vllm.connectors.harness import (
     Harness,
     Sabotage,
     Settings,
     SimulatedWorker,
     extra_config,
-    some_of,
 )
 from cluster.subjects.vllm.connectors.servers import free_port, running
 
@@ -43,6 +46,13 @@ class LMCache(Harness):
     stores_whole_blocks = True
     can_fail = True
     packages: ClassVar = {"lmcache": "lmcache"}
+    options: ClassVar[Options] = {
+        "lmcache.mp.save_decode_cache": Drawn((True,), 0.35),
+        "lmcache.mp.eager_prefetch": Drawn((True,), 0.35),
+        "lmcache.mp.lazy_offload": Drawn((True,), 0.35, suits=lambda config, _: config.engine.prefix_cache),
+        "lmcache.mp.transfer_intermediate_tensors": "the tag model has no such tensors",
+        **dict.fromkeys(["lmcache.mp.host", "lmcache.mp.port", "lmcache.mp.server_urls"], ADDRESS),
+    }
 
     def why_unavailable(self, release: int) -> str:
         if not (theirs := _installed_version()):
@@ -62,12 +72,6 @@ class LMCache(Harness):
         yield Limit(
             "groups: in LMCache, a window that is shorter than a chunk must be whole blocks", splits_a_block
         )
-
-    def draw(self, config: Config, rng: Random) -> dict[str, Any]:
-        options = some_of(rng, save_decode_cache=True, eager_prefetch=True)
-        if config.engine.prefix_cache:
-            options |= some_of(rng, lazy_offload=True)
-        return {f"lmcache.mp.{key}": value for key, value in options.items()}
 
     def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
         sizes = "--l1-size-gb 0.004 --l1-align-bytes 64"

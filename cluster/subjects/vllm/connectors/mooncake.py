@@ -1,15 +1,27 @@
 """vLLM's Mooncake connector, with which the prefill worker writes the decode worker's blocks."""
 
 import os
+from collections.abc import Iterator
 from importlib.util import find_spec
-from random import Random
 from typing import Any, ClassVar
 
 from cluster.protocol.config import Config
+from cluster.protocol.ids import Role
+from cluster.protocol.proxy import Proxy
 from cluster.standins.net.tcp import HOST
 from cluster.standins.patching import assign, find, wrap
 from cluster.standins.world import Process
+from cluster.subjects.groups import has_kind
 from cluster.subjects.hosted.node import LEASE_S
+from cluster.subjects.limits import Limit
+from cluster.subjects.proxies import RealProxies
+from cluster.subjects.vllm.connectors.drawing import (
+    ADDRESS,
+    HARDWARE,
+    TIMEOUT,
+    Drawn,
+    Options,
+)
 from cluster.subjects.vllm.connectors.harness import (
     V1,
     Harness,
@@ -17,7 +29,7 @@ from cluster.subjects.vllm.connectors.harness import (
     Settings,
     SimulatedWorker,
     extra_config,
-    some_of,
+    kv_role,
 )
 from cluster.subjects.vllm.connectors.servers import reserve_port
 
@@ -30,9 +42,31 @@ class Mooncake(Harness):
     hands_off = can_fail = True
     packages: ClassVar = {"mooncake": "mooncake-transfer-engine-non-cuda"}
     transfer = "batch_transfer_sync_write"  # the call of the library that moves its KV
+    options: ClassVar[Options] = {
+        "kv_lease_duration": Drawn((LEASE_S,), 0.35),
+        "num_workers": Drawn((1,), 0.35),
+        "transfer_mode": Drawn(("layerwise",), 0.25, 36, lambda config, _: not has_kind(config, "ring")),
+        "layerwise_transfer_interval": Drawn((2,), 0.3, 36, lambda _, drawn: "transfer_mode" in drawn),
+        "canonical_kv": Drawn((True,), since=36),
+        "mamba_checkpoint_backoff": "kvrig does not draw this connector with Mamba layers",
+        "bootstrap_server_address": ADDRESS,
+        "transfer_timeout_s": TIMEOUT,
+        **dict.fromkeys(["device_name", "mooncake_protocol", "tent_config", "transfer_engine"], HARDWARE),
+    }
 
-    def draw(self, config: Config, rng: Random) -> dict[str, Any] | None:
-        return some_of(rng, kv_lease_duration=30, num_workers=1)
+    def limits(self, settings: Settings) -> Iterator[Limit]:
+        """kvrig writes a ring at the end of its step, so a layer that is sent at once would race with it."""
+        layerwise = settings.get("kv_connector_extra_config", {}).get("transfer_mode") == "layerwise"
+        yield Limit(
+            "groups: kvrig does not run a `ring` with Mooncake's `transfer_mode: layerwise`",
+            lambda config: layerwise and has_kind(config, "ring"),
+        )
+
+    def kv_roles(self, role: Role, extra: dict[str, Any]) -> tuple[str, ...]:
+        return (kv_role(role),) if "transfer_mode" in extra else super().kv_roles(role, extra)
+
+    def proxies(self, settings: Settings) -> RealProxies:
+        return dict.fromkeys(("example", "llm-d"), Proxy(dispatch="together", cancels=False))
 
     def renews_leases(self, settings: Settings) -> bool:
         return "kv_lease_duration" in extra_config(settings)

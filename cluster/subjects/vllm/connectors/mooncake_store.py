@@ -8,21 +8,27 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from random import Random
-from typing import Any
+from typing import ClassVar
 
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Layout
 from cluster.standins.net.tcp import HOST
-from cluster.subjects.vllm.connectors.harness import (
+from cluster.subjects.vllm.connectors.drawing import (
+    ADDRESS,
+    HARDWARE,
+    PARALLELISM,
     TIER_BLOCKS,
+    TIMEOUT,
+    Drawn,
+    Options,
+)
+from cluster.subjects.vllm.connectors.harness import (
     Harness,
     Sabotage,
     Settings,
     SimulatedWorker,
     extra_config,
     give_file,
-    some_of,
 )
 from cluster.subjects.vllm.connectors.mooncake import Mooncake, mooncake_on_a_cpu
 from cluster.subjects.vllm.connectors.servers import free_port, running
@@ -35,12 +41,27 @@ class MooncakeStore(Harness):
     serves = ("MooncakeStoreConnector",)
     stores_whole_blocks = True
     packages = Mooncake.packages
-
-    def draw(self, config: Config, rng: Random) -> dict[str, Any]:
-        size = rng.choice(TIER_BLOCKS) * page_bytes(config.engine.block_size)
-        return some_of(
-            rng, global_segment_size=size, save_decode_cache=True, lookup_async=True, lookup_prefetch_limit=2
-        )
+    options: ClassVar[Options] = {
+        "global_segment_size": Drawn(  # a key of Mooncake's own file, to which kvrig moves it
+            lambda config: [blocks * page_bytes(config.engine.block_size) for blocks in TIER_BLOCKS], 0.35
+        ),
+        "save_decode_cache": Drawn((True,), 0.35),
+        "lookup_async": Drawn((True,), 0.35),
+        "lookup_prefetch_limit": Drawn((2,), 0.35),
+        "load_async": "vLLM asserts that it is left on",
+        "enable_lookup": Drawn((False,), 0.05),
+        "cache_prefix": Drawn(("a",)),
+        "enable_group_semantics": Drawn((True,)),
+        "enable_cross_layers_blocks": Drawn((True,)),
+        "reuse_pd_transfer_engine": HARDWARE,
+        "custom_mem_pool": HARDWARE,
+        **dict.fromkeys(["lookup_rpc_port", "preferred_segment"], ADDRESS),
+        **dict.fromkeys(["lookup_prefetch_ttl_s", "lookup_timeout_s"], TIMEOUT),
+        **dict.fromkeys(
+            ["enable_store_tp_lcm", "prefill_tp_sizes", "store_chunk_size", "store_pp_size", "store_tp_size"],
+            PARALLELISM,
+        ),
+    }
 
     def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
         """Of Mooncake's own settings, only the segment's size matters here."""

@@ -3,22 +3,34 @@
 import mmap
 from collections.abc import Iterator
 from random import Random
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config
+from cluster.protocol.ids import Role
+from cluster.protocol.proxy import Proxy
 from cluster.standins.net.tcp import HOST
 from cluster.standins.patching import find, one_for_each_process
 from cluster.standins.world import Process
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
+from cluster.subjects.proxies import RealProxies
+from cluster.subjects.vllm.connectors.drawing import (
+    ADDRESS,
+    HARDWARE,
+    PARALLELISM,
+    TIMEOUT,
+    Drawn,
+    Options,
+)
 from cluster.subjects.vllm.connectors.harness import (
     V1,
     Harness,
     Settings,
     SimulatedWorker,
     extra_config,
+    kv_role,
 )
 
 _MEMORY_PAGE_BYTES = 4096
@@ -28,6 +40,15 @@ _PORTS = {"prefill": 10000, "decode": 20000, "colocated": 30000}
 class Moriio(Harness):
     serves = ("MoRIIOConnector",)
     hands_off = needs_gpu = True
+    options: ClassVar[Options] = {
+        "read_mode": Drawn((True,), 0.4),
+        **dict.fromkeys(["backend", "num_workers", "post_batch_size", "qp_per_transfer"], HARDWARE),
+        **dict.fromkeys(["defer_timeout", "recv_abort_timeout", "transfer_timeout"], TIMEOUT),
+        **dict.fromkeys(["remote_dp_size_local", "remote_hosts"], PARALLELISM),
+        **dict.fromkeys(
+            ["handshake_port", "host_ip", "http_port", "notify_port", "proxy_ip", "proxy_ping_port"], ADDRESS
+        ),
+    }
 
     def limits(self, settings: Settings) -> Iterator[Limit]:
         yield Limit(
@@ -37,11 +58,18 @@ class Moriio(Harness):
             {"layout": lambda config: replace(config, workers=replace(config.workers, decode=1))},
         )
 
-    def draw(self, config: Config, rng: Random) -> dict[str, Any] | None:
+    def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any] | None:
+        """Only `read_mode` takes a window."""
         kinds = {group.kind for group in groups_of(config)} - {"recurrent"}
-        if kinds <= {"full"} and rng.random() < 0.6:
-            return {}
+        if kinds <= {"full"}:
+            return super().draw(config, release, rng)
         return {"read_mode": True} if kinds <= {"full", "window"} else None
+
+    def kv_roles(self, role: Role, extra: dict[str, Any]) -> tuple[str, ...]:
+        return (kv_role(role),)
+
+    def proxies(self, settings: Settings) -> RealProxies:
+        return {"example": Proxy() if _reads(settings) else Proxy(dispatch="together"), "llm-d": Proxy()}
 
     def renews_leases(self, settings: Settings) -> bool:
         return False

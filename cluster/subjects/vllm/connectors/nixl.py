@@ -8,11 +8,19 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config
+from cluster.protocol.proxy import Proxy
 from cluster.standins.net.tcp import HOST
 from cluster.standins.patching import wrap
-from cluster.subjects.groups import has_kind
+from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.hosted.node import LEASE_S
 from cluster.subjects.limits import Limit
+from cluster.subjects.proxies import RealProxies
+from cluster.subjects.vllm.connectors.drawing import (
+    HARDWARE,
+    TIMEOUT,
+    Drawn,
+    Options,
+)
 from cluster.subjects.vllm.connectors.harness import (
     V1,
     Harness,
@@ -30,9 +38,23 @@ class Nixl(Harness):
     hands_off = runs_with_ranks = can_fail = True
     share = 2
     packages: ClassVar = {"nixl": "nixl"}
+    options: ClassVar[Options] = {
+        "enforce_handshake_compat": Drawn((False,), 0.05),
+        "mamba_checkpoint_backoff": Drawn((True,), 0.3, 35, lambda config, _: has_kind(config, "recurrent")),
+        "engine_ttl": Drawn((2 * LEASE_S,), since=35),  # an idle peer is forgotten within a scenario
+        "bidirectional_kv_xfer": Drawn((True,), 0.2, suits=lambda config, _: _has_plain_kv(config)),
+        "kv_recompute_threshold": Drawn(
+            (0, 0, 4), 0.9, suits=lambda _, drawn: "bidirectional_kv_xfer" in drawn
+        ),
+        **dict.fromkeys(["decoder_kv_blocks_ttl", "kv_lease_duration", "push_registration_timeout"], TIMEOUT),
+        **dict.fromkeys(["backends", "num_threads", "ucx_backend_params"], HARDWARE),
+    }
 
     def suits_mamba(self, config: Config) -> bool:
         return True
+
+    def proxies(self, settings: Settings) -> RealProxies:
+        return {"example": Proxy(cancels=False), "llm-d": Proxy(), "smg": Proxy(), "vllm-router": Proxy()}
 
     def limits(self, settings: Settings) -> Iterator[Limit]:
         yield Limit(
@@ -52,6 +74,14 @@ class Nixl(Harness):
             {"layout": partial(_with_ranks, prefill=KV_HEADS)},
         )
 
+    def reads_back(self, settings: Settings) -> bool:
+        return bool(settings.get("kv_connector_extra_config", {}).get("bidirectional_kv_xfer"))
+
+    def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
+        """Decode keeps a turn's blocks for one `transfer.lease_s`, and not for eight minutes."""
+        if self.reads_back(settings):
+            extra_config(settings).setdefault("decoder_kv_blocks_ttl", LEASE_S)
+
     def set_up_live(self, settings: Settings, config: Config, sabotage: Sabotage) -> None:
         os.environ.update(VLLM_NIXL_SIDE_CHANNEL_HOST=HOST, VLLM_NIXL_SIDE_CHANNEL_PORT=str(reserve_port()))
         os.environ.setdefault("UCX_TLS", "tcp,self,sm")
@@ -70,6 +100,7 @@ class NixlPush(Nixl):
     serves = ("NixlPushConnector", "NixlConnector")
     releases_unread = False  # by design, a lease that no decode worker registers for just runs out
     share = 1
+    options: ClassVar[Options] = {**Nixl.options, "bidirectional_kv_xfer": "vLLM refuses it with a push"}
 
     def fits(self, settings: Settings) -> bool:
         mode = settings.get("kv_connector_extra_config", {}).get("transfer_mode")
@@ -83,6 +114,23 @@ class NixlPush(Nixl):
             {"layout": partial(_with_ranks, decode=KV_HEADS)},
         )
 
+    def proxies(self, settings: Settings) -> RealProxies:
+        return {"example": Proxy(dispatch="together", ids="own", cancels=False)}
+
+    def known_ahead(self, connector: Any, name: str) -> dict[str, Any]:
+        """The example proxy has these on its command line."""
+        scheduler = connector.connector_scheduler
+        return {
+            "do_remote_decode": False,
+            "do_remote_prefill": True,
+            "remote_engine_id": scheduler.engine_id,
+            "remote_host": scheduler.side_channel_host,
+            "remote_port": scheduler.side_channel_port,
+            "remote_request_id": name,
+            "tp_size": scheduler.vllm_config.parallel_config.tensor_parallel_size,
+            "pp_size": 1,
+        }
+
     def prefill_params(self, name: str, settings: Settings) -> dict[str, Any]:
         """From 0.36 the two sides are paired by `transfer_id`. Earlier releases ignore it."""
         return super().prefill_params(name, settings) | {"transfer_id": f"xfer-{name}"}
@@ -93,6 +141,11 @@ class NixlPush(Nixl):
     def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
         """The watchdog's default is eight minutes, and a wait of two lease times counts as a hang."""
         extra_config(settings).setdefault("push_registration_timeout", 1.5 * LEASE_S)
+
+
+def _has_plain_kv(config: Config) -> bool:
+    """What is right for a ring, a state or the experts' rows that are read back has not been settled."""
+    return not config.capture_experts and {group.kind for group in groups_of(config)} <= {"full", "window"}
 
 
 def _with_ranks(config: Config, **counts: int) -> Config:

@@ -1,11 +1,10 @@
 """vLLM's `OffloadingConnector`, whose tier is in host memory."""
 
-from random import Random
-from typing import Any
+from typing import ClassVar
 
 from cluster.protocol.config import Config
+from cluster.subjects.vllm.connectors.drawing import FILES, HARDWARE, OWN_CODE, TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
-    TIER_BLOCKS,
     Harness,
 )
 from cluster.subjects.vllm.model.shape import offload_bytes
@@ -17,19 +16,30 @@ class Offloading(Harness):
     copies_in_a_thread = False
     pending_tables = ("_draining_req_ids",)  # they wait for room until their blocks are reused
     needs_gpu = True
-    needed_options = ("cpu_bytes_to_use",)
-
-    def draw(self, config: Config, rng: Random) -> dict[str, Any]:
-        size = offload_bytes(rng.choice(TIER_BLOCKS), config.engine.block_size)
-        options = [
-            (0.5, "offload_prompt_only", False),
-            (0.25, "sync_load_budget_bytes", 1 << 40),
-            (0.2, "blocks_per_chunk", 2),
-            (0.2, "eviction_policy", "arc"),
-        ]
-        return {"cpu_bytes_to_use": size} | {
-            key: value for share, key, value in options if rng.random() < share
-        }
+    options: ClassVar[Options] = {
+        "cpu_bytes_to_use": Drawn(
+            lambda config: [offload_bytes(blocks, config.engine.block_size) for blocks in TIER_BLOCKS], 1
+        ),
+        "store_trigger": Drawn(("on_preemption",), 0.1, since=36),
+        "offload_prompt_only": Drawn((False,), 0.5, suits=lambda _, drawn: "store_trigger" not in drawn),
+        "sync_load_budget_bytes": Drawn((1 << 40,), 0.25),
+        "blocks_per_chunk": Drawn((2,), 0.2),
+        "block_size": Drawn(
+            lambda config: [3 * config.engine.block_size],
+            0.05,
+            suits=lambda _, drawn: "blocks_per_chunk" not in drawn,
+        ),
+        "eviction_policy": Drawn(("arc",), 0.2),
+        "store_threshold": Drawn((2,), 0.1),
+        "max_tracker_size": Drawn((4,), 0.5, suits=lambda _, drawn: "store_threshold" in drawn),
+        "access_mode": Drawn(("read", "write"), 0.04),
+        "canonical_layout": "the tier in host memory refuses it",
+        "async_init": Drawn((True,), 0.1),
+        "async_init_pin_pace": HARDWARE,
+        "self_describing_kv_events": "kvrig does not turn KV events on",
+        "spec_name": FILES,
+        **dict.fromkeys(["cache_policy_module_path", "spec_module_path"], OWN_CODE),
+    }
 
     def suits_mamba(self, config: Config) -> bool:
         return config.engine.prefix_cache  # or vLLM refuses

@@ -1,26 +1,43 @@
 """vLLM's `SimpleCPUOffloadConnector`."""
 
 from random import Random
-from typing import Any
+from typing import Any, ClassVar
 
 from cluster.protocol.config import Config
 from cluster.subjects.groups import has_kind
-from cluster.subjects.vllm.connectors.harness import (
+from cluster.subjects.vllm.connectors.drawing import (
+    FILES,
+    HARDWARE,
     TIER_BLOCKS,
+    Drawn,
+    Options,
+)
+from cluster.subjects.vllm.connectors.harness import (
     Harness,
-    some_of,
 )
 from cluster.subjects.vllm.model.shape import page_bytes
+
+
+def _tier_sizes(config: Config) -> list[int]:
+    return [blocks * page_bytes(config.engine.block_size) for blocks in TIER_BLOCKS]
 
 
 class SimpleOffload(Harness):
     serves = ("SimpleCPUOffloadConnector",)
     stores_whole_blocks = True
     needs_gpu = True
-    needed_options = ("cpu_bytes_to_use",)
+    options: ClassVar[Options] = {
+        "cpu_bytes_to_use": Drawn(_tier_sizes, 1),
+        "cpu_bytes_to_use_per_rank": Drawn(_tier_sizes, 0.1),
+        "num_cpu_blocks": Drawn((min(TIER_BLOCKS),), 0.1),
+        "lazy_offload": Drawn((True,), 0.35),
+        "canonical_kv": Drawn((True,), since=36),
+        "cpu_hugepage_block_size": HARDWARE,
+        **dict.fromkeys(
+            ["kv_offload_backend", "disk_path", "disk_capacity_bytes", "disk_buffer_slots", "use_page_cache"],
+            FILES,
+        ),
+    }
 
-    def draw(self, config: Config, rng: Random) -> dict[str, Any] | None:
-        if not has_kind(config, "full"):
-            return None
-        size = rng.choice(TIER_BLOCKS) * page_bytes(config.engine.block_size)
-        return {"cpu_bytes_to_use": size} | some_of(rng, lazy_offload=True)
+    def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any] | None:
+        return super().draw(config, release, rng) if has_kind(config, "full") else None

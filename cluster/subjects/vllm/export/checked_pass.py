@@ -26,7 +26,10 @@ class OtherRank:
 class CheckedPass:
     """A step is one kernel, unless a connector uses the stream between two of its layers."""
 
-    def __init__(self, host: ScriptedHost, core: Any, tokens: dict[str, list[int]]) -> None:
+    def __init__(
+        self, host: ScriptedHost, core: Any, tokens: dict[str, list[int]], namespaces: dict[str, int]
+    ) -> None:
+        self._namespaces = namespaces
         self._host, self._scheduler, self._tokens = host, core.scheduler, tokens
         self._settings = core.vllm_config.model_config.hf_config
         self._size, kinds = (
@@ -53,7 +56,11 @@ class CheckedPass:
         bounds = self._batch.query_start_loc_np[: self._batch.num_reqs + 1].tolist()
         for name, (low, high) in zip(self._batch.req_ids, pairwise(bounds), strict=False):
             stamps: list[int] = []
-            extend_stamps(stamps, self._tokens[name][: positions[low]] + token_ids[low:high])
+            extend_stamps(
+                stamps,
+                self._tokens[name][: positions[low]] + token_ids[low:high],
+                namespace=self._namespaces[name],
+            )
             self._chunks.append((name, positions[low], low, np.array(stamps)))
 
     def attend(self, group: int, layer: int, metadata: Any) -> None:

@@ -6,12 +6,14 @@ from importlib.metadata import version
 from typing import Any
 
 import vllm
+from msgspec.structs import asdict
 
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import ExportedTest, Replay
+from cluster.protocol.workload import Tenant
 from cluster.standins.device import tensors
 from cluster.subjects.export.places import places
 from cluster.subjects.export.pytest_file import fails_with, last_assertions, source_of
@@ -79,7 +81,7 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
     stores = not all(harness_for(each).hands_off for each in leaves(settings_for(config, role)))
     if violation.check not in ("race", "publish") or not stores:
         return
-    size, whole = config.engine.block_size, dict[tuple[int, ...], None]()
+    size, whole = config.engine.block_size, dict[tuple[tuple[int, ...], Tenant], None]()
     if violation.check == "race":
         owned = [event for event in recorder.blocks[violation.worker, violation.block or 0] if event.owner][
             -2:
@@ -94,10 +96,11 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
         known = event.owner.tokens
         for blocks in event.entry + 1, len(known) // size:  # a window is often stored only at a prompt's end
             if event.entry < blocks <= len(known) // size:
-                whole[tuple(known[: blocks * size])] = None
-    for number, tokens in enumerate(whole):
+                whole[tuple(known[: blocks * size]), event.owner.request.tenant] = None
+    for number, (tokens, tenant) in enumerate(whole):
+        sender = "".join(f", {key}={value!r}" for key, value in asdict(tenant).items() if value)
         yield f"{name}.forget_cached_blocks()"
-        yield f"{name}.add('again{number}', {prompt_literal([*tokens, 0])}, max_tokens=1)"
+        yield f"{name}.add('again{number}', {prompt_literal([*tokens, 0])}, max_tokens=1{sender})"
         yield end
 
 
@@ -114,7 +117,9 @@ def least_pool(config: Config) -> int:
 
 def _max_model_len(config: Config) -> int:
     """A request that is read back is one token longer than it was, and the limit must not cut its drafts."""
-    longest = max(len(each.prompt_token_ids) + each.max_tokens for each in config.workload.requests or ())
+    longest = max(
+        max(map(len, each.all_prompts)) + each.max_tokens for each in config.workload.requests or ()
+    )
     return longest + 1 + config.engine.draft_tokens
 
 

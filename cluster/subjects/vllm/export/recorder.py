@@ -1,5 +1,6 @@
 """Writes down what is asked of each vLLM engine, and what its scheduler does with each block."""
 
+import re
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import partial
@@ -11,7 +12,6 @@ from cluster.subjects.export.recorder import Recorder, variable
 from cluster.subjects.export.script import prompt_literal
 from cluster.subjects.vllm.export.scripted_engine import Engine
 from cluster.subjects.vllm.frontend import shared_part
-from cluster.subjects.vllm.handoff import VllmHandoff
 from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.model.ranks import RanksInOneThread
 from cluster.subjects.vllm.node import VllmNode
@@ -75,28 +75,38 @@ class VllmRecorder(Recorder):
             after(zeroer, "zero_block_ids", lambda _, blocks: self.note(me.name, blocks, "zeroed"))
 
     def _added(
-        self, node: VllmNode, _: None, request_id: str, prompt: list[int], sampling: Any, *__: Any
+        self,
+        node: VllmNode,
+        _: None,
+        request_id: str,
+        prompt: list[int],
+        sampling: Any,
+        *__: Any,
+        **tenant: Any,
     ) -> None:
         submit = node.frontend.attempts[request_id].submit
         # As vLLM's server names them: a part that both sides of a hand-off share, and eight digits.
-        name = self._names[request_id] = f"req{int(shared_part(request_id))}-{submit.request.attempt:08d}"
+        name = self._names[request_id] = f"{_readable(shared_part(request_id))}-{submit.request.attempt:08d}"
         arguments = [repr(name), prompt_literal(prompt), f"max_tokens={sampling.max_tokens}"]
         params = (sampling.extra_args or {}).get("kv_transfer_params") or {}
-        if isinstance(submit.handoff, VllmHandoff) and params.get("remote_request_id"):
-            source = self._names[submit.handoff.request_id]
+        handoff = submit.handoff or submit.earlier_turn
+        if handoff and (source := self._names.get(params.get("remote_request_id", ""))):
             drops = [each for each in node.config.faults if (each.kind, each.aim) == ("drop", "heartbeat")]
             if any(each.request == submit.request.id for each in drops):
                 self.say(node.out.me, f"lost_heartbeats.add({source!r})")
-            returned = f"{variable(submit.handoff.lease.issuer)}.handoff({source!r})"
+            returned = f"{variable(handoff.lease.issuer)}.handoff({source!r})"
             arguments.append(f"kv_transfer_params={returned}{_with_transfer_id(params)}")
         elif params:
             arguments.append(f"kv_transfer_params={self._constant_for(params)}{_with_transfer_id(params)}")
         if submit.request.stop_tokens:
             arguments.append(f"stop_token_ids={list(submit.request.stop_tokens)}")
+        arguments += [f"{key}={value!r}" for key, value in tenant.items() if value]
         self.say(node.out.me, f"add({', '.join(arguments)})")
 
     def _constant_for(self, params: dict[str, Any]) -> str:
         shared = {key: value for key, value in params.items() if key != "transfer_id"}
+        if own_id := shared.get("remote_request_id"):
+            shared["remote_request_id"] = _readable(own_id)
         side = "TO_DECODE" if params.get("do_remote_decode") else "FROM_PREFILL"
         names = (f"{side}_{number}" if number else side for number in count())
         return next(name for name in names if self.constants.setdefault(name, shared) == shared)
@@ -109,6 +119,10 @@ class VllmRecorder(Recorder):
                 if events and events[-1].what == "taken":
                     what = f"allocated to {self._names[request.request_id]}"
                     events[-1] = events[-1]._replace(what=what, owner=attempt, entry=entry)
+
+
+def _readable(name: str) -> str:
+    return re.sub(r"\d{6,}", lambda number: f"req{int(number[0])}", name)
 
 
 def _with_transfer_id(params: dict[str, Any]) -> str:

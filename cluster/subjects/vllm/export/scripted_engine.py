@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import SamplingParams
 
+from cluster.protocol.tags import namespace_of
 from cluster.protocol.tokens import next_token
 from cluster.standins.host import Deliver, Host
 from cluster.standins.patching import nothing
@@ -35,19 +36,29 @@ class Engine(ScriptedHost):
         self.lost_heartbeats: set[str] = set()  # by the request's name on its prefill worker
         self._open: set[str] = set()
         self._tokens: dict[str, list[int]] = {}  # each request's prompt, and all that it will sample
+        self._namespaces: dict[str, int] = {}
         self._loop = EngineLoop(self.core, self._output)
-        CheckedPass(self, self.core, self._tokens)
+        CheckedPass(self, self.core, self._tokens, self._namespaces)
         self.process.spawn(lambda: self._loop.run(self), "EngineCore")
 
     def add(
-        self, name: str, prompt: list[int], max_tokens: int, kv_transfer_params: Any = None, **more: Any
+        self,
+        name: str,
+        prompt: list[int],
+        max_tokens: int,
+        kv_transfer_params: Any = None,
+        stop_token_ids: Sequence[int] = (),
+        **tenant: Any,
     ) -> None:
         tokens = self._tokens[name] = list(prompt)
+        self._namespaces[name] = namespace_of(tenant.get("cache_salt"), tenant.get("adapter"))
         for _ in range(max_tokens + _MOST_DRAFTS):
             tokens.append(next_token(tokens[-1], len(tokens)))
         extra = json.loads(json.dumps({"kv_transfer_params": kv_transfer_params}))  # as a proxy passes them
-        sampling = SamplingParams(max_tokens=max_tokens, temperature=0, extra_args=extra, **more)
-        self._loop.add(name, prompt, sampling, nothing)
+        sampling = SamplingParams(
+            max_tokens=max_tokens, temperature=0, extra_args=extra, stop_token_ids=list(stop_token_ids)
+        )
+        self._loop.add(name, prompt, sampling, nothing, **tenant)
         self._open.add(name)
 
     def abort(self, name: str) -> None:

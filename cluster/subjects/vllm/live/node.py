@@ -15,9 +15,8 @@ from cluster.standins.patching import after
 from cluster.subjects.hosted.lanes import Job
 from cluster.subjects.vllm.engine_node import VllmEngineNode
 from cluster.subjects.vllm.frontend import shared_part
-from cluster.subjects.vllm.listener import leaf_connectors
 from cluster.subjects.vllm.model.edges import install_tag_model
-from cluster.subjects.vllm.model.engine import EngineLoop, build_engine
+from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, leaf_connectors
 from cluster.subjects.vllm.model.fast_kernels import install_fast_kernels
 
 _POLL = "poll"

@@ -2,13 +2,15 @@
 
 import time
 import traceback
+import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
@@ -39,6 +41,14 @@ def runners_of(core: Any) -> list[Any]:
     return [wrapper.worker.model_runner for wrapper in wrappers]
 
 
+def leaf_connectors(connector: Any) -> Iterator[Any]:
+    if any(kind.__name__ == "MultiConnector" for kind in type(connector).__mro__):
+        for inner in connector._connectors:
+            yield from leaf_connectors(inner)
+    elif connector is not None:
+        yield connector
+
+
 class Pace(Protocol):
     """When the loop goes round, where the real one would spin."""
 
@@ -54,10 +64,31 @@ class EngineLoop:
         self.core, self._on_output = core, on_output
         self.inputs: deque[Callable[[], object]] = deque()
 
-    def add(self, name: str, prompt: list[int], sampling: Any, on_added: Callable[[Any], None]) -> None:
+    def add(
+        self,
+        name: str,
+        prompt: list[int],
+        sampling: Any,
+        on_added: Callable[[Any], None],
+        cache_salt: str | None = None,
+        adapter: str | None = None,
+        priority: int = 0,
+    ) -> None:
+        """An adapter has no weights to load. It reaches the scheduler, the hashes and the connectors."""
+        lora = adapter and LoRARequest(adapter, 1 + zlib.crc32(ascii(adapter).encode()) // 4, adapter)
+
         def add_now() -> None:
             request = EngineCoreRequest(
-                name, list(prompt), None, sampling, None, time.time(), None, None, None
+                name,
+                list(prompt),
+                None,
+                sampling,
+                None,
+                time.time(),
+                lora,
+                cache_salt,
+                None,
+                priority=priority,
             )
             added, wave = self.core.preprocess_add_request(request)
             self.core.add_request(added, wave)

@@ -1,0 +1,118 @@
+"""How a hunt draws vLLM's connectors, and how the shrinker makes them plainer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from random import Random
+
+from msgspec.structs import replace
+
+from cluster.protocol.config import Config, Offload, Workers
+from cluster.protocol.ids import Role
+from cluster.subjects.vllm.connectors.drawing import Drawn, Options, draw_options, is_required
+from cluster.subjects.vllm.connectors.harness import Settings, kv_role
+from cluster.subjects.vllm.options import options_of
+from cluster.subjects.vllm.transfer_config import (
+    chain,
+    harness_for,
+    leaves,
+    shipped_harnesses,
+)
+
+MULTI_OPTIONS: Options = {
+    "connectors": "they are the connectors that were drawn",
+    "load_policy": Drawn(("range_aware",), 0.25, since=36),
+}
+_OTHER_ROLE_SHARE = 0.25
+
+
+def with_connectors(config: Config, release: int, rng: Random) -> Config:
+    """A user's connectors stay, and the workers are fitted to them."""
+    options, workers = options_of(config), config.workers
+    given = options.kv_transfer_config
+    if given and not set(workers.roles().values()) <= set(given):
+        count = rng.choice([1, 1, 2])
+        workers = Workers(colocated=count) if "colocated" in given else Workers(prefill=count, decode=1)
+    if not given:
+        hand_off = [] if workers.colocated else _drawn(True, 1, config, release, rng)
+        stores = _drawn(False, rng.choice([0, 0, 1] if hand_off else [1, 1, 1, 2]), config, release, rng)
+        drawn = stores + hand_off if config.offload.first else hand_off + stores
+        outer: Settings = {"kv_connector_extra_config": draw_options(MULTI_OPTIONS, config, release, rng)}
+        given = {}
+        for role in dict.fromkeys(workers.roles().values()):
+            usual = rng.random() >= _OTHER_ROLE_SHARE
+            mine = [each | {"kv_role": _roles(each, role)[0 if usual else -1]} for each in drawn]
+            given[role] = chain(mine, outer | {"kv_role": "kv_both" if usual else kv_role(role)}) or {}
+    options = replace(options, kv_transfer_config=given, extra_config={})
+    return replace(config, workers=workers, offload=Offload(), vllm=options)
+
+
+def _drawn(hands_off: bool, count: int, config: Config, release: int, rng: Random) -> list[Settings]:
+    """Each less its `kv_role`."""
+    harnesses = [
+        each for each in shipped_harnesses() if each.hands_off == hands_off for _ in range(each.share)
+    ]
+    found: list[Settings] = []
+    for harness in rng.sample(harnesses, len(harnesses)):
+        if not harness.why_unavailable(release) and (extra := harness.draw(config, release, rng)) is not None:
+            settings: Settings = {"kv_connector": harness.serves[0]}
+            settings |= {"kv_connector_extra_config": extra} if extra else {}
+            if all(limit.repairs or not limit.broken(config) for limit in harness.limits(settings)):
+                found.append(settings)
+    return found[:count]
+
+
+def _roles(settings: Settings, role: Role) -> tuple[str, ...]:
+    return harness_for(settings).kv_roles(role, _extra(settings))
+
+
+def _extra(settings: Settings) -> Settings:
+    extra: Settings = settings.get("kv_connector_extra_config", {})
+    return extra
+
+
+def plainer_connectors(config: Config) -> Iterator[Config]:
+    options = options_of(config)
+    given, roles = options.kv_transfer_config, set(config.workers.roles().values())
+
+    def changed(settings: dict[Role, Settings], workers: Workers = config.workers) -> Config:
+        return replace(config, workers=workers, vllm=replace(options, kv_transfer_config=settings))
+
+    def edited(edit: Callable[[Role, Settings], Settings]) -> Config:
+        """On every role at once, since the two ends of a hand-off must agree."""
+        return changed(
+            {
+                role: chain([edit(role, each) for each in leaves(its)], its) or {}
+                for role, its in given.items()
+            }
+        )
+
+    if set(given) - roles:
+        yield changed({role: each for role, each in given.items() if role in roles})
+    for role, settings in given.items():
+        found = list(leaves(settings))
+        stores = [each for each in found if not harness_for(each).hands_off]
+        if role != "colocated" and (alone := chain(stores)) and len(stores) < len(found):
+            yield changed({"colocated": alone}, Workers(colocated=1))
+        for store in stores:
+            if rest := chain([each for each in found if each is not store], settings):
+                yield changed(given | {role: rest})
+        if len(found) > 1:
+            yield changed(given | {role: chain(found) or {}})
+    yield edited(_with_usual_role)
+    every = [each for settings in given.values() for each in leaves(settings)]
+    for name, key in dict.fromkeys((each["kv_connector"], key) for each in every for key in _extra(each)):
+        yield edited(partial(_without_option, name, key))
+
+
+def _with_usual_role(role: Role, settings: Settings) -> Settings:
+    """A user's own connector keeps the role that it was given."""
+    shipped = "kv_connector_module_path" not in settings
+    return settings | {"kv_role": _roles(settings, role)[0]} if shipped else settings
+
+
+def _without_option(name: str, key: str, _: Role, settings: Settings) -> Settings:
+    if settings["kv_connector"] != name or is_required(harness_for(settings).options, key):
+        return settings
+    extra = {other: value for other, value in _extra(settings).items() if other != key}
+    plain = {other: value for other, value in settings.items() if other != "kv_connector_extra_config"}
+    return plain | ({"kv_connector_extra_config": extra} if extra else {})

@@ -1,0 +1,42 @@
+"""How a hunt draws a connector's options, from the one list that its harness has of them."""
+
+from collections.abc import Callable, Mapping
+from random import Random
+from typing import Any, NamedTuple
+
+from cluster.protocol.config import Config
+
+TIER_BLOCKS = (4, 8, 16, 64, 64, 256)  # the sizes of store that a hunt draws
+
+
+class Drawn(NamedTuple):
+    values: tuple[Any, ...] | Callable[[Config], list[Any]]
+    share: float = 0.15  # of the scenarios that set it. At 1 it is required, and the shrinker leaves it in
+    since: int = 0  # the first release that has it
+    suits: Callable[[Config, dict[str, Any]], object] = lambda *_: True  # given the options drawn before it
+
+
+Options = Mapping[str, Drawn | str]
+"""Every key of a `kv_connector_extra_config`: how it is drawn, or why it is not."""
+
+ADDRESS = "kvrig gives each worker its addresses"
+HARDWARE = "it tunes hardware or a library, which the stand-ins do not model"
+TIMEOUT = "it is a time limit, and a hunt varies those through `transfer.lease_s` and the speeds"
+PARALLELISM = "it needs a kind of parallelism that kvrig does not run with this connector"
+OWN_CODE = "it names a user's own code"
+FILES = "it keeps KV in files, which outlive a scenario"
+
+
+def draw_options(options: Options, config: Config, release: int, rng: Random) -> dict[str, Any]:
+    drawn: dict[str, Any] = {}
+    for key, option in options.items():
+        if isinstance(option, str) or release < option.since or not option.suits(config, drawn):
+            continue
+        if rng.random() < option.share:
+            drawn[key] = rng.choice(option.values(config) if callable(option.values) else option.values)
+    return drawn
+
+
+def is_required(options: Options, key: str) -> bool:
+    option = options.get(key)
+    return isinstance(option, Drawn) and option.share == 1

@@ -1,0 +1,25 @@
+# Prefill holds blocks for each choice, but returns one hand-off. The others come back only by timing out.
+# See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: leak/unexplained-expiry-of-a-choice
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+engine: {block_size: 4, blocks: 8, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+proxy: {like: careful}
+workload:
+  requests:
+  - prompt_token_ids: [1, 2, 3]
+    max_tokens: 1
+    n: 2
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
+vllm:
+  kv_transfer_config:
+    prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
+    decode: {kv_connector: NixlConnector, kv_role: kv_consumer}

@@ -1,0 +1,26 @@
+# A retry of both legs under one `transfer_id` takes the first prefill's place, which is never freed.
+# See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: leak/requests
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+engine: {block_size: 4, blocks: 8, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+proxy: {like: careful, retry: both_same_id}
+workload:
+  requests:
+  - prompt_token_ids: [1, 2, 3]
+    max_tokens: 1
+faults:
+- {kind: kill, when: handoff, request: 0}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
+vllm:
+  kv_transfer_config:
+    prefill: {kv_connector: MooncakeConnector, kv_role: kv_producer}
+    decode: {kv_connector: MooncakeConnector, kv_role: kv_consumer}
