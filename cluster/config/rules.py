@@ -52,6 +52,7 @@ def check_rules(config: Config) -> None:
         raise BadKey(("subject",), f"{config.subject} runs only in the simulator; set `runtime: sim`")
     _check_other_subjects(config)
     _check_needs_standins(config)
+    _check_clients(config)
     if config.slo and not (config.slo.ttft_ms or config.slo.tpot_ms):
         raise BadKey(("slo",), "needs `ttft_ms`, `tpot_ms` or both")
     for key, values in (config.sweep or {}).items():
@@ -93,6 +94,17 @@ def _check_needs_standins(config: Config) -> None:
         raise BadKey(
             keys[0], "acts on the threads, sockets or libraries of vLLM or SGLang, in `runtime: sim`"
         )
+
+
+def _check_clients(config: Config) -> None:
+    subject, cause = subject_for(config), f"`subject: {config.subject}` does not take it"
+    for key, value in asdict(config.proxy).items():
+        if value is not None and key not in subject.proxy_keys:
+            raise BadKey(("proxy", key), cause)
+    for index, request in enumerate(config.workload.requests or ()):
+        for key, value in asdict(request.tenant).items():
+            if value and key not in subject.tenant_keys:
+                raise BadKey(("workload", "requests", index, key), cause)
 
 
 def _check_gpu_search(config: Config) -> None:
@@ -216,5 +228,5 @@ def _check_workload(workload: Workload) -> None:
             if getattr(workload, key) != getattr(Workload(), key):
                 raise refuse(key, "does not apply to `requests`, which are run as written")
         for index, request in enumerate(workload.requests):
-            if request.experts_from > len(request.prompt_token_ids):
+            if request.experts_from > min(map(len, request.all_prompts)):
                 raise BadKey(("workload", "requests", index, "experts_from"), "lies past the prompt's end")

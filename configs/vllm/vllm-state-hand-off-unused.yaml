@@ -1,0 +1,27 @@
+# Decode has a prompt's attention KV but not its state, and computes it all. See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: reuse/unexplained-recompute
+  releases: ['0.35', '0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+groups:
+- {kind: full}
+- {kind: recurrent}
+engine: {block_size: 4, blocks: 7, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+workload:
+  requests:
+  - prompt_token_ids: [6, 0, 3, 7, 1, 3, 1, 6, 2, 4]
+    max_tokens: 1
+  - prompt_token_ids: [6, 0, 3, 7, 1, 3, 1, 6, 2]
+    max_tokens: 1
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
+vllm:
+  kv_transfer_config:
+    decode: {kv_connector: NixlConnector, kv_role: kv_consumer}
+    prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
