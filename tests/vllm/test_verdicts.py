@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import pytest
 
@@ -60,6 +61,15 @@ def test_a_right_connector_loads_and_passes(connector):
 def test_a_wrong_connector_is_found(connector):
     found = filter(None, map(first_violation, scenarios(30, EXAMPLE, named(connector))))
     assert next(found).check in WRONG[connector]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("passing").iterdir()), ids=lambda path: path.stem
+)
+def test_what_only_looks_like_a_bug_raises_no_alarm(path):
+    if release() < 36:
+        pytest.skip("earlier releases have bugs of their own here")
+    assert run(path, "proxy.like=careful").violations == []
 
 
 def test_a_connectors_error_on_a_kv_tensor_is_its_crash_with_its_stack(example, monkeypatch):

@@ -1,6 +1,6 @@
 """Turns what vLLM's model runner launches into the compute lane's commands, from the runner's own inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from cluster.protocol import tags
-from cluster.protocol.commands import Admitted, Chunk, Command, Forward, Zero
+from cluster.protocol.commands import Admitted, Chunk, Forward, Published, Zero
 from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.outbox import Outbox
 from cluster.protocol.tokens import ALPHABET
-from cluster.subjects.hosted.lanes import Lanes
+from cluster.subjects.hosted.lanes import CopyOwner, Lanes
 from cluster.subjects.vllm.device import LayerPass, StateUpdate, StepPass, TensorDevice
 from cluster.subjects.vllm.frontend import LiveRequest
 from cluster.subjects.vllm.model.experts import choices
@@ -51,7 +51,7 @@ class Launches:
         self._layout, self._out, self._lanes = layout, out, lanes
         self._stream, self._device, self._attempts = stream, device, attempts
         self.batch: Any = None  # the runner's `InputBatch` for the step being launched
-        self.notes: list[Command] = []  # for the checks, to follow the next step
+        self.notes: list[Published] = []  # for the checks, to follow the next step
         self.readers: dict[int | None, LiveRequest] = {}  # by block: whose step last used it
         self._rows: dict[str, BatchRow] = {}
         self._replay_ends: dict[str, int] = {}
@@ -64,6 +64,14 @@ class Launches:
     def drop(self, request_id: str) -> None:
         self._replay_ends.pop(request_id, None)
         self._end_run(request_id)
+        if self.notes and (gone := self._attempts.get(request_id)):  # its steps so far only replayed
+            self.notes = [note for note in self.notes if note.request.attempt != gone.request.attempt]
+
+    def loaded(self, blocks: Sequence[int], owner: CopyOwner) -> None:
+        """These no longer hold what an earlier request's step left in them."""
+        for block in blocks:
+            if (reader := self.readers.get(block)) and reader is not owner:
+                reader.places.pop(block, None)
 
     def _end_run(self, request_id: str) -> None:
         if row := self._rows.pop(request_id, None):
@@ -195,7 +203,7 @@ class Launches:
         attempts: list[LiveRequest],
         ended: tuple[int, ...],
         hits: list[Admitted],
-        notes: list[Command],
+        notes: list[Published],
     ) -> None:
         for hit in hits:
             self._out.emit(hit)

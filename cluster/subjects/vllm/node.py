@@ -127,6 +127,9 @@ class VllmNode(VllmEngineNode, HostedNode):
         return self.launches.readers.get(read.block) or super().owner_of_copy(read, written)
 
     def copy_issued(self, job: Job) -> None:
+        target = self.host.process.world.shared(HostedNodes).get(job.target.owner)
+        if job.target.tier == "pool" and isinstance(target, VllmNode):
+            target.launches.loaded(job.target_blocks, job.attempt)
         if job.source == self.lanes.pool != job.target:
             self.leases.pushed(job)
             name, harness = self._storing_connector(job)
