@@ -11,6 +11,7 @@ groups:
 - {kind: window, window: 2}
 engine: {block_size: 4, blocks: 9, max_batched_tokens: 5}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [7, 1, 1, 7, 4, 1, 4, 4, 1, 1, 5, 4, 3]

@@ -12,6 +12,7 @@ groups:
 engine: {block_size: 3, blocks: 10, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
 offload: {blocks: 64}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [3, 1, 7, 6]

@@ -13,6 +13,7 @@ vllm:
     decode: {kv_connector: NixlConnector, kv_role: kv_consumer}
 engine: {block_size: 4, blocks: 3, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - {prompt_token_ids: [5, 2, 5, 6, 2, 3, 0, 0, 7, 5, 0], max_tokens: 1}

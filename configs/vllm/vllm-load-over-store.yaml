@@ -13,6 +13,7 @@ groups:
 engine: {block_size: 4, blocks: 7, max_seqs: 1, prefix_cache: false}
 transfer: {lease_s: 0.5}
 offload: {blocks: 32}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [1]

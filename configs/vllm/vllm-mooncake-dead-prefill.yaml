@@ -15,6 +15,7 @@ vllm:
   kv_transfer_config:
     prefill: {kv_connector: MooncakeConnector, kv_role: kv_producer}
     decode: {kv_connector: MooncakeConnector, kv_role: kv_consumer}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [0, 1, 4, 3, 3, 5, 3, 2, 3, 0]

@@ -13,6 +13,7 @@ vllm:
     decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer, kv_connector_extra_config: {read_mode: true}}
 engine: {block_size: 4, blocks: 12, max_seqs: 4, max_batched_tokens: 16}
 transfer: {on_failure: fail, lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - {prompt_token_ids: [2, 4, 3, 1, 2, 0, 4, 5, 1], max_tokens: 20}

@@ -21,6 +21,7 @@ vllm:
       kv_connector: MoRIIOConnector
       kv_role: kv_consumer
       kv_connector_extra_config: {read_mode: true}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [0, 1, 4, 3, 3, 5, 3, 2, 3, 0]

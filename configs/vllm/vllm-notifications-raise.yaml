@@ -9,6 +9,7 @@ subject: vllm
 model: tiny-dense
 engine: {block_size: 4, blocks: 8, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [0]

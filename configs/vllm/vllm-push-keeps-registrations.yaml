@@ -15,6 +15,7 @@ vllm:
   kv_transfer_config:
     prefill: {kv_connector: NixlPushConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlPushConnector, kv_role: kv_consumer}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [1, 2, 3, 4, 5]

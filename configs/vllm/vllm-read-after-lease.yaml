@@ -10,6 +10,7 @@ groups:
 - {kind: window, window: 6}
 engine: {block_size: 3, blocks: 9, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [3]

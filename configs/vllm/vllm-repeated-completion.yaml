@@ -10,6 +10,7 @@ groups:
 - {kind: full}
 engine: {block_size: 4, blocks: 6, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [1]

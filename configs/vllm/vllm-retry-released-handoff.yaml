@@ -9,6 +9,7 @@ subject: vllm
 model: tiny-dense
 engine: {block_size: 4, blocks: 2, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [1, 1]  # so that the two workers have shaken hands

@@ -2,7 +2,7 @@
 version: 2
 fails:
   finding: crash/AssertionError-in-scheduler.reset_cache
-  releases: ['0.33']
+  releases: ['0.31', '0.33']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -11,6 +11,7 @@ groups:
 - {kind: recurrent}
 engine: {block_size: 4, blocks: 7, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [6, 0, 3, 7, 1, 3, 1, 6, 2, 4]

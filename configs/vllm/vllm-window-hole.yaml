@@ -10,6 +10,7 @@ groups:
 - {kind: window, window: 8}
 engine: {block_size: 4, blocks: 9, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   requests:
   - prompt_token_ids: [2, 4, 3, 1, 2, 0, 4, 5, 0, 1, 3]

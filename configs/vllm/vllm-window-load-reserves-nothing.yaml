@@ -14,6 +14,7 @@ vllm:
   kv_transfer_config:
     prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
     decode: {kv_connector: NixlConnector, kv_role: kv_consumer}
+proxy: {like: careful}
 workload:
   requests:
   - {prompt_token_ids: [1, 2, 3, 4, 5, 6, 7, 0, 2, 4, 6, 1, 3, 5, 7, 2, 5], max_tokens: 1}

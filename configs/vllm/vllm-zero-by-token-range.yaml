@@ -12,6 +12,7 @@ groups:
 - {kind: private_window, window: 8}
 engine: {block_size: 4, blocks: 24, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
+proxy: {like: careful}
 workload:
   concurrency: 1
   requests:

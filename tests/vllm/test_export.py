@@ -30,6 +30,7 @@ NOT_EXPORTED = {
     "vllm-push-waits-in-queue",  # its test passes, so `kvrig export` writes none
     "vllm-moriio-unmatched-release",  # a test has no check for host tables
     "vllm-push-keeps-registrations",
+    "vllm-lmcache-keeps-ids",
     "vllm-state-hand-off-unused",  # nor for a prompt that is computed again
 }
 

@@ -48,7 +48,8 @@ def test_a_connector_loads_kv_under_its_faults(name):
     if (name, release()) == ("vllm-mooncake", 31):
         pytest.skip("an abort during a load kills that release's engine")
     result, connectors = run(name), subject_for(config).named_connectors(config)
-    assert result.violations == []
+    its_own = [REPROS["vllm-lmcache-keeps-ids"].finding] if name == "vllm-lmcache" else []
+    assert [f"{each.check}/{each.rule}" for each in result.violations] == its_own
     assert connectors and all(result.counters[f"loads.{connector}"] for connector in connectors)
     assert {fired.kind for fired in result.faults} == {fault.kind for fault in config.faults}
     assert not any(counter.startswith("unrepeatable") for counter in result.counters)
