@@ -12,7 +12,6 @@ from cluster.protocol.commands import Command, Copy
 from cluster.protocol.config import Config, Engine
 from cluster.protocol.device import Device
 from cluster.protocol.events import Event
-from cluster.protocol.faults import Target
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import GroupKind, Layout
 from cluster.protocol.results import Violation
@@ -107,7 +106,6 @@ class SearchSpace:
 
     shrink_trials = 2000  # the most scenarios to run for one finding's repro
     busy_opening = 30  # most of a hunt's first so many are busy: any that touches a shallow bug shows it
-    calls_left_alone: tuple[Target, ...] = ()  # whose failure it makes no attempt to survive
 
     def nearest_supported(self, config: Config, rng: Random) -> Config:
         """The nearest set-up to a scenario's that it can run, with its own options drawn."""

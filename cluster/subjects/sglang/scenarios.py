@@ -17,7 +17,6 @@ _MOST_CHUNKS = 24
 
 class SglangSpace(SearchSpace):
     shrink_trials = 150
-    calls_left_alone = ("stream",)  # any error of the device ends its scheduler
 
     def nearest_supported(self, config: Config, rng: Random) -> Config:
         vary, config = config.search.vary, with_call_faults(config)
