@@ -39,10 +39,18 @@ class WorkerNode(Protocol):
         """See `RunResult`. The worker empties this each time it reads it."""
 
 
-class OwnsMemory(WorkerNode):
-    """A node whose KV is in its engine's own tensors. By these methods the simulator says when bytes move."""
+class OwnsDevice(WorkerNode):
+    """A node whose KV is in its engine's own tensors, on any runtime."""
 
     device: Device
+
+    def discards(self, op: int, block: int | None) -> bool:
+        """Whether the engine knew that this step would read a failed load there, and drops its result."""
+        return False
+
+
+class OwnsMemory(OwnsDevice):
+    """In the simulator, which says by these methods when bytes move."""
 
     def start(self, now_ns: int, shared: dict[type, Any]) -> None:
         """Before its first turn. `shared` is common to the nodes of one run."""
@@ -51,10 +59,6 @@ class OwnsMemory(WorkerNode):
     def move(self, copy: Copy, first: int, stop: int) -> None:
         """Copy these pages of one of its copies now."""
         raise NotImplementedError
-
-    def discards(self, op: int, block: int | None) -> bool:
-        """Whether the engine knew that this step would read a failed load there, and drops its result."""
-        return False
 
     def last_checks(self, at_rest: bool) -> list[Violation]:
         """Once the run has ended: what only the whole of it shows."""

@@ -22,7 +22,7 @@ from cluster.protocol.ids import DRIVER, Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import CopyFailed, Probe, Report
 from cluster.protocol.results import MAX_SPANS, Violation
-from cluster.protocol.subject import OwnsMemory
+from cluster.protocol.subject import OwnsDevice
 from cluster.subjects.registry import subject_for
 from cluster.worker.executor import Executor
 from cluster.worker.faults.injector import FaultInjector
@@ -43,7 +43,7 @@ class Worker:
         if tap:
             subject.narrate(self.node)
         self._me = me
-        self._device = device = self.node.device if isinstance(self.node, OwnsMemory) else device
+        self._device = device = self.node.device if isinstance(self.node, OwnsDevice) else device
         contract = subject.contract(config)
         self._executor = Executor(layout, device, config.checks, contract.unzeroed)
         self._monitor = Monitor(self.node, config, layout, me, contract, tap)
@@ -103,8 +103,8 @@ class Worker:
             outage_ns = done.ended_ns - done.started_ns if done.link_down else None
             return [Send(DRIVER, CopyFailed(op.transfer, op.request, peer, outage_ns))]
         violations = done.violations
-        if violations and (discards := getattr(self.node, "discards", None)):
-            violations = tuple(each for each in violations if not discards(done.op, each.block))
+        if violations and isinstance(node := self.node, OwnsDevice):
+            violations = tuple(each for each in violations if not node.discards(done.op, each.block))
         return self._found(violations, final=not done.results) if violations else []
 
     def _found(self, violations: Sequence[Violation], final: bool) -> list[Command]:

@@ -38,6 +38,11 @@ def scenarios(count, name="vllm", *overrides):
     return (scenario(base, number) for number in range(count))
 
 
+def one_choice_each(config):
+    """vLLM hands off wrongly where a call has more."""
+    return all(request.n == 1 and not request.prompts for request in config.workload.requests)
+
+
 def first_violation(config):
     return next(iter(run_scenario(config).violations), None)
 

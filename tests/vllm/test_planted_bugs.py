@@ -3,14 +3,19 @@
 import pytest
 
 from cluster.search.trial import run_scenario
-from tests.support.vllm import needs_vllm, run, scenarios, wrap
+from tests.support.vllm import needs_vllm, one_choice_each, run, scenarios, wrap
 
 pytestmark = needs_vllm
 
 CONNECTORS = "distributed.kv_transfer.kv_connector.v1"
 NIXL = f"{CONNECTORS}.nixl.base_worker:NixlBaseConnectorWorker"
 # One full group and these faults reach none of vLLM's own bugs.
-QUIET = ("search.vary=[pool, policies, workload, faults, timing]", "search.faults=[evict]", "faults=[]")
+QUIET = (
+    "search.vary=[pool, policies, workload, faults, timing]",
+    "search.faults=[evict]",
+    "faults=[]",
+    "proxy.like=careful",
+)
 
 
 def ends_transfers_early(patch):
@@ -55,7 +60,7 @@ def reports_without_asking_the_event(patch):
 
 
 def first_failure(name, count):
-    for number, config in enumerate(scenarios(count, name, *QUIET)):
+    for number, config in enumerate(filter(one_choice_each, scenarios(count, name, *QUIET))):
         if violations := run_scenario(config).violations:
             return number, config, violations[0]
     return None

@@ -3,7 +3,7 @@
 import pytest
 
 from cluster.search.trial import run_scenario
-from tests.support.vllm import CACHE, SCHEDULER, first_violation, needs_vllm, scenarios, wrap
+from tests.support.vllm import CACHE, SCHEDULER, first_violation, needs_vllm, one_choice_each, scenarios, wrap
 
 pytestmark = needs_vllm
 
@@ -12,7 +12,8 @@ def test_one_full_group_under_nixl_survives_every_fault_that_spares_leases_and_t
     vary = "search.vary=[pool, policies, workload, faults, timing]"
     kinds = ["transfer_fail", "evict", "reset"]
     faults = f"search.faults={kinds}"
-    results = [run_scenario(config) for config in scenarios(25, "vllm", vary, faults, "engine.block_size=3")]
+    drawn = scenarios(30, "vllm", vary, faults, "engine.block_size=3")
+    results = [run_scenario(config) for config in drawn if one_choice_each(config)]
     assert [violation for result in results for violation in result.violations] == []
     assert {fired.kind for result in results for fired in result.faults} == set(kinds)
 

@@ -22,7 +22,7 @@ from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Anomaly, Found, Message, PeerDied, Strike
 from cluster.protocol.outbox import TICK, Outbox
 from cluster.protocol.results import AT_START, Violation
-from cluster.protocol.subject import OwnsMemory, WorkerNode
+from cluster.protocol.subject import OwnsDevice, OwnsMemory
 from cluster.standins.host import Deliver, Host
 from cluster.standins.net.loops import Coroutines
 from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
@@ -85,7 +85,7 @@ def _freeze_imports(modules: int) -> None:
     gc.freeze()
 
 
-class EngineNode(WorkerNode):
+class EngineNode(OwnsDevice):
     """What such a node does on every runtime. A subject overrides `message`, `holdings`, `waits` and
     `blocks_in_use`."""
 

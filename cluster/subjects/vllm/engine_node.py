@@ -28,6 +28,7 @@ from cluster.subjects.vllm.transfer_config import harness_for, leaves, proxy_of,
 
 class VllmEngineNode(EngineNode):
     package = "vllm"
+    device: TensorDevice
     core: Any = None  # until it is built
 
     def __init__(self, config: Config, layout: Layout, me: Address, role: Role) -> None:

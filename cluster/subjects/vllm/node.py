@@ -19,7 +19,6 @@ from cluster.subjects.hosted.node import HostedNode, HostedNodes
 from cluster.subjects.hosted.pacing import Pacer
 from cluster.subjects.vllm.connectors.harness import Harness, SimulatedWorker
 from cluster.subjects.vllm.copying import play_worker_half
-from cluster.subjects.vllm.device import TensorDevice
 from cluster.subjects.vllm.engine_node import VllmEngineNode
 from cluster.subjects.vllm.frontend import LiveRequest
 from cluster.subjects.vllm.model.edges import set_up_process
@@ -31,8 +30,6 @@ _NIXL_PORT = 5600  # every worker gets one, since a user's connector may build o
 
 
 class VllmNode(VllmEngineNode, HostedNode):
-    device: TensorDevice
-
     def build(self) -> None:
         process, name = self.host.process, self.out.me.name
         number = list(self.config.workers.roles()).index(name)

@@ -94,7 +94,9 @@ class LiveVllmNode(VllmEngineNode):
         names = [name for name, attempt in dict(self.frontend.attempts).items() if attempt in owners]
         if not any([self.strikes(name) for name in names]):  # noqa: C419 (each is struck once)
             return False
-        self._batched += [owner.request.id for owner in owners if owner]
+        # A range is known by its first block, which requests with one prefix share.
+        held = [self.frontend.attempts[name] for name in tuple(self.core.scheduler.requests)]
+        self._batched += [each.request.id for each in held if not blocks.isdisjoint(tuple(each.places))]
         return True
 
     def event(self, event: Event) -> None:
