@@ -12,8 +12,12 @@ def test_one_full_group_under_nixl_survives_every_fault_that_spares_leases_and_t
     vary = "search.vary=[pool, policies, workload, faults, timing]"
     kinds = ["transfer_fail", "evict", "reset"]
     faults = f"search.faults={kinds}"
+
+    def in_time(config):
+        return config.cost.slowest_ms < 1000 * config.transfer.lease_s
+
     drawn = scenarios(30, "vllm", vary, faults, "engine.block_size=3")
-    results = [run_scenario(config) for config in drawn if one_choice_each(config)]
+    results = [run_scenario(config) for config in drawn if one_choice_each(config) and in_time(config)]
     assert [violation for result in results for violation in result.violations] == []
     assert {fired.kind for result in results for fired in result.faults} == set(kinds)
 

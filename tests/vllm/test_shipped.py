@@ -37,7 +37,9 @@ def test_a_repro_fails_on_the_releases_that_have_its_bug_and_on_no_other(name):
     assert not trial.refusal
     assert (trial.finding or "").startswith(fails.finding) == listed
     older_bugs_strike_first = release() < (35 if name == "vllm-prompts-outgrow-pool" else 33)
-    assert listed or not trial.finding or older_bugs_strike_first
+    # On the older releases, another bug that has since been fixed may show instead.
+    older_leak = release() < 35 and "host-table" in (trial.finding or "")
+    assert listed or not trial.finding or older_leak or release() < 33
     assert any("known to fail on" in notice for notice in experiment.notices) != listed
 
 
