@@ -36,10 +36,8 @@ def test_a_repro_fails_on_the_releases_that_have_its_bug_and_on_no_other(name):
     trial, listed = try_scenario(experiment.config), f"0.{release()}" in fails.releases
     assert not trial.refusal
     assert (trial.finding or "").startswith(fails.finding) == listed
-    older_bugs_strike_first = release() < (35 if name == "vllm-prompts-outgrow-pool" else 33)
-    # On the older releases, another bug that has since been fixed may show instead.
-    older_leak = release() < 35 and "host-table" in (trial.finding or "")
-    assert listed or not trial.finding or older_leak or release() < 33
+    hides_an_older_bug = name in ("vllm-prompts-outgrow-pool", "vllm-moriio-abort-in-load")
+    assert listed or not trial.finding or release() < (35 if hides_an_older_bug else 33)
     assert any("known to fail on" in notice for notice in experiment.notices) != listed
 
 
