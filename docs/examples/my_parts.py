@@ -27,12 +27,14 @@ class FirstPromptCache(Connector):
         super().__init__(node)
         self.tokens: list[int] = []
         self.blocks: tuple[int, ...] = ()
+        self.salt: str | None = None  # only requests with the same one may share KV
         self.copies: Copies[tuple[Load, tuple[int, ...]]] = Copies(node)
 
     def offer(self, seq: Sequence, hit: int) -> Offer | None:
         count = len(self.tokens)
         useful = hit < count < len(seq.tokens) and count <= seq.hit_limit
-        return Offer(count) if useful and seq.tokens[:count] == self.tokens else None
+        same = seq.tokens[:count] == self.tokens and seq.request.tenant.cache_salt == self.salt
+        return Offer(count) if useful and same else None
 
     def admitted(self, seq: Sequence, load: Load | None) -> None:
         if load:
@@ -66,6 +68,7 @@ class FirstPromptCache(Connector):
             self.tokens, self.blocks = [], ()
         elif seq.finish and not self.blocks and (count := self.blocks_to_keep(seq)):
             self.tokens, self.blocks = seq.tokens[: count * self.kv.block_size], seq.tables[0][:count]
+            self.salt = seq.request.tenant.cache_salt
             self.kv.pool.pin(self.blocks)
 
     def blocks_to_keep(self, seq: Sequence) -> int:

@@ -1,12 +1,18 @@
 import pytest
 
-from cluster.standins.install import install_standins
+from cluster.standins.install import NETWORK, PYTHON
 from cluster.standins.world import World
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    """Not the libraries, whose stand-ins would hide the real ones from other tests in this process."""
+    for install in *PYTHON, *NETWORK:
+        install()
 
 
 @pytest.fixture
 def world():
-    install_standins()
     world = World()
     yield world
     world.close()

@@ -15,7 +15,6 @@ from cluster.protocol.ids import Address, Memory
 from cluster.protocol.messages import Request
 from cluster.standins.device import streams
 from cluster.standins.device.regions import Region
-from cluster.standins.install import install_standins
 from cluster.standins.libraries import nixl
 from cluster.subjects.hosted.copies import NoOwner
 from cluster.subjects.hosted.host import Packet
@@ -57,7 +56,6 @@ class Bare(HostedNode):
 
 @pytest.fixture
 def pair():
-    install_standins()
     nodes, shared = [Bare(Config(), layout_of(FULL), Address(name)) for name in "ab"], {}
     for node in nodes:
         node.start(0, shared)

@@ -12,6 +12,7 @@ from cluster.protocol.ids import DRIVER, Address, Memory
 from cluster.protocol.layout import NO_BLOCK, Group, Layout
 from cluster.protocol.messages import Found, Outputs, Request, Submit
 from cluster.protocol.outbox import TICK
+from cluster.protocol.subject import Contract
 from cluster.runtime.sim.device import TagDevice, poisoned
 from cluster.runtime.sim.oracle import next_token
 from cluster.subjects.builtin import watch_caches
@@ -77,7 +78,7 @@ class Station:
         self.copies = deque()  # those on the transfer lane that have not moved
         self._mail = []
         self._timers = []
-        self._monitor = Monitor(self.node, config, layout, self.me, transparent=True)
+        self._monitor = Monitor(self.node, config, layout, self.me, Contract())
         self._executor = Executor(layout, self.device, checks=True)
 
     def give(self, *events):
