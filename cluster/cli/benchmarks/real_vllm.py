@@ -18,7 +18,7 @@ _PEER = "Triton's interpreter alone"
 
 def measure(count: int, repeats: int, on_progress: Progress) -> None:
     """Steps are of 8 requests, with checks on, and building the engine is not timed. Scenarios include it."""
-    base = load_config("vllm-real")
+    base = load_config("vllm")
     synthetic = {"requests": 8, "prompt_tokens": 64, "output_tokens": 32}
     experiment = prepare(with_values(base, {"workers": {"colocated": 1}, "workload.synthetic": synthetic}))
     steps: dict[str, Callable[[], float]] = {
@@ -29,7 +29,7 @@ def measure(count: int, repeats: int, on_progress: Progress) -> None:
         warm_up()
     print_ratios("real vLLM worker", "steps/s", interleave(steps, repeats, on_progress), _PEER)
     search = per_second(partial(_try_all, [scenario(base, number) for number in range(count)]))
-    print_ratios("hunt vllm-real", "scenarios/s", interleave({"1 process": search}, repeats, on_progress))
+    print_ratios("hunt vllm", "scenarios/s", interleave({"1 process": search}, repeats, on_progress))
 
 
 def _interpreted(experiment: Experiment) -> float:
