@@ -1,6 +1,7 @@
 import itertools
 import multiprocessing
 import os
+import posix
 import signal
 import subprocess
 import sys
@@ -29,7 +30,7 @@ def test_closing_does_not_wait_for_work_under_way():
 
 def test_a_process_that_dies_is_an_error():
     with pytest.raises(RunError, match="helper process died"):
-        list(map_in_processes(os._exit, [1], jobs=1))
+        list(map_in_processes(posix._exit, [1], jobs=1))  # a stand-in may be in place of `os._exit`
 
 
 def test_a_process_that_dies_between_two_inputs_is_the_same_error():
