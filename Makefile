@@ -12,8 +12,10 @@ demo: $(VENV)/.runs
 hunt-vllm: $(VENV)-vllm/.runs
 	$(VENV)-vllm/bin/kvrig hunt vllm
 
+# The stand-ins stay in place for the rest of a process, so their tests get one of their own.
 test: setup
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/standins
+	$(BIN)/pytest tests/standins
 
 gpu-check: setup
 	$(BIN)/python -m tests.gpu.check
