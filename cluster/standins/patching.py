@@ -21,9 +21,6 @@ from cluster.standins.world import current, this_thread
 
 Function = Callable[..., Any]
 
-PATCHED: list[str] = []
-"""Every name that has been changed in this program."""
-
 
 def find(name: str) -> tuple[Any, str, Any]:
     """What holds it, its last name, and its value."""
@@ -43,7 +40,6 @@ def assign(values: Mapping[str, object]) -> None:
     """For every caller, and in that one place."""
     for (owner, attribute, _), value in zip(list(map(find, values)), values.values(), strict=True):
         setattr(owner, attribute, value)
-    PATCHED.extend(values)
 
 
 def assign_everywhere(values: Mapping[str, object]) -> None:
@@ -125,7 +121,6 @@ def provide(name: str, **contents: object) -> None:
         if parent not in sys.modules:
             provide(parent)
         setattr(sys.modules[parent], child, module)
-    PATCHED.append(name)
 
 
 def nothing(*_: object, **__: object) -> None:
