@@ -153,6 +153,7 @@ class Subject:
     proxy_keys: tuple[str, ...] = ("retry",)  # and those of `Proxy`
     space = SearchSpace()
     exporter: Exporter | None = None
+    lazy_imports: tuple[str, ...] = ()  # modules that only some scenarios need; a hunt imports them once
 
     def contract(self, config: Config) -> Contract:
         raise NotImplementedError

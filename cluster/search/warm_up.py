@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from typing import Any, get_args
 
 from cluster.protocol.config import Config, Dimension, Search
@@ -11,6 +12,7 @@ from cluster.runtime.fatal import PROCESS_ENDED
 from cluster.search.isolated import try_isolated
 from cluster.search.scenarios import scenario
 from cluster.search.trial import try_scenario
+from cluster.subjects.hosted.importing import importing_for_good
 from cluster.subjects.registry import SUBJECTS, FullConfig
 
 _SCENARIOS = 4
@@ -28,9 +30,21 @@ def _warm_up(subject: str, allow_untested: bool) -> None:
     everything = Search(vary=get_args(Dimension))
     base = FullConfig(runtime="sim", subject=subject, model="tiny-dense", search=everything, **section)
     with suppress(InputError, RunError):  # the hunt's own scenarios say what is wrong
+        _import_ahead(base)
         for number in range(_SCENARIOS):
             config = scenario(base, number)
             violation = try_isolated(config).violation  # first, since the engine may be what is broken
             if violation and violation.rule in (NEVER_RETURNS, PROCESS_ENDED):
                 return
             try_scenario(config)
+
+
+@importing_for_good()
+def _import_ahead(base: Config) -> None:
+    subject = SUBJECTS[base.subject]
+    subject.version(base)  # it imports the engine, with the stand-ins in place
+    for module in subject.lazy_imports:
+        with suppress(
+            Exception
+        ):  # a release may lack it; if it is broken, the scenario that needs it says so
+            import_module(module)

@@ -209,9 +209,11 @@ class Process:
     def _exchange(self) -> None:
         for own in self._own:
             namespace, key, value = own
-            own[2] = namespace.pop(key, _ABSENT)
+            own[2] = namespace.get(key, _ABSENT)
             if value is not _ABSENT:
                 namespace[key] = value
+            elif own[2] is not _ABSENT:
+                del namespace[key]
 
     def _wake_ns(self) -> int | None:
         wakes = [each.deadline_ns + each.slack_ns for each in self.threads if each.deadline_ns is not None]

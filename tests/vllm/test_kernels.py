@@ -55,13 +55,17 @@ def compare_kernels(monkeypatch, settings):
     return changed, differing
 
 
+def in_this_release(kernels):
+    modules = [module for name, module in sys.modules.items() if name.startswith("vllm.v1.worker.")]
+    return {name for name in kernels if any(name in vars(module) for module in modules)}
+
+
 def test_each_fast_kernel_leaves_memory_exactly_as_the_interpreter_does(monkeypatch):
     changed, differing = compare_kernels(monkeypatch, HYBRID)
     from cluster.subjects.vllm.model.fast_kernels import FAST_KERNELS
 
-    modules = [module for name, module in sys.modules.items() if name.startswith("vllm.v1.worker.")]
     assert differing == set()
-    assert changed == {name for name in FAST_KERNELS if any(name in vars(module) for module in modules)}
+    assert changed == in_this_release(FAST_KERNELS)
 
 
 def test_the_kernels_that_move_mamba_states_do_too(monkeypatch):
@@ -70,6 +74,17 @@ def test_the_kernels_that_move_mamba_states_do_too(monkeypatch):
     changed, differing = compare_kernels(monkeypatch, ("model=tiny-mamba", *HYBRID[2:]))
     assert differing == set()
     assert {"precopy_mamba_align_fused_kernel", "preprocess_mamba_align_fused_kernel"} <= changed
+
+
+def test_the_kernels_that_verify_drafts_do_too(monkeypatch):
+    if release() < 33:
+        pytest.skip("drafts need vLLM 0.33")
+    workload = "workload={synthetic: {requests: 2, prompt_tokens: [5, 9], output_tokens: 7}}"
+    changed, differing = compare_kernels(monkeypatch, (*HYBRID[2:], workload, "engine.draft_tokens=2"))
+    from cluster.subjects.vllm.model.fast_kernels import DRAFT_KERNELS
+
+    assert differing == set()
+    assert changed >= in_this_release(DRAFT_KERNELS)
 
 
 def test_a_kernel_that_needs_more_of_the_language_is_kvrigs_failure(monkeypatch):

@@ -8,6 +8,7 @@ import ast
 import ctypes
 import inspect
 import itertools
+import math
 import textwrap
 from collections.abc import Callable
 from functools import cache
@@ -96,6 +97,10 @@ def _cast(value: Any, kind: Any) -> Any:
     return value.astype(wide, copy=False) if type(value) is np.ndarray else wide(value)
 
 
+def _full(shape: Any, value: Any, dtype: str) -> Any:
+    return _cast(np.full(shape, value) if shape else value, dtype)
+
+
 def _where(condition: Any, yes: Any, no: Any) -> Any:
     if np.ndarray in (type(condition), type(yes), type(no)):
         return np.where(condition, yes, no)
@@ -134,15 +139,21 @@ _LANGUAGE = Language(
     range=lambda *bounds, **_: range(*bounds),
     static_range=range,
     arange=np.arange,
-    zeros=np.zeros,
+    zeros=lambda shape, dtype: _full(shape, 0, dtype),
+    full=_full,
+    rand=lambda *_: math.nan,  # greedy sampling draws it, and leaves it unused
     load=_load,
     store=_store,
     cast=_cast,
     where=_where,
     multiple_of=lambda value, _: value,
     cdiv=lambda left, right: -(-left // right),
-    maximum=np.maximum,
-    minimum=np.minimum,
+    maximum=lambda left, right: (
+        max(left, right) if type(left) is type(right) is int else np.maximum(left, right)
+    ),
+    minimum=lambda left, right: (
+        min(left, right) if type(left) is type(right) is int else np.minimum(left, right)
+    ),
     max=_max,
     min=lambda values, axis=None: values.min(axis),
     sum=lambda values, axis=None: values.sum(axis),

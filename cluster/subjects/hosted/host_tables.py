@@ -38,8 +38,12 @@ class HostTables:
 
     def forgotten(self, pending_tables: Collection[str]) -> list[Entry]:
         """At rest. A request that is in one of those tables is still being worked on."""
-        waiting = {entry.request for entry in self._earlier if _grows(entry.owner, entry.table)}
-        left = [entry for entry in self._entries() if entry.request in waiting] if waiting else []
+        entries = list(self._entries()) if self._earlier else []
+        kept = {entry.request for entry in entries}
+        waiting = {
+            request for owner, table, request in self._earlier if request in kept and _grows(owner, table)
+        }
+        left = [entry for entry in entries if entry.request in waiting]
         busy = {entry.request for entry in left if entry.table in pending_tables}
         return [entry for entry in left if entry.request not in busy and _grows(entry.owner, entry.table)]
 
@@ -69,9 +73,20 @@ def _texts(table: Iterable[Any]) -> Iterator[str]:
 @cache
 def _grows(owner: type, table: str) -> bool:
     modules = {sys.modules[kind.__module__] for kind in owner.__mro__[:-1]}
-    trees = [ast.parse(inspect.getsource(module)) for module in modules if getattr(module, "__file__", None)]
-    functions = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    sources = [inspect.getsource(module) for module in modules if getattr(module, "__file__", None)]
+    functions = [each for source in sources if table in source for each in _functions_naming(table, source)]
     return not any(_trims(function, table) for function in functions if function.name != "__init__")
+
+
+def _functions_naming(table: str, source: str) -> Iterator[ast.FunctionDef]:
+    lines = [number for number, line in enumerate(source.split("\n"), 1) if table in line]
+    pending: list[Any] = [ast.parse(source)]
+    while pending:
+        node = pending.pop()
+        if not hasattr(node, "lineno") or any(node.lineno <= line <= node.end_lineno for line in lines):
+            pending.extend(ast.iter_child_nodes(node))
+            if isinstance(node, ast.FunctionDef):
+                yield node
 
 
 def _trims(function: ast.FunctionDef, table: str) -> bool:

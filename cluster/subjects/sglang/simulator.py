@@ -1,7 +1,6 @@
 """Imports SGLang for the simulator: offline, without a GPU, and with every stand-in in its place."""
 
 import atexit
-import gc
 import importlib
 import logging
 import os
@@ -15,6 +14,7 @@ from typing import Any
 from cluster.protocol.errors import InputError, RunError
 from cluster.standins.patching import value_of, watching
 from cluster.subjects.hosted.engine_log import count_log_of
+from cluster.subjects.hosted.importing import importing_for_good
 from cluster.subjects.sglang.installed import OFFLINE, READ_AT_IMPORT, TESTED, home, version
 from cluster.subjects.sglang.model.placeholders import install_placeholders
 
@@ -29,6 +29,7 @@ def import_sglang(allow_untested: bool) -> None:
 
 
 @cache
+@importing_for_good()
 def _import() -> None:
     try:
         _import_packages()
@@ -40,7 +41,6 @@ def _import() -> None:
             f"cannot import the scheduler of SGLang {version()}: {type(error).__name__}: {error}"
         ) from error
     importlib.import_module("torch").set_num_threads(1)  # its tensors are tiny
-    gc.freeze()  # or every collection would walk its half a gigabyte of modules
 
 
 def _import_packages() -> None:

@@ -41,6 +41,7 @@ from cluster.subjects.vllm.model.engine import EngineLoop
 from cluster.subjects.vllm.model.experts import rows_of
 
 _PINNED = (1 << 13) - 1  # as many bits of a hash as decide its place in a small set
+_ENDINGS = [f"{byte:02x}" for byte in range(256)]
 
 
 @lru_cache(maxsize=4096)
@@ -50,8 +51,8 @@ def request_name(shared: str, attempt: int) -> str:
     vLLM walks through sets of ids, in an order that depends on the process's hash seed. So the last digits
     are chosen to give the id the same low hash bits in every process.
     """
-    names = (f"{shared}-{attempt % 256:02x}{number:06x}" for number in count())
-    return next(name for name in names if (hash(name) ^ attempt) & _PINNED == 0)
+    stems, wanted = (f"{shared}-{attempt % 256:02x}{number:04x}" for number in count()), attempt & _PINNED
+    return next(stem + end for stem in stems for end in _ENDINGS if hash(stem + end) & _PINNED == wanted)
 
 
 def shared_part(request_id: str) -> str:

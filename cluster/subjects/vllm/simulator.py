@@ -7,10 +7,12 @@ from importlib.util import find_spec
 
 from cluster.protocol.errors import RunError
 from cluster.subjects.hosted.blame import as_run_error
+from cluster.subjects.hosted.importing import importing_for_good
 from cluster.subjects.vllm.installed import import_vllm
 
 
 @cache
+@importing_for_good()
 def import_for_simulator(allow_untested: bool) -> str:
     """Returns vLLM's version."""
     if find_spec("vllm") and find_spec("zmq"):
@@ -28,6 +30,5 @@ def import_for_simulator(allow_untested: bool) -> str:
         install_device()
         install_torch_operations()
         install_fast_kernels()
-    gc.freeze()  # each run ends with a collection, which need not walk through vLLM's modules
     atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
     return version

@@ -16,6 +16,7 @@ from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, S
 from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import who_can_cause
+from cluster.subjects.vllm.connectors.harness import V1
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on
 from cluster.subjects.vllm.options import VllmOptions, options_of
@@ -56,6 +57,20 @@ class VllmSubject(Subject):
     proxy_keys = Proxy.__struct_fields__
     space = VllmSpace()
     exporter = VllmExporter()
+    lazy_imports = (
+        "cluster.subjects.vllm.calls",
+        "cluster.subjects.vllm.model.mamba",
+        f"{V1}.mooncake.mooncake_connector",
+        f"{V1}.mooncake_store.connector",
+        f"{V1}.moriio.moriio_connector",
+        f"{V1}.multi_connector",
+        f"{V1}.nixl",
+        f"{V1}.offloading_connector",
+        f"{V1}.simple_cpu_offload_connector",
+        "vllm.model_executor.layers.quantization.online.base",
+        "vllm.v1.kv_offload.cpu.spec",
+        "vllm.v1.worker.gpu.model_states.mamba_hybrid",
+    )
     longest_wait_leases = 5  # a lease runs out, and then Mooncake's reader waits for three
 
     def contract(self, config: Config) -> Contract:

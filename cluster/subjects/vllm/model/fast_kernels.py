@@ -29,9 +29,26 @@ MAMBA_KERNELS = {
 }
 """The same, for a model with Mamba layers."""
 
+DRAFT_KERNELS = {
+    "_compute_local_logits_stats_kernel",
+    "_expand_idx_mapping_kernel",
+    "_gather_draft_sampled_kernel",
+    "_insert_resampled_kernel",
+    "_rejection_kernel",
+    "_resample_kernel",
+}
+"""The same, with drafts that are verified greedily."""
+
+
+def _verifies_at_random(kernel: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    named = dict(zip(kernel.fn.__code__.co_varnames, arguments, strict=False)) | keywords
+    return bool(named.get("SYNTHETIC_MODE") or ("temp_ptr" in named and named["temp_ptr"].any()))
+
 
 def _run(interpret: Any, kernel: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
-    if kernel.fn.__name__ in FAST_KERNELS | MAMBA_KERNELS and not warmup:
+    name = kernel.fn.__name__
+    greedy_draft = name in DRAFT_KERNELS and not _verifies_at_random(kernel, arguments, keywords)
+    if (name in FAST_KERNELS or name in MAMBA_KERNELS or greedy_draft) and not warmup:
         run_kernel(kernel.fn, grid, *arguments, **keywords)
     else:
         interpret(kernel, *arguments, grid=grid, warmup=warmup, **keywords)
