@@ -5,9 +5,13 @@ from functools import cache
 from importlib import import_module
 from typing import Any, get_args
 
+from msgspec.structs import replace
+
+from cluster.model.describe import describe
 from cluster.protocol.config import Config, Dimension, Search
 from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.results import NEVER_RETURNS
+from cluster.protocol.workload import Workload
 from cluster.runtime.fatal import PROCESS_ENDED
 from cluster.search.isolated import try_isolated
 from cluster.search.scenarios import scenario
@@ -15,7 +19,7 @@ from cluster.search.trial import try_scenario
 from cluster.subjects.hosted.importing import importing_for_good
 from cluster.subjects.registry import SUBJECTS, FullConfig
 
-_SCENARIOS = 4
+_SCENARIOS = 6
 
 
 def warm_up(config: Config) -> None:
@@ -30,19 +34,26 @@ def _warm_up(subject: str, allow_untested: bool) -> None:
     everything = Search(vary=get_args(Dimension))
     base = FullConfig(runtime="sim", subject=subject, model="tiny-dense", search=everything, **section)
     with suppress(InputError, RunError):  # the hunt's own scenarios say what is wrong
-        _import_ahead(base)
+        _import_ahead(scenario(base, 0))
         for number in range(_SCENARIOS):
-            config = scenario(base, number)
+            config = _cut_short(scenario(base, number))
             violation = try_isolated(config).violation  # first, since the engine may be what is broken
             if violation and violation.rule in (NEVER_RETURNS, PROCESS_ENDED):
                 return
             try_scenario(config)
 
 
+def _cut_short(config: Config) -> Config:
+    """A second request would warm nothing more."""
+    first = config.workload.requests[0]
+    workload = Workload(requests=(replace(first, max_tokens=min(first.max_tokens, 4)),))
+    return replace(config, workload=workload, faults=())
+
+
 @importing_for_good()
-def _import_ahead(base: Config) -> None:
-    subject = SUBJECTS[base.subject]
-    subject.version(base)  # it imports the engine, with the stand-ins in place
+def _import_ahead(config: Config) -> None:
+    subject = SUBJECTS[config.subject]
+    subject.check(config, describe(config).layout)  # it imports the engine, with the stand-ins in place
     for module in subject.lazy_imports:
         with suppress(
             Exception

@@ -2,20 +2,22 @@
 
 import asyncio
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 
 
-@contextmanager
-def set_aside() -> Iterator[None]:
-    """Gives a new thread's state for the duration: no running event loop, and torch's default modes."""
+def set_aside(switch: Callable[[], object]) -> None:
+    """Gives a new thread's state until that returns: no running event loop, and torch's default modes."""
     loop, hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
-    asyncio._set_running_loop(None)
-    sys.set_asyncgen_hooks(None, None)
+    if loop:
+        asyncio._set_running_loop(None)
+    if any(hooks):
+        sys.set_asyncgen_hooks(None, None)
     torch = sys.modules.get("torch")
     try:
         with torch._C._InferenceMode(False) if torch else nullcontext():
-            yield
+            switch()
     finally:
         asyncio._set_running_loop(loop)
-        sys.set_asyncgen_hooks(*hooks)
+        if sys.get_asyncgen_hooks() != hooks:
+            sys.set_asyncgen_hooks(*hooks)

@@ -105,8 +105,7 @@ class SimThread(greenlet):
 
     def _switch_out(self) -> None:
         assert self.parent is not None
-        with set_aside():
-            self.parent.switch()
+        set_aside(self.parent.switch)
 
     def _unwind(self) -> NoReturn:
         self._unwinds += 1
@@ -236,8 +235,11 @@ class Process:
     def _resume(self, thread: SimThread) -> None:
         thread.parent = getcurrent()
         self.slices += 1
-        with self.entered():
+        self._exchange()
+        try:
             thread.switch()
+        finally:
+            self._exchange()
         if thread.done:
             self.threads.remove(thread)
         if self.world.failure:

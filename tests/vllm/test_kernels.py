@@ -3,8 +3,11 @@
 import gc
 import sys
 
+import numpy as np
 import pytest
 
+from cluster.standins.device import kernels
+from cluster.subjects.vllm.model.fast_kernels import DRAFT_KERNELS, FAST_KERNELS
 from tests.support.vllm import needs_vllm, release, run
 
 pytestmark = needs_vllm
@@ -26,7 +29,7 @@ def memory_of(objects):
     return [torch.tensor([], dtype=torch.uint8).set_(each).numpy() for each in storages.values()]
 
 
-def compare_kernels(monkeypatch, settings):
+def compare_kernels(monkeypatch, settings, only=None):
     """The kernels that changed memory in such a run, and those that differed from the interpreter."""
     run("vllm", *settings)
     # An earlier run's tensor may view memory that has since been freed, so none of them is written to.
@@ -36,6 +39,8 @@ def compare_kernels(monkeypatch, settings):
     fast, engine, changed, differing = InterpretedFunction.run, [], set(), set()
 
     def both(kernel, *arguments, **keywords):
+        if only and kernel.fn.__name__ not in only:
+            return fast(kernel, *arguments, **keywords)
         if not engine:  # kernels follow raw pointers, so their arguments are not all that they touch
             engine.extend(memory_of(each for each in gc.get_objects() if id(each) not in earlier))
         memory = engine + memory_of([*arguments, *keywords.values()])
@@ -62,8 +67,6 @@ def in_this_release(kernels):
 
 def test_each_fast_kernel_leaves_memory_exactly_as_the_interpreter_does(monkeypatch):
     changed, differing = compare_kernels(monkeypatch, HYBRID)
-    from cluster.subjects.vllm.model.fast_kernels import FAST_KERNELS
-
     assert differing == set()
     assert changed == in_this_release(FAST_KERNELS)
 
@@ -80,17 +83,22 @@ def test_the_kernels_that_verify_drafts_do_too(monkeypatch):
     if release() < 33:
         pytest.skip("drafts need vLLM 0.33")
     workload = "workload={synthetic: {requests: 2, prompt_tokens: [5, 9], output_tokens: 7}}"
-    changed, differing = compare_kernels(monkeypatch, (*HYBRID[2:], workload, "engine.draft_tokens=2"))
-    from cluster.subjects.vllm.model.fast_kernels import DRAFT_KERNELS
-
+    settings = (*HYBRID[2:], workload, "engine.draft_tokens=2")
+    changed, differing = compare_kernels(monkeypatch, settings, only=DRAFT_KERNELS)
     assert differing == set()
-    assert changed >= in_this_release(DRAFT_KERNELS)
+    assert changed == in_this_release(DRAFT_KERNELS)
+
+
+@pytest.mark.parametrize("left", [7, -7, np.array([0, 7, 9]), np.array([-7, 0, 7])])
+@pytest.mark.parametrize("right", [3, -3])
+def test_a_kernel_divides_as_c_does(left, right):
+    assert np.all(kernels._quotient(left, right) == np.trunc(left / right))
+    assert np.all(kernels._remainder(left, right) == np.fmod(left, right))
 
 
 def test_a_kernel_that_needs_more_of_the_language_is_kvrigs_failure(monkeypatch):
     from cluster.protocol.errors import RunError
     from cluster.protocol.results import CutShort
-    from cluster.standins.device import kernels
 
     monkeypatch.delattr(kernels._LANGUAGE, "arange")
     with pytest.raises((RunError, CutShort), match=r"tl\.arange"):

@@ -117,11 +117,14 @@ def _invert(value: Any) -> Any:
 
 def _remainder(left: Any, right: Any) -> Any:
     """As in C, it takes the sign of the left side."""
-    return left % right if type(left) is int and left >= 0 else np.fmod(left, right)
+    return left - _quotient(left, right) * right
 
 
 def _quotient(left: Any, right: Any) -> Any:
-    return (left - _remainder(left, right)) // right
+    """As in C, it rounds towards zero."""
+    if type(right) is int and right > 0 and (left.min() if type(left) is np.ndarray else left) >= 0:
+        return left // right
+    return (left - np.fmod(left, right)) // right
 
 
 class Language(SimpleNamespace):
@@ -208,8 +211,13 @@ def _translated(function: Any) -> Any:
 
 def _argument(value: Any) -> Any:
     if hasattr(value, "data_ptr"):
-        return _pointer(value.data_ptr(), str(value.dtype).removeprefix("torch."))
+        return _pointer(value.data_ptr(), _kind(value.dtype))
     return value
+
+
+@cache
+def _kind(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def run_kernel(function: Any, grid: tuple[int, ...], *arguments: Any, **keywords: Any) -> None:

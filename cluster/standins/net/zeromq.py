@@ -15,6 +15,8 @@ from cluster.standins.patching import simulate
 from cluster.standins.python.descriptors import Descriptor
 from cluster.standins.world import polled, this_thread, unsupported, wait_until
 
+_POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)  # an enum's operators are slow, and every turn polls
+
 
 class ZmqSocket:
     def __init__(self, context: Any, kind: int) -> None:
@@ -40,7 +42,9 @@ class ZmqSocket:
         self.endpoint.options[option] = value
 
     def getsockopt(self, option: int) -> Any:
-        known = {zmq.RCVMORE: int(bool(self._unread)), zmq.EVENTS: self.events(), zmq.TYPE: self.type}
+        known = {zmq.RCVMORE: int(bool(self._unread)), zmq.TYPE: self.type}
+        if option == zmq.EVENTS:
+            return self.events()
         if option == zmq.FD:
             unsupported("a ZeroMQ socket's file descriptor")
         return known[option] if option in known else self.endpoint.options.get(option, -1)  # type: ignore[index]
@@ -110,9 +114,10 @@ class ZmqSocket:
 
     def events(self) -> int:
         readable = self._unread or self.endpoint.inbox
-        return (zmq.POLLIN if readable else 0) | (zmq.POLLOUT if self.endpoint.can_send() else 0)
+        return (_POLLIN if readable else 0) | (_POLLOUT if self.endpoint.can_send() else 0)
 
     def poll(self, timeout: float | None = None, flags: int = zmq.POLLIN) -> Any:
+        flags = int(flags)
         return self._when(lambda: self.events() & flags, lambda: self.events() & flags, _seconds(timeout))
 
     def send(self, data: Any, flags: int = 0, *_: object, **__: object) -> Any:
@@ -120,7 +125,7 @@ class ZmqSocket:
 
     def send_multipart(self, parts: Iterable[Any], flags: int = 0, *_: object, **__: object) -> Any:
         frames = [bytes(memoryview(part)) for part in parts]
-        return self._operate(zmq.POLLOUT, zmq.SNDTIMEO, flags, lambda: self._put(frames, flags))
+        return self._operate(_POLLOUT, zmq.SNDTIMEO, flags, lambda: self._put(frames, flags))
 
     def send_string(self, text: str, flags: int = 0, **_: object) -> Any:
         return self.send(text.encode(), flags)
@@ -140,7 +145,7 @@ class ZmqSocket:
             self._unread = []
             return frames if copy else [zmq.Frame(frame) for frame in frames]
 
-        return self._operate(zmq.POLLIN, zmq.RCVTIMEO, flags, take)
+        return self._operate(_POLLIN, zmq.RCVTIMEO, flags, take)
 
     def recv_string(self, flags: int = 0) -> Any:
         return self._receive(flags, bytes.decode)
@@ -152,12 +157,10 @@ class ZmqSocket:
         return self._receive(flags, pickle.loads)
 
     def _receive(self, flags: int, decode: Callable[[bytes], Any]) -> Any:
-        return self._operate(zmq.POLLIN, zmq.RCVTIMEO, flags, lambda: decode(self._next_frame()))
+        return self._operate(_POLLIN, zmq.RCVTIMEO, flags, lambda: decode(self._next_frame()))
 
     def _operate(self, event: int, timeout_option: int, flags: int, act: Callable[[], Any]) -> Any:
-        out_of_turn = (
-            self.type == zmq.REQ and not self._unread and self._awaits_reply != (event == zmq.POLLIN)
-        )
+        out_of_turn = self.type == zmq.REQ and not self._unread and self._awaits_reply != (event == _POLLIN)
         if out_of_turn and not (self._awaits_reply and self.endpoint.options.get(zmq.REQ_RELAXED)):
             raise zmq.ZMQError(zmq.EFSM)
 
@@ -236,7 +239,7 @@ def terminate(context: Any, linger: int | None = None) -> None:
 
 def poll_sockets(poller: Any, timeout: float | None = None) -> Any:
     watched = [
-        (each, each if isinstance(each, ZmqSocket) else Descriptor(each), flags)
+        (each, each if isinstance(each, ZmqSocket) else Descriptor(each), int(flags))
         for each, flags in poller.sockets
     ]
 

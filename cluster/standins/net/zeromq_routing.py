@@ -102,12 +102,10 @@ class Endpoint:
         return self._envelope
 
     def can_send(self) -> bool:
-        immediate = self.options.get(zmq.IMMEDIATE)
-        return any(pipe.server or not immediate for pipe in self.pipes) or self.type in (
-            zmq.ROUTER,
-            zmq.REP,
-            zmq.PUB,
-            zmq.XPUB,
+        if self.type in (zmq.ROUTER, zmq.REP, zmq.PUB, zmq.XPUB):
+            return True
+        return (
+            any(pipe.server for pipe in self.pipes) if self.options.get(zmq.IMMEDIATE) else bool(self.pipes)
         )
 
     def route(self, frames: Frames, pipe: Pipe | None = None) -> None:

@@ -26,6 +26,7 @@ from cluster.protocol.subject import OwnsDevice, OwnsMemory
 from cluster.standins.host import Deliver, Host
 from cluster.standins.net.loops import Coroutines
 from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
+from cluster.standins.patching import nothing
 from cluster.standins.python.unread import unread_errors
 from cluster.standins.world import World
 from cluster.subjects.hosted import outside
@@ -56,14 +57,9 @@ class HostedNodes(dict[Address, "HostedNode"]):
 @contextmanager
 def _quietly() -> Iterator[None]:
     """An engine complains when its threads are ended under it, and when its destructors run outside them."""
-    hook, level = sys.unraisablehook, logging.root.manager.disable
-    sys.unraisablehook = lambda _: None
-    logging.disable()
-    try:
+    # `logging.disable` would write to each of its thousands of loggers, whose pages a fork then has to copy.
+    with patch.object(sys, "unraisablehook", nothing), patch.object(logging.Logger, "handle", nothing):
         yield
-    finally:
-        sys.unraisablehook = hook
-        logging.disable(level)
 
 
 def _collect(generation: int) -> None:

@@ -1,7 +1,8 @@
 """Imports vLLM for the simulator, with every stand-in in its place."""
 
 import atexit
-import gc
+import os
+import sys
 from functools import cache
 from importlib.util import find_spec
 
@@ -30,5 +31,12 @@ def import_for_simulator(allow_untested: bool) -> str:
         install_device()
         install_torch_operations()
         install_fast_kernels()
-    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+    atexit.register(_hide_tritons_leak_report)
     return version
+
+
+def _hide_tritons_leak_report() -> None:
+    """As the process ends, Triton's native code lists the frozen objects as leaks. To unfreeze and collect
+    them would take two seconds. What Python itself has to say still shows."""
+    sys.stderr = open(os.dup(2), "w", buffering=1)  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
