@@ -2,12 +2,13 @@
 
 import gc
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from cluster.standins.device import kernels
-from cluster.subjects.vllm.model.fast_kernels import DRAFT_KERNELS, FAST_KERNELS
+from cluster.subjects.vllm.model.fast_kernels import DRAFT_KERNELS, FAST_KERNELS, _run
 from tests.support.vllm import needs_vllm, release, run
 
 pytestmark = needs_vllm
@@ -87,6 +88,16 @@ def test_the_kernels_that_verify_drafts_do_too(monkeypatch):
     changed, differing = compare_kernels(monkeypatch, settings, only=DRAFT_KERNELS)
     assert differing == set()
     assert changed == in_this_release(DRAFT_KERNELS)
+
+
+@pytest.mark.parametrize(("temperature", "interpreted"), [(0.0, False), (0.7, True)])
+def test_drafts_that_are_verified_at_random_are_left_to_the_interpreter(temperature, interpreted):
+    def _rejection_kernel(temp_ptr):
+        pass
+
+    launches, kernel = [], SimpleNamespace(fn=_rejection_kernel)
+    _run(lambda *_, **__: launches.append(1), kernel, np.array([0, temperature]), grid=(1,), warmup=False)
+    assert bool(launches) == interpreted
 
 
 @pytest.mark.parametrize("left", [7, -7, np.array([0, 7, 9]), np.array([-7, 0, 7])])

@@ -1,9 +1,22 @@
 """The search on vLLM: what it finds unaided, and that it finds bugs put into vLLM."""
 
+from importlib import import_module
+
 import pytest
 
 from cluster.search.trial import run_scenario
-from tests.support.vllm import CACHE, SCHEDULER, first_violation, needs_vllm, one_choice_each, scenarios, wrap
+from cluster.subjects.registry import SUBJECTS
+from cluster.subjects.vllm.simulator import import_for_simulator
+from tests.support.vllm import (
+    CACHE,
+    SCHEDULER,
+    first_violation,
+    needs_vllm,
+    one_choice_each,
+    release,
+    scenarios,
+    wrap,
+)
 
 pytestmark = needs_vllm
 
@@ -46,3 +59,11 @@ def test_a_bug_put_into_vllms_scheduler_is_found(bug):
             assert "TypeError" not in violation.message, "the bug no longer fits vLLM's signature"
             return
     pytest.fail("no scenario fails only with the bug")
+
+
+def test_what_a_hunt_imports_ahead_is_all_in_the_newest_release():
+    """The warm-up passes over a module that is gone, and each scenario would then pay for its successor."""
+    if release() < 36:
+        pytest.skip("an older release lacks some")
+    import_for_simulator(False)
+    assert all(map(import_module, SUBJECTS["vllm"].lazy_imports))
