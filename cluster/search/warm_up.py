@@ -45,8 +45,8 @@ def _warm_up(subject: str, allow_untested: bool) -> None:
 
 def _cut_short(config: Config) -> Config:
     """A second request would warm nothing more."""
-    first = config.workload.requests[0]
-    workload = Workload(requests=(replace(first, max_tokens=min(first.max_tokens, 4)),))
+    first = (config.workload.requests or ())[:1]
+    workload = Workload(requests=tuple(replace(each, max_tokens=min(each.max_tokens, 4)) for each in first))
     return replace(config, workload=workload, faults=())
 
 
