@@ -107,6 +107,24 @@ def test_a_kernel_divides_as_c_does(left, right):
     assert np.all(kernels._remainder(left, right) == np.fmod(left, right))
 
 
+def test_sampling_above_a_temperature_of_0_gives_the_interpreters_tokens(monkeypatch):
+    run("vllm", *HYBRID)
+    import torch
+    from triton.runtime.interpreter import InterpretedFunction
+    from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+
+    def sample():
+        rows, temperatures = torch.tensor([2, 0, 1], dtype=torch.int32), torch.tensor([0.0, 0.7, 1.0])
+        seeds = torch.tensor([1, -(1 << 62), (1 << 63) - 1])
+        return gumbel_sample(
+            torch.eye(3, 64), rows, temperatures, seeds, torch.arange(3), True, False
+        ).tolist()
+
+    tokens = sample()
+    monkeypatch.setattr(InterpretedFunction, "run", InterpretedFunction.run.__wrapped__)
+    assert tokens == sample() != [0, 1, 2]
+
+
 def test_a_kernel_that_needs_more_of_the_language_is_kvrigs_failure(monkeypatch):
     from cluster.protocol.errors import RunError
     from cluster.protocol.results import CutShort

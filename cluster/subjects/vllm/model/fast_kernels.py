@@ -40,15 +40,17 @@ DRAFT_KERNELS = {
 """The same, with drafts that are verified greedily."""
 
 
-def _verifies_at_random(kernel: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+def _draws_at_random(kernel: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Above a temperature of 0, the sampler needs 32-bit hashes and floats, which the fast kernels lack."""
     named = dict(zip(kernel.fn.__code__.co_varnames, arguments, strict=False)) | keywords
     return bool(named.get("SYNTHETIC_MODE") or ("temp_ptr" in named and named["temp_ptr"].any()))
 
 
 def _run(interpret: Any, kernel: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
     name = kernel.fn.__name__
-    greedy_draft = name in DRAFT_KERNELS and not _verifies_at_random(kernel, arguments, keywords)
-    if (name in FAST_KERNELS or name in MAMBA_KERNELS or greedy_draft) and not warmup:
+    samples = name in DRAFT_KERNELS or name == "_gumbel_sample_kernel"
+    fast = samples or name in FAST_KERNELS or name in MAMBA_KERNELS
+    if fast and not warmup and not (samples and _draws_at_random(kernel, arguments, keywords)):
         run_kernel(kernel.fn, grid, *arguments, **keywords)
     else:
         interpret(kernel, *arguments, grid=grid, warmup=warmup, **keywords)
