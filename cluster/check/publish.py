@@ -29,6 +29,8 @@ class TokenCount:
         self.in_flight -= len(chunk.tokens)
         self.computed += len(chunk.tokens) - chunk.drafts
         request = chunk.request
+        if request.pieces and self.computed < len(request.prompt):  # what it sampled is dropped
+            return
         for number, token in enumerate(sampled.tokens, 1):
             if token in request.stop_tokens or self.computed + 1 >= len(request.prompt) + request.max_tokens:
                 self.ended = True

@@ -18,7 +18,7 @@ from cluster.protocol.faults import (
 )
 from cluster.protocol.layout import Group
 from cluster.protocol.tags import MAX_POSITIONS
-from cluster.protocol.workload import MAX_REQUESTS, Workload
+from cluster.protocol.workload import INPUT_KEYS, MAX_REQUESTS, InlineRequest, Workload
 from cluster.subjects.registry import SUBJECTS, contract_for, subject_for
 
 
@@ -97,6 +97,7 @@ def _check_needs_standins(config: Config) -> None:
 
 
 def _check_clients(config: Config) -> None:
+    plain = InlineRequest(prompt_token_ids=(0,), max_tokens=1)
     subject, cause = subject_for(config), f"`subject: {config.subject}` does not take it"
     for key, value in asdict(config.proxy).items():
         if value is not None and key not in subject.proxy_keys:
@@ -105,6 +106,11 @@ def _check_clients(config: Config) -> None:
         for key, value in asdict(request.tenant).items():
             if value and key not in subject.tenant_keys:
                 raise BadKey(("workload", "requests", index, key), cause)
+        for key in INPUT_KEYS:
+            if getattr(request, key) != getattr(plain, key) and key not in subject.request_keys:
+                raise BadKey(("workload", "requests", index, key), cause)
+        for key, number, reason in request.misfits():
+            raise BadKey(("workload", "requests", index, key, number), reason)
 
 
 def _check_gpu_search(config: Config) -> None:

@@ -12,6 +12,7 @@ from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Abort, Fail, Handoff, Output, PeerDied, Request, Strike, Submit
 from cluster.protocol.recent import Recent
 from cluster.protocol.results import RequestRecord, Status
+from cluster.protocol.tags import as_seen
 from cluster.protocol.workload import WorkItem
 from cluster.subjects.registry import contract_for
 
@@ -181,7 +182,7 @@ class Dispatcher:
         retrying = flight.retrying
         self._close_attempt(flight)
         if output.handoff and output.finish != "handoff":
-            conversation = (*flight.prompt, *flight.record.tokens)
+            conversation = (*as_seen(flight.prompt, flight.item.images), *flight.record.tokens)
             self._kept.put((flight.item.tenant.namespace, conversation), output.handoff)
         if output.finish == "handoff":
             flight.handoff, flight.lessor_attempt = output.handoff, output.attempt
@@ -229,7 +230,8 @@ class Dispatcher:
                 self._route(flight)
 
     def _start_attempt(self, flight: Flight, first_choice: Flight | None = None) -> None:
-        """On a prefill worker, unless it has a hand-off or there are none."""
+        """On a prefill worker, unless it has a hand-off or there are none. No proxy splits a prompt that
+        comes in pieces between two workers."""
         item, record = flight.item, flight.record
         tokens = record.tokens
         if flight.fate or len(tokens) == item.max_tokens or (tokens and tokens[-1] in item.stop_tokens):
@@ -237,7 +239,7 @@ class Dispatcher:
             reason = "stop" if tokens and tokens[-1] in item.stop_tokens else "length"
             self._end(flight, *(flight.fate or ("finished", reason)))
             return
-        prefills = flight.handoff is None and bool(self._prefill.workers)
+        prefills = flight.handoff is None and bool(self._prefill.workers) and not item.pieces
         pushes = self._config.transfer.mode == "push" and item.max_tokens - len(tokens) > 1
         pushes = prefills and (pushes or self._contract.always_pushes)
         routers = [self._prefill, self._decode] if pushes else [self._prefill if prefills else self._decode]
@@ -266,9 +268,10 @@ class Dispatcher:
 
     def _take_earlier_turn(self, flight: Flight) -> Handoff | None:
         """A proxy knows a conversation by an id. Here it is the latest one that the prompt continues."""
+        prompt = tuple(as_seen(flight.prompt, flight.item.images)) if self._kept else ()
         for key in reversed(self._kept):
             namespace, tokens = key
-            if namespace == flight.item.tenant.namespace and flight.prompt[: len(tokens)] == tokens:
+            if namespace == flight.item.tenant.namespace and prompt[: len(tokens)] == tokens:
                 return self._kept.pop(key)
         return None
 
@@ -293,6 +296,8 @@ class Dispatcher:
             stop_tokens=item.stop_tokens,
             sampling=item.sampling,
             tenant=item.tenant,
+            images=item.images,
+            pieces=() if record.tokens else item.pieces,
             experts_from=None if item.experts_from is None else item.experts_from + rows,
             faults=tuple(flight.faults.items()),
         )

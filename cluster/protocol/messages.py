@@ -8,7 +8,8 @@ from cluster.protocol.faults import Fault
 from cluster.protocol.ids import Address, TransferId
 from cluster.protocol.layout import Table
 from cluster.protocol.results import Span, Violation
-from cluster.protocol.workload import ANYONE, GREEDY, Choice, Likeliest, Sampling, Tenant
+from cluster.protocol.tags import Images
+from cluster.protocol.workload import ANYONE, GREEDY, Choice, Likeliest, Piece, Sampling, Tenant
 
 Finish = Literal["stop", "length", "abort", "error", "handoff"]
 
@@ -28,6 +29,8 @@ class Request(Struct, frozen=True, kw_only=True):
     stop_tokens: tuple[int, ...] = ()
     sampling: Sampling = GREEDY
     tenant: Tenant = ANYONE
+    images: Images = ()
+    pieces: tuple[Piece, ...] = ()  # in which its prompt is sent, less the last
     experts_from: int | None = None  # first position whose routed experts the client still lacks
     faults: tuple[tuple[int, Fault], ...] = ()  # those yet to fire, by config index; no engine reads them
 

@@ -98,6 +98,7 @@ class Contract(Struct, frozen=True, kw_only=True):
     always_pushes: bool = False  # each request goes to a prefill and a decode worker at once, as in push mode
     hands_off_prompts: bool = True  # so a decode worker has no reason to compute one
     recomputes_failed_loads: bool = False  # so no request fails with its load
+    draws_tokens: bool = False  # without the model, its tokens still depend on a sampling seed
     fans_out: bool = False  # the choices of a call share each leg; otherwise each goes alone
     cancels_prefill: bool = True  # otherwise any number of prompts may be computed after their requests end
     unzeroed: tuple[GroupKind, ...] = ()  # the groups in which it promises no zeros under the mask
@@ -151,6 +152,7 @@ class Subject:
     runtimes: tuple[str, ...] = ("ray", "sim")
     tenant_keys: tuple[str, ...] = ()  # the fields of `Tenant` that it honours
     proxy_keys: tuple[str, ...] = ("retry",)  # and those of `Proxy`
+    request_keys: tuple[str, ...] = ()  # and those among `INPUT_KEYS`
     space = SearchSpace()
     exporter: Exporter | None = None
     lazy_imports: tuple[str, ...] = ()  # modules that only some scenarios need; a hunt imports them once

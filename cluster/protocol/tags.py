@@ -1,13 +1,13 @@
 """The 64-bit tag that sits beside each KV slot and says what the slot holds.
 
 From the top: a clear sign bit, 3 bits of group number plus one, 21 bits of position, 7 bits for the slice
-of the KV heads, and 32 bits of digest of the tokens up to that position, and of the request's cache salt and
-adapter. A *stamp* is a tag without its group. Every slot of a recurrent state has the tag of the last token
-that was folded into it.
+of the KV heads, and 32 bits of digest of the tokens and images up to that position, and of the request's
+cache salt and adapter. A *stamp* is a tag without its group. Every slot of a recurrent state has the tag of
+the last token that was folded into it.
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 ZERO = 0
 POISON = -1  # every byte 0xFF, which also reads as NaN in each float type
@@ -20,8 +20,37 @@ _DIGEST_MASK = (1 << _DIGEST_BITS) - 1
 _POSITION_SHIFT = _DIGEST_BITS + _SLICE_BITS
 _NEXT_POSITION = 1 << _POSITION_SHIFT
 _GROUP_SHIFT = _POSITION_SHIFT + _POSITION_BITS
+_IMAGE = 1 << 31
 MAX_SLICES = 1 << _SLICE_BITS
 MAX_POSITIONS = 1 << _POSITION_BITS
+
+Images = Sequence[tuple[str, int, int]]
+"""Each one's name, and the offset and length of its placeholders in a prompt."""
+
+
+def image_digest(name: str, length: int) -> str:
+    """At another size it is another image."""
+    return hashlib.sha256(ascii((name, length)).encode()).hexdigest()
+
+
+def image_tokens(name: str, length: int) -> list[int]:
+    """What a model sees in place of its placeholders: 32-bit numbers beyond any vocabulary."""
+    digest = int(image_digest(name, length)[:15], 16)
+    return [hash((digest, place)) & _DIGEST_MASK | _IMAGE for place in range(length)]
+
+
+def as_seen(tokens: Sequence[int], images: Images) -> list[int]:
+    """The start of a request, as its KV depends on it."""
+    seen = list(tokens)
+    for name, offset, length in images:
+        seen[offset : offset + length] = image_tokens(name, length)
+    return seen[: len(tokens)]
+
+
+def with_due_images(given: Sequence[int], due: Sequence[int]) -> list[int]:
+    """What a model was `given`, put right wherever that or what was `due` is part of an image."""
+    pairs = zip(given, due, strict=False)
+    return [*[right if max(token, right) >= _IMAGE else token for token, right in pairs], *given[len(due) :]]
 
 
 def namespace_of(cache_salt: str | None, adapter: str | None) -> int:

@@ -8,8 +8,11 @@ from cluster.protocol.layout import Layout
 ALPHABET = 8
 
 
-def next_token(previous: int, length: int) -> int:
-    """Mostly a fixed successor of the last token, so that n-gram drafts both hold and fail."""
+def next_token(previous: int, length: int, seed: int | None = None) -> int:
+    """Mostly a fixed successor of the last token, so that n-gram drafts both hold and fail. With the seed of
+    a request that samples, half of the tokens are drawn instead."""
+    if seed is not None and (drawn := hash((previous, length, seed)) >> 8) % 2:
+        return (drawn >> 4) % ALPHABET
     noise = hash((previous, length)) >> 8
     return (previous * 5 + 3 if noise % 4 else noise >> 4) % ALPHABET
 

@@ -1,12 +1,13 @@
 """The `workload` section of a config, and the items that it expands into."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
-from cluster.protocol.tags import MAX_POSITIONS, namespace_of
+from cluster.protocol.tags import MAX_POSITIONS, Images, namespace_of
 
 Count = Annotated[int, Meta(ge=1)]
 Name = Annotated[str, Meta(pattern=r"[^\W_]")]
@@ -76,6 +77,30 @@ class Tenant(Struct, frozen=True):
 ANYONE = Tenant()
 
 
+class Image(Section, frozen=True):
+    """It takes the place of `length` tokens of a prompt, which are its placeholders."""
+
+    id: Label
+    offset: Token
+    length: Length
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+class Piece(Section, frozen=True, omit_defaults=True):
+    """A part of a prompt that is sent ahead of the rest. It is answered with one token, which is dropped."""
+
+    end: Length  # in the prompt
+    gap_ms: Annotated[float, Meta(ge=0, le=500)] = 0  # until the next; much longer would be taken for a hang
+    finish: Literal["length", "stop"] = "length"  # how that answer ends
+
+
+INPUT_KEYS = "temperature", "seed", "images", "pieces"
+"""Those of a request that not every engine takes, besides its tenant's."""
+
+
 class InlineRequest(Section, frozen=True, kw_only=True, omit_defaults=True):
     """A request spelled out in the config, as a repro does. It ignores end-of-sequence tokens."""
 
@@ -90,6 +115,10 @@ class InlineRequest(Section, frozen=True, kw_only=True, omit_defaults=True):
     cache_salt: Label | None = None
     adapter: Label | None = None
     priority: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)] = 0
+    temperature: Annotated[float, Meta(ge=0)] = 0  # 0 leaves it to `workload.temperature`
+    seed: Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] | None = None  # unset: from the config's seed
+    images: Annotated[tuple[Image, ...], Meta(max_length=64)] = ()
+    pieces: Annotated[tuple[Piece, ...], Meta(max_length=1024)] = ()  # all but the last
 
     def __post_init__(self) -> None:
         if not self.prompt_token_ids:
@@ -105,6 +134,26 @@ class InlineRequest(Section, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def tenant(self) -> Tenant:
         return Tenant(self.cache_salt, self.adapter, self.priority)
+
+    def misfits(self) -> Iterator[tuple[Literal["images", "pieces"], int, str]]:
+        """The key and index of each image or piece that its prompt cannot have, and why."""
+        length = len(self.prompt_token_ids)
+        for index, (start, image) in enumerate(
+            zip([0, *[i.end for i in self.images]], self.images, strict=False)
+        ):
+            if self.prompts:
+                yield "images", index, "a call with several prompts takes no images"
+            elif image.offset < start:
+                yield "images", index, f"must begin after the image before it, at {start} or later"
+            elif image.end >= length:
+                yield "images", index, f"must end before the last of the prompt's {length} tokens"
+        for index, (start, end) in enumerate(pairwise([0, *[piece.end for piece in self.pieces]])):
+            if self.prompts or self.n > 1:
+                yield "pieces", index, "a prompt in pieces has one choice, and no other prompt beside it"
+            elif not start < end < length:
+                yield "pieces", index, f"must end after {start}, and before the prompt's end at {length}"
+            elif any(image.offset < end < image.end for image in self.images):
+                yield "pieces", index, "must not end inside an image"
 
 
 class Workload(Section, frozen=True, kw_only=True):
@@ -147,6 +196,11 @@ class Sampling(Struct, frozen=True):
     barred_until: int = 0
     top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
 
+    @property
+    def drawn_with(self) -> int | None:
+        """Its seed, unless it is greedy."""
+        return self.seed if self.temperature else None
+
 
 Likeliest = tuple[tuple[int, float], ...]
 """At one position: tokens with their log-probabilities, likeliest first."""
@@ -184,6 +238,8 @@ class WorkItem(Struct, frozen=True, kw_only=True):
     sampling: Sampling = GREEDY
     experts_from: int | None = None  # first position whose routed experts are returned; None for none
     tenant: Tenant = ANYONE
+    images: Images = ()
+    pieces: tuple[Piece, ...] = ()
     choice: Choice | None = None
     other_choices: tuple[int, ...] = ()  # of a call's first choice: the items that are sent with it
     continues: Continues | None = None

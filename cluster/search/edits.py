@@ -1,6 +1,6 @@
 """Edits one part of a scenario, and keeps the rest in step with it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from cluster.model.describe import describe
 from cluster.protocol.config import Config, Ranks, Workers
 from cluster.protocol.cost import Delay
 from cluster.protocol.faults import Fault
-from cluster.protocol.workload import InlineRequest
+from cluster.protocol.workload import Image, InlineRequest
 from cluster.subjects.registry import subject_for
 
 
@@ -19,7 +19,16 @@ def requests_of(config: Config) -> tuple[InlineRequest, ...]:
 
 
 def with_requests(config: Config, requests: Collection[InlineRequest]) -> Config:
-    return replace(config, workload=replace(config.workload, requests=tuple(requests)))
+    return replace(config, workload=replace(config.workload, requests=tuple(map(_fitting, requests))))
+
+
+def _fitting(request: InlineRequest) -> InlineRequest:
+    """Without the images and pieces that its prompt, as it now is, cannot have."""
+    while (request.images or request.pieces) and (misfit := next(request.misfits(), None)):
+        key, index, _ = misfit
+        each = getattr(request, key)
+        request = replace(request, **{key: each[:index] + each[index + 1 :]})
+    return request
 
 
 def with_request(config: Config, index: int, **changes: Any) -> Config:
@@ -27,6 +36,13 @@ def with_request(config: Config, index: int, **changes: Any) -> Config:
     request = replace(requests[index], **changes)
     requests[index] = replace(request, experts_from=min(request.experts_from, *map(len, request.all_prompts)))
     return with_requests(config, requests)
+
+
+def rescaled(request: InlineRequest, place: Callable[[int], int]) -> InlineRequest:
+    """Its images and pieces, moved to where each position goes when its prompt is stretched or squeezed."""
+    images = [Image(i.id, place(i.offset), max(1, place(i.end) - place(i.offset))) for i in request.images]
+    pieces = [replace(piece, end=place(piece.end)) for piece in request.pieces]
+    return replace(request, images=tuple(images), pieces=tuple(pieces))
 
 
 def with_fault(config: Config, index: int, *faults: Fault) -> Config:

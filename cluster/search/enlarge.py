@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config, Engine
 from cluster.protocol.tokens import ALPHABET
-from cluster.search.edits import least_blocks, requests_of, with_engine, with_request, with_requests
+from cluster.search.edits import least_blocks, requests_of, rescaled, with_engine, with_request, with_requests
 from cluster.search.watchdog import OutOfTime
 from cluster.subjects.registry import subject_for
 
@@ -76,7 +76,8 @@ def _real_blocks(config: Config) -> Iterator[Config]:
             for request in requests_of(config):
                 prompt, end = request.prompt_token_ids, len(request.prompt_token_ids) + request.max_tokens
                 count = scaled(end) - scaled(len(prompt)) if outputs_grow else request.max_tokens
-                requests.append(replace(request, prompt_token_ids=stretched(prompt), max_tokens=count))
+                moved = rescaled(request, scaled)
+                requests.append(replace(moved, prompt_token_ids=stretched(prompt), max_tokens=count))
             groups = config.groups and tuple(replace(g, window=scaled(g.window)) for g in config.groups)
             batch = min(scaled(config.engine.max_batched_tokens), _BATCH)
             grown = replace(with_requests(config, requests), groups=groups)
@@ -99,7 +100,12 @@ def _real_windows(config: Config) -> Iterator[Config]:
 
 
 def _with_prefix(config: Config, tokens: int, shortest: int = 0) -> Config:
-    return _with_prompts(config, lambda prompt: prompt[:1] * (tokens * (len(prompt) >= shortest)) + prompt)
+    requests = []
+    for request in requests_of(config):
+        prompt = request.prompt_token_ids
+        prefix = prompt[:1] * (tokens * (len(prompt) >= shortest))
+        requests.append(replace(rescaled(request, len(prefix).__add__), prompt_token_ids=prefix + prompt))
+    return with_requests(config, requests)
 
 
 def _long_prompts(config: Config) -> Iterator[Config]:

@@ -1,6 +1,7 @@
 """Small changes that make a scenario plainer. The shrinker tries each; the mutator takes one at random."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,10 +10,12 @@ from cluster.model.slicing import fitting_ranks
 from cluster.protocol.config import Config, Offload, Workers
 from cluster.protocol.cost import Cost
 from cluster.protocol.faults import points
+from cluster.protocol.workload import InlineRequest
 from cluster.search.edits import (
     least_blocks,
     only_requests,
     requests_of,
+    rescaled,
     with_delays,
     with_engine,
     with_fault,
@@ -131,9 +134,15 @@ def shorter_requests(config: Config) -> Iterator[Config]:
         yield with_request(config, index, at_ms=0)
 
 
+_PLAIN_CLIENTS: tuple[dict[str, Any], ...] = (
+    {"n": 1}, {"prompts": ()}, {"priority": 0}, {"adapter": None}, {"cache_salt": None},
+    {"temperature": 0, "seed": None}, {"images": ()}, {"pieces": ()},
+)  # fmt: skip
+
+
 def plainer_clients(config: Config) -> Iterator[Config]:
     requests = requests_of(config)
-    for plain in {"n": 1}, {"prompts": ()}, {"priority": 0}, {"adapter": None}, {"cache_salt": None}:
+    for plain in _PLAIN_CLIENTS:
         yield with_requests(config, [replace(request, **plain) for request in requests])
         for index in range(len(requests) if len(requests) <= 4 else 0):
             yield with_request(config, index, **plain)
@@ -146,6 +155,17 @@ def plainer_clients(config: Config) -> Iterator[Config]:
         yield with_request(config, index, prompts=request.prompts[:1])
         length = len(request.prompt_token_ids)
         yield with_request(config, index, prompts=tuple(prompt[:length] for prompt in request.prompts))
+        yield from (with_request(config, index, **changes) for changes in _plainer_inputs(request))
+
+
+def _plainer_inputs(request: InlineRequest) -> Iterator[dict[str, Any]]:
+    images, pieces = request.images, request.pieces
+    for at, image in enumerate(images):
+        for plainer in (), (replace(image, offset=0),), (replace(image, length=1),):
+            yield {"images": (*images[:at], *plainer, *images[at + 1 :])}
+    for at, piece in enumerate(pieces):
+        for fewer in (), (replace(piece, gap_ms=0),), (replace(piece, finish="length"),):
+            yield {"pieces": (*pieces[:at], *fewer, *pieces[at + 1 :])}
 
 
 def smaller_blocks(config: Config) -> Iterator[Config]:
@@ -164,7 +184,8 @@ def smaller_blocks(config: Config) -> Iterator[Config]:
         kept = tuple(prompt[at // new * old + at % new] for at in range(scaled(length)))
         count = max(1, scaled(length + request.max_tokens) - len(kept))
         start = scaled(request.experts_from)
-        requests.append(replace(request, prompt_token_ids=kept, max_tokens=count, experts_from=start))
+        moved = rescaled(request, scaled)
+        requests.append(replace(moved, prompt_token_ids=kept, max_tokens=count, experts_from=start))
     groups = config.groups and tuple(replace(group, window=scaled(group.window)) for group in config.groups)
     config = replace(with_requests(config, requests), groups=groups)
     yield with_engine(config, block_size=new, max_batched_tokens=scaled(config.engine.max_batched_tokens))

@@ -14,7 +14,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.subject import Listener
-from cluster.protocol.workload import InlineRequest, WorkItem, Workload
+from cluster.protocol.workload import Image, InlineRequest, WorkItem, Workload
 from cluster.runtime.fatal import patience_s
 from cluster.runtime.observer import Observer
 from cluster.runtime.sim.oracle import with_output
@@ -24,7 +24,7 @@ from cluster.search.novelty import Moment, State, moments
 from cluster.search.story import tell
 from cluster.search.trace import Trace
 from cluster.search.watchdog import Stuck, watchdog
-from cluster.subjects.registry import subject_for
+from cluster.subjects.registry import contract_for, subject_for
 from cluster.workload.items import inline_items
 
 _ALLOCATIONS_PER_COLLECTION = 200_000  # by default, looking for cycles takes a sixth of a hunt
@@ -115,6 +115,7 @@ def with_inline_requests(experiment: Experiment) -> Config:
     config = replace(with_pool(experiment.config, experiment.layout), fails=None)
     if "workload" in config.search.vary:
         return replace(config, workload=Workload())
+    draws = contract_for(config).draws_tokens
     requests = tuple(
         InlineRequest(
             prompt_token_ids=tuple(prompt),
@@ -125,6 +126,10 @@ def with_inline_requests(experiment: Experiment) -> Config:
             wants_experts=item.experts_from is not None or not config.capture_experts,
             prompts=item.choice.prompts[1:] if item.choice else (),
             n=item.choice.n if item.choice else 1,
+            images=tuple(Image(*image) for image in item.images),
+            pieces=item.pieces,
+            temperature=item.sampling.temperature if draws else 0,
+            seed=item.sampling.drawn_with if draws else None,
             **asdict(item.tenant),
         )
         for item, prompt in zip(experiment.items, _simulated_prompts(experiment.items), strict=True)

@@ -9,7 +9,7 @@ from cluster.protocol.device import Device, Piece
 from cluster.protocol.events import ComputeDone, Sampled
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import Violation
-from cluster.protocol.tags import extend_stamps
+from cluster.protocol.tags import as_seen, extend_stamps
 
 
 @dataclass(slots=True)
@@ -71,8 +71,11 @@ class Executor:
         namespace = chunk.request.tenant.namespace
         if reads and chunk.partial_prompt:
             whole: list[int] = []
-            extend_stamps(whole, [*chunk.request.prompt, *chunk.request.output], namespace=namespace)
+            tokens = as_seen([*chunk.request.prompt, *chunk.request.output], chunk.request.images)
+            extend_stamps(whole, tokens, namespace=namespace)
             reads.drafts.update(whole)
+        if reads:
+            reads.drafts.update(chunk.dropped)
         run = self._runs[chunk.run] = Run(list(chunk.context), stamps, reads, chunk.head_slice, namespace)
         return run
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
@@ -84,12 +84,17 @@ def inline_items(config: Config) -> list[WorkItem]:
             stop_tokens=request.stop_token_ids,
             experts_from=request.experts_from,
             tenant=request.tenant,
+            images=tuple(map(astuple, request.images)),
+            pieces=request.pieces,
             origin=f"workload.requests.{index}",
         )
         for index, request in enumerate(requests)
     )
     items = _with_settings(config, plain)
     for index, request in enumerate(requests):
+        if temperature := request.temperature or config.workload.temperature:
+            seed = _seed(config, index) if request.seed is None else request.seed
+            items[index] = replace(items[index], sampling=Sampling(temperature, config.workload.top_p, seed))
         if not request.wants_experts:
             items[index] = replace(items[index], experts_from=None)
         if request.prompts or request.n > 1:
@@ -103,8 +108,12 @@ def _choices(item: WorkItem, prompts: tuple[tuple[int, ...], ...], n: int) -> It
     for number in range(len(prompts) * n):
         sampling = item.sampling
         if sampling.temperature:
-            sampling = replace(sampling, seed=(sampling.seed + number) % (1 << 63))
+            sampling = replace(sampling, seed=(sampling.seed + number % n) % (1 << 63))
         yield replace(item, prompt=prompts[number // n], sampling=sampling, choice=Choice(prompts, n, number))
+
+
+def _seed(config: Config, index: int) -> int:
+    return hash((config.seed, index)) % (1 << 63)
 
 
 def _with_settings(config: Config, items: Iterable[WorkItem]) -> list[WorkItem]:
@@ -114,7 +123,7 @@ def _with_settings(config: Config, items: Iterable[WorkItem]) -> list[WorkItem]:
     def sampling(index: int) -> Sampling:
         if not workload.temperature:
             return GREEDY
-        return Sampling(workload.temperature, workload.top_p, seed=hash((config.seed, index)) % (1 << 63))
+        return Sampling(workload.temperature, workload.top_p, _seed(config, index))
 
     return [
         replace(

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 
 
 def check_against_reference(experiment: Experiment, records: Sequence[RequestRecord]) -> Iterator[Violation]:
-    if not contract_for(experiment.config).runs_the_model:
-        yield from filter(
-            None, (check_record(r, as_sent(experiment.items[r.index], r), experiment.layout) for r in records)
-        )
+    contract = contract_for(experiment.config)
+    if not contract.runs_the_model:
+        for record in records:
+            item = as_sent(experiment.items[record.index], record)
+            if violation := check_record(record, item, experiment.layout, contract.draws_tokens):
+                yield violation
         return
     from cluster.model.reference import Reference  # a run without checks should not wait for torch
 

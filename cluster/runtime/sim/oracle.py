@@ -2,7 +2,7 @@
 
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import RequestRecord, Violation
-from cluster.protocol.tags import extend_stamps
+from cluster.protocol.tags import as_seen, extend_stamps
 from cluster.protocol.tokens import ALPHABET as ALPHABET
 from cluster.protocol.tokens import expert_rows
 from cluster.protocol.tokens import next_token as next_token
@@ -22,17 +22,21 @@ def check_logprobs(record: RequestRecord) -> Violation | None:
     return Violation("output", message, record.request, rule="wrong-logprobs")
 
 
-def check_record(record: RequestRecord, item: WorkItem, layout: Layout) -> Violation | None:
+def check_record(
+    record: RequestRecord, item: WorkItem, layout: Layout, draws: bool = False
+) -> Violation | None:
+    """`draws` says whether the subject's tokens depend on a sampling seed."""
+    seed = item.sampling.drawn_with if draws else None
     previous = item.prompt[len(item.prompt) - 1]
     for position, token in enumerate(record.tokens, record.prompt_tokens):
-        if token != (expected := next_token(previous, position)):
+        if token != (expected := next_token(previous, position, seed)):
             message = f"request {record.request} gave token {token} at position {position}, not {expected}"
             return Violation("output", message, record.request, position=position, rule="wrong-token")
         previous = token
     if item.experts_from is None:
         return None
     stamps: list[int] = []
-    computed = [*item.prompt, *record.tokens[:-1]] if record.tokens else []
+    computed = [*as_seen(item.prompt, item.images), *record.tokens[:-1]] if record.tokens else []
     extend_stamps(stamps, computed, namespace=item.tenant.namespace)
     rows = [expert_rows([stamp], layout) for stamp in stamps[item.experts_from :]]
     if record.experts == b"".join(rows):

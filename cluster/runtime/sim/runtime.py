@@ -128,10 +128,12 @@ class Simulation:
 
     def _check_outputs(self, result: RunResult, misread: set[int]) -> None:
         result.wrong = set(misread)  # simulated tokens do not depend on the KV
+        contract = contract_for(self.config)
         for record in result.records:
             self._observer.pulse()
-            violation = check_record(record, as_sent(self._items[record.index], record), self.layout)
-            if not violation and contract_for(self.config).runs_the_model:  # others are not asked for any
+            item = as_sent(self._items[record.index], record)
+            violation = check_record(record, item, self.layout, contract.draws_tokens)
+            if not violation and contract.runs_the_model:  # others are not asked for any
                 violation = check_logprobs(record)
             if violation:
                 result.violations.append(violation)

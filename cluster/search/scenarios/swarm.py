@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config
 from cluster.search.scenarios import setups
 from cluster.search.scenarios.faults import draw_faults
+from cluster.search.scenarios.inputs import draw_inputs
 from cluster.search.scenarios.requests import draw_workload, fitted
 from cluster.search.scenarios.setups import Shape
 from cluster.search.scenarios.tenants import draw_tenants
@@ -44,4 +45,9 @@ def scenario(base: Config, number: int, attempt: int = 0) -> Config:
         config = draw_faults(config, rng, shape)
     if "workload" in vary:
         config = draw_tenants(config, rng)
-    return subject_for(config).space.draw_clients(config, rng)
+    config = subject_for(config).space.draw_clients(config, rng)
+    return (
+        draw_inputs(config, Random(f"{base.seed}/{number}/{attempt}/inputs"))
+        if "workload" in vary
+        else config
+    )

@@ -8,6 +8,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.layout import Layout
 from cluster.subjects.vllm.model.drafter import install_drafter
 from cluster.subjects.vllm.model.experts import model_settings
+from cluster.subjects.vllm.model.images import install_images
 from cluster.subjects.vllm.model.ranks import RanksInOneThread
 from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP
 from cluster.subjects.vllm.options import options_of
@@ -26,6 +27,8 @@ def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
     # vLLM keeps room for drafts even past a request's last token, which kvrig's pool sizes leave out.
     draft_blocks = len(groups) * -(-engine.draft_tokens * engine.steps_in_flight // layout.block_size)
     ranked = any(request.priority for request in config.workload.requests or ())
+    image = _longest_image(config)
+    model = ("TagHybridModel" if layout.has_state else "TagModel") + "WithImages" * bool(image)
     drafting = {"method": "ngram_gpu", "num_speculative_tokens": engine.draft_tokens}
     return {
         "model": str(MODEL_FOLDER),
@@ -34,7 +37,8 @@ def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
             "vocab_size": layout.vocab_size,
             "max_position_embeddings": layout.max_context,
             "tag_groups": groups,
-            **({"architectures": ["TagHybridModel"]} if layout.has_state else {}),
+            "architectures": [model],
+            **({"longest_image": image} if image else {}),
             **({"num_attention_heads": _HEADS, "head_dim": HEAD_SIZE} if config.has_ranks else {}),
             **(model_settings(layout) if config.capture_experts else {}),
         },
@@ -46,8 +50,13 @@ def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
         "async_scheduling": engine.steps_in_flight > 1,
         **({"enable_return_routed_experts": True} if config.capture_experts else {}),
         **({"scheduling_policy": "priority"} if ranked else {}),
+        **({"mm_processor_cache_gb": 0} if image else {}),  # half of that cache is the API server's
         **({"speculative_config": drafting} if engine.draft_tokens else {}),
     }
+
+
+def _longest_image(config: Config) -> int:
+    return max((image.length for each in config.workload.requests or () for image in each.images), default=0)
 
 
 def worker_arguments(transfer: dict[str, Any] | None, ranks: int) -> dict[str, Any]:
@@ -58,6 +67,7 @@ def worker_arguments(transfer: dict[str, Any] | None, ranks: int) -> dict[str, A
 def model_installers(config: Config, layout: Layout) -> list[Callable[[], None]]:
     """For the parts that not every release has."""
     installers: list[Callable[[], None]] = [install_drafter] if config.engine.draft_tokens else []
+    installers += [install_images] if _longest_image(config) else []
     if layout.has_state:
         from cluster.subjects.vllm.model.mamba import install_mamba
 

@@ -45,12 +45,15 @@ class _Server(OpenAIServingCompletion):  # type: ignore[misc]
 class Call:
     """One request to `/v1/completions`, on one worker."""
 
-    def __init__(self, name: str, choice: Choice, kv_transfer_params: dict[str, Any] | None) -> None:
+    def __init__(
+        self, name: str, choice: Choice, seed: int | None, kv_transfer_params: dict[str, Any] | None
+    ) -> None:
         self._server, self._n = _Server(), choice.n
         self._body = CompletionRequest(
             prompt=[list(prompt) for prompt in choice.prompts],
             n=choice.n,
             max_tokens=1,
+            seed=seed,
             request_id=name,
             kv_transfer_params=kv_transfer_params,
         )
@@ -72,6 +75,10 @@ class Call:
         """A choice's id, less the random digits, and its `kv_transfer_params`."""
         name, sampling = self._children[number]
         return name, (sampling.extra_args or {}).get("kv_transfer_params")
+
+    def seed(self, number: int) -> int | None:
+        seed: int | None = self._children[number][1].seed
+        return seed
 
     def finished(self, number: int, kv_transfer_params: dict[str, Any] | None) -> None:
         prompt, index = divmod(number, self._n)

@@ -87,8 +87,9 @@ class TensorDevice:
             self.kv.write(each.layer, each.slots, each.tags)
         results = []
         for piece in pieces:
-            end = len(piece.tokens)
-            tokens = tuple([next_token(piece.tokens[at], at + 1) for at in range(end - piece.samples, end)])
+            end, seed = len(piece.tokens), piece.sampling.drawn_with
+            places = range(end - piece.samples, end)
+            tokens = tuple([next_token(piece.tokens[at], at + 1, seed) for at in places])
             results.append(Sampled(tokens, (0.0,) * len(tokens)))
         return results
 

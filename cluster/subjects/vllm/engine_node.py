@@ -7,6 +7,7 @@ from vllm.config import KVTransferConfig
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
+from cluster.protocol.events import Event, TimerFired
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Message
@@ -15,7 +16,7 @@ from cluster.subjects.hosted.node import EngineNode
 from cluster.subjects.vllm.arguments import engine_arguments, model_installers, worker_arguments
 from cluster.subjects.vllm.device import TensorDevice
 from cluster.subjects.vllm.failed_loads import FailedLoads
-from cluster.subjects.vllm.frontend import Frontend
+from cluster.subjects.vllm.frontend import Frontend, PieceDue
 from cluster.subjects.vllm.holdings import held_blocks, holdings, waits
 from cluster.subjects.vllm.launches import ComputeStream, Launches
 from cluster.subjects.vllm.leases import LeaseWatch
@@ -64,6 +65,12 @@ class VllmEngineNode(EngineNode):
         self.leases = LeaseWatch(self.config, frontend, self.out)
         self._failed_loads = FailedLoads(core, self.lanes)
         self.core = core
+
+    def event(self, event: Event) -> None:
+        match event:
+            case TimerFired(PieceDue() as due):
+                self.frontend.receive(due)
+        super().event(event)
 
     def message(self, message: Message) -> None:
         self.leases.message(message)

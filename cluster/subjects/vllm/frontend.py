@@ -14,6 +14,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
+from cluster.protocol.commands import SetTimer
 from cluster.protocol.ids import DRIVER, TransferId
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import (
@@ -34,6 +35,8 @@ from cluster.protocol.messages import (
 from cluster.protocol.outbox import Outbox
 from cluster.protocol.proxy import Proxy
 from cluster.protocol.recent import Recent
+from cluster.protocol.tags import as_seen
+from cluster.standins.patching import nothing
 from cluster.subjects.vllm.connectors.harness import Settings
 from cluster.subjects.vllm.handoff import VllmHandoff
 from cluster.subjects.vllm.legs import Leg, LegParams
@@ -75,10 +78,19 @@ class LiveRequest:
     pulled: bool = False  # whether its blocks hold a hand-off, which has the private groups too
     experts: bytes = b""  # rows that the client has yet to get
     places: dict[int, tuple[int, int]] = field(default_factory=dict)  # by block: its group and table entry
+    session: Any = None  # the `Session` that sends its prompt, if that comes in pieces
 
     @property
     def request(self) -> Request:
         return self.submit.request
+
+    def seen(self, count: int) -> list[int]:
+        """Its first tokens, with its images in them."""
+        return as_seen(self.tokens[:count], self.request.images)
+
+
+class PieceDue(Message, frozen=True):
+    request_id: str
 
 
 class DecodeLegArrived(Message, frozen=True):
@@ -115,6 +127,8 @@ class Frontend:
                 self.submit(message)
             case DecodeLegArrived(request_id):
                 self._arrive(request_id)
+            case PieceDue(request_id) if request_id in self._live:
+                self._send_pieces(request_id)
             case Abort(attempt) if attempt in self._unheard:
                 request_id = self._unheard.pop(attempt)
                 self._excuse_if_slow(self.attempts[request_id], self.attempts[request_id].arrived_ns)
@@ -144,7 +158,8 @@ class Frontend:
             self._out.send(handoff.lease.issuer, DecodeLegArrived(handoff.request_id))
         sampling = SamplingParams(
             max_tokens=1 if submit.prefill_only else request.max_tokens - len(request.output),
-            temperature=0,
+            temperature=request.sampling.temperature,
+            seed=leg.seed(submit),
             stop_token_ids=list(request.stop_tokens),
             extra_args=params and {"kv_transfer_params": params},
             routed_experts_prompt_start=self._first_row(request, experts),
@@ -161,9 +176,13 @@ class Frontend:
             """A connector may leave the prompt's end to the decode worker."""
             del tokens[vllm_request.num_tokens :]
 
-        self._on_the_way[request_id] = lambda: self.loop.add(
-            request_id, tokens, sampling, added, **asdict(request.tenant)
-        )
+        add = partial(self.loop.add, request_id, **asdict(request.tenant))
+        self._on_the_way[request_id] = partial(add, tokens, sampling, added, images=request.images)
+        if request.pieces:
+            from cluster.subjects.vllm.sessions import Session  # `AsyncLLM` takes a second to import
+
+            self._live[request_id].session = Session(request, sampling, partial(add, on_added=nothing))
+            self._on_the_way[request_id] = partial(self._send_pieces, request_id)
         if not (submit.prefill_only and self._proxy.dispatch == "decode_first"):
             self._arrive(request_id)
         if submit.refuse:  # as vLLM's server does, so that its connector lets the prefill worker know
@@ -195,7 +214,11 @@ class Frontend:
         if reason == FinishReason.ERROR:
             if turn := attempt.submit.earlier_turn:
                 self._excuse_if_slow(attempt, turn.granted_ns)
+            if attempt.session:  # a piece that is on its way would open it again
+                self.loop.abort(request_id)
             self._end(request_id, "error", "its load failed")
+        elif attempt.session and attempt.session.unanswered:
+            attempt.session.unanswered -= reason is not None
         elif attempt.submit.prefill_only:  # the decode worker samples the first token again
             attempt.granted_ns = self._out.now_ns
             if attempt.leg.finished(attempt.submit, output.kv_transfer_params):
@@ -228,6 +251,10 @@ class Frontend:
     def _arrive(self, request_id: str) -> None:
         if add := self._on_the_way.pop(request_id, None):
             add()
+
+    def _send_pieces(self, request_id: str) -> None:
+        if gap_ms := self._live[request_id].session.send_more():
+            self._out.emit(SetTimer(round(gap_ms * 1e6), PieceDue(request_id)))
 
     def _prefilled_unheard(self, attempt: LiveRequest, reason: Any) -> None:
         del self._unheard[attempt.request.attempt]

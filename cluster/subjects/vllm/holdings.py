@@ -10,10 +10,12 @@ from cluster.subjects.hosted.lanes import CopyOwner
 
 def holdings(scheduler: Any) -> dict[str, int]:
     pool, connector = scheduler.kv_cache_manager.block_pool, scheduler.connector
+    encoder = scheduler.encoder_cache_manager
     return {
         "blocks": len(pool.blocks) - 1 - pool.get_num_free_blocks(),  # less the null block
         "requests": len(scheduler.requests),
         "connector jobs": int(bool(connector and connector.has_pending_push_work())),
+        "encoder cache slots": encoder.cache_size - encoder.num_freeable_slots,
     }
 
 

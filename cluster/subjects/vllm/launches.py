@@ -36,6 +36,7 @@ class BatchRow:
     stamps: list[int] = field(default_factory=list)
     drafts: int = 0  # in its last chunk
     begun: bool = False  # whether the checks have seen a chunk of it
+    dropped: tuple[int, ...] = ()  # see `Chunk`
 
 
 class Launches:
@@ -166,25 +167,29 @@ class Launches:
     def _chunk(self, request_id: str, start: int, tokens: list[int]) -> dict[str, Any]:
         """It leaves out the tokens that are only replayed, which may be all."""
         attempt, row, context = self._attempts[request_id], self._rows.get(request_id), None
-        namespace = attempt.request.tenant.namespace
+        request, namespace = attempt.request, attempt.request.tenant.namespace
         if row is None or not len(row.stamps) - row.drafts <= start <= len(row.stamps):
+            dropped = (*row.dropped, *row.stamps[start:]) if row and request.pieces else ()
             self._end_run(request_id)
             attempt.places.clear()
             self._runs += 1
-            row = self._rows[request_id] = BatchRow(self._runs)
-            tags.extend_stamps(row.stamps, attempt.tokens[:start], namespace=namespace)
+            row = self._rows[request_id] = BatchRow(self._runs, dropped=dropped)
+            tags.extend_stamps(row.stamps, attempt.seen(start), namespace=namespace)
         del row.stamps[start:]
         tags.extend_stamps(row.stamps, tokens, namespace=namespace)
+        if request.images:  # the slots get what the runner gave the model, and are held to what is due
+            tokens = tags.with_due_images(tokens, attempt.seen(start + len(tokens))[start:])
         hit = 0 if row.begun else min(self._replay_ends.get(request_id, 0), len(attempt.tokens) - 1)
         replayed = min(max(0, hit - start), len(tokens))
         if not row.begun:
-            context, row.begun = tuple(attempt.tokens[: max(start, hit)]), replayed < len(tokens)
+            context, row.begun = tuple(attempt.seen(max(start, hit))), replayed < len(tokens)
         return {
             "run": row.run,
             "request": attempt.request,
             "start": start + replayed,
             "tokens": tuple(tokens[replayed:]),
             "context": context,
+            "dropped": row.dropped,
             "replay": bool(context) and rebuilds(self._layout, hit > 0, attempt.pulled),
             "partial_prompt": len(attempt.tokens) < len(attempt.request.prompt) + attempt.offset,
         }

@@ -29,13 +29,18 @@ class Leg:
         if submit.choice:
             from cluster.subjects.vllm.calls import Call  # the API server takes seconds to import
 
-            self._call = Call(name, submit.choice, params)
+            self._call = Call(name, submit.choice, submit.request.sampling.drawn_with, params)
 
     def engine_request(self, submit: Submit) -> tuple[str, Params | None]:
         """Its id less the random digits, and its own copy of the parameters, which a connector edits."""
         if self._call and submit.choice:
             return deepcopy(self._call.engine_request(submit.choice.number))
         return self.name, self._params
+
+    def seed(self, submit: Submit) -> int | None:
+        if self._call and submit.choice:
+            return self._call.seed(submit.choice.number)
+        return submit.request.sampling.drawn_with
 
     def finished(self, submit: Submit, returned: Params | None) -> bool:
         """Says whether that was its last choice."""

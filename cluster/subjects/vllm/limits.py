@@ -112,6 +112,18 @@ LIMITS = (
         {"proxy": _with_any_dispatch},
     ),
     Limit(
+        "workload: on vLLM a `temperature` is 0, or from 0.01 to 2",
+        lambda c: any(
+            each.temperature and not 0.01 <= each.temperature <= 2
+            for each in (c.workload, *(c.workload.requests or ()))
+        ),
+    ),
+    Limit(
+        "capture_experts: kvrig does not run it with a request that has `pieces`",
+        lambda c: c.capture_experts and any(each.pieces for each in c.workload.requests or ()),
+        {"groups": _without_experts},
+    ),
+    Limit(
         "faults: `rank` does not apply to vLLM; a `transfer_fail` strikes one rank's copy anyway",
         lambda c: any(fault.rank is not None for fault in c.faults),
     ),

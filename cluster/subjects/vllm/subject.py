@@ -13,6 +13,7 @@ from cluster.protocol.layout import Layout
 from cluster.protocol.proxy import Proxy
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, Subject, WorkerNode
+from cluster.protocol.workload import INPUT_KEYS
 from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import who_can_cause
@@ -54,6 +55,7 @@ class VllmSubject(Subject):
     options = VllmOptions
     runtimes: tuple[str, ...] = ("sim",)
     tenant_keys = ("cache_salt", "adapter", "priority")
+    request_keys = INPUT_KEYS
     proxy_keys = Proxy.__struct_fields__
     space = VllmSpace()
     exporter = VllmExporter()
@@ -90,6 +92,7 @@ class VllmSubject(Subject):
             runs_the_model=False,
             uses_kvrigs_transports=False,
             runs_on_standins=config.runtime == "sim",
+            draws_tokens=True,
             fans_out=True,
             cancels_prefill=bool(config.workers.colocated) or config.proxy.surely_cancels,
             unzeroed=("ring",) if zeroes else tuple(group.kind for group in groups_of(config)),

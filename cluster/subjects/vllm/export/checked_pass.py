@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cluster.protocol.tags import extend_stamps, group_bits
+from cluster.protocol.tags import extend_stamps, group_bits, with_due_images
 from cluster.standins.patching import after, around, nothing
 from cluster.standins.scripted import WRONG, ScriptedHost, Work
 from cluster.subjects.vllm.model.engine import runners_of
@@ -56,9 +56,12 @@ class CheckedPass:
         bounds = self._batch.query_start_loc_np[: self._batch.num_reqs + 1].tolist()
         for name, (low, high) in zip(self._batch.req_ids, pairwise(bounds), strict=False):
             stamps: list[int] = []
+            given = token_ids[low:high]
+            if given != with_due_images(given, self._tokens[name][positions[low] :]):
+                WRONG.append(f"{name}: the step from token {positions[low]} has a wrong image embedding")
             extend_stamps(
                 stamps,
-                self._tokens[name][: positions[low]] + token_ids[low:high],
+                self._tokens[name][: positions[low]] + given,
                 namespace=self._namespaces[name],
             )
             self._chunks.append((name, positions[low], low, np.array(stamps)))

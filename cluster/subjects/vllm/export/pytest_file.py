@@ -13,6 +13,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import ExportedTest, Replay
+from cluster.protocol.tags import Images
 from cluster.protocol.workload import Tenant
 from cluster.standins.device import tensors
 from cluster.subjects.export.places import places
@@ -81,7 +82,7 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
     stores = not all(harness_for(each).hands_off for each in leaves(settings_for(config, role)))
     if violation.check not in ("race", "publish") or not stores:
         return
-    size, whole = config.engine.block_size, dict[tuple[tuple[int, ...], Tenant], None]()
+    size, whole = config.engine.block_size, dict[tuple[tuple[int, ...], Tenant, Images], None]()
     if violation.check == "race":
         owned = [event for event in recorder.blocks[violation.worker, violation.block or 0] if event.owner][
             -2:
@@ -93,12 +94,15 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
             e for e in events if e.owner and e.owner.request.id == violation.request and e.entry == entry
         ]
     for event in owned:
-        known = event.owner.tokens
+        known, request = event.owner.tokens, event.owner.request
         for blocks in event.entry + 1, len(known) // size:  # a window is often stored only at a prompt's end
             if event.entry < blocks <= len(known) // size:
-                whole[tuple(known[: blocks * size]), event.owner.request.tenant] = None
-    for number, (tokens, tenant) in enumerate(whole):
-        sender = "".join(f", {key}={value!r}" for key, value in asdict(tenant).items() if value)
+                images = tuple(each for each in request.images if each[1] < blocks * size)
+                length = max([blocks * size, *[offset + count for _, offset, count in images]])
+                whole[tuple(known[:length]), request.tenant, images] = None
+    for number, (tokens, tenant, shown) in enumerate(whole):
+        keys = asdict(tenant) | {"images": shown}
+        sender = "".join(f", {key}={value!r}" for key, value in keys.items() if value)
         yield f"{name}.forget_cached_blocks()"
         yield f"{name}.add('again{number}', {prompt_literal([*tokens, 0])}, max_tokens=1{sender})"
         yield end

@@ -82,7 +82,8 @@ class VllmRecorder(Recorder):
         prompt: list[int],
         sampling: Any,
         *__: Any,
-        **tenant: Any,
+        on_added: Any = None,
+        **more: Any,
     ) -> None:
         submit = node.frontend.attempts[request_id].submit
         # As vLLM's server names them: a part that both sides of a hand-off share, and eight digits.
@@ -98,9 +99,11 @@ class VllmRecorder(Recorder):
             arguments.append(f"kv_transfer_params={returned}{_with_transfer_id(params)}")
         elif params:
             arguments.append(f"kv_transfer_params={self._constant_for(params)}{_with_transfer_id(params)}")
-        if submit.request.stop_tokens:
-            arguments.append(f"stop_token_ids={list(submit.request.stop_tokens)}")
-        arguments += [f"{key}={value!r}" for key, value in tenant.items() if value]
+        if sampling.stop_token_ids:
+            arguments.append(f"stop_token_ids={list(sampling.stop_token_ids)}")
+        if sampling.temperature:
+            arguments.append(f"temperature={sampling.temperature}, seed={sampling.seed}")
+        arguments += [f"{key}={value!r}" for key, value in more.items() if value]
         self.say(node.out.me, f"add({', '.join(arguments)})")
 
     def _constant_for(self, params: dict[str, Any]) -> str:

@@ -1,12 +1,13 @@
 """vLLM's own `EngineCore`, stepped by the test."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from vllm import SamplingParams
 
-from cluster.protocol.tags import namespace_of
+from cluster.protocol.tags import as_seen, namespace_of
 from cluster.protocol.tokens import next_token
 from cluster.standins.host import Deliver, Host
 from cluster.standins.patching import nothing
@@ -34,7 +35,8 @@ class Engine(ScriptedHost):
         self.core = self.process.call(build_engine, arguments)
         self.ended: dict[str, Any] = {}  # each request's last output
         self.lost_heartbeats: set[str] = set()  # by the request's name on its prefill worker
-        self._open: set[str] = set()
+        self._open = Counter[str]()  # answers that are yet to end; each piece of a prompt has one
+        self._prompts: dict[str, list[int]] = {}  # with their images in them
         self._tokens: dict[str, list[int]] = {}  # each request's prompt, and all that it will sample
         self._namespaces: dict[str, int] = {}
         self._loop = EngineLoop(self.core, self._output)
@@ -48,22 +50,31 @@ class Engine(ScriptedHost):
         max_tokens: int,
         kv_transfer_params: Any = None,
         stop_token_ids: Sequence[int] = (),
-        **tenant: Any,
+        temperature: float = 0,
+        seed: int | None = None,
+        **more: Any,
     ) -> None:
-        tokens = self._tokens[name] = list(prompt)
-        self._namespaces[name] = namespace_of(tenant.get("cache_salt"), tenant.get("adapter"))
-        for _ in range(max_tokens + _MOST_DRAFTS):
-            tokens.append(next_token(tokens[-1], len(tokens)))
+        """With `resumable`, it is a piece of a prompt. One more request of that name ends the pieces."""
+        if more.get("resumable") or name not in self._prompts:
+            self._prompts[name] = self._prompts.get(name, []) + as_seen(prompt, more.get("images", ()))
+            self._open[name] += 1
+            tokens = self._tokens[name] = list(self._prompts[name])
+            for _ in range(max_tokens + _MOST_DRAFTS):
+                tokens.append(next_token(tokens[-1], len(tokens), seed))
+        self._namespaces[name] = namespace_of(more.get("cache_salt"), more.get("adapter"))
         extra = json.loads(json.dumps({"kv_transfer_params": kv_transfer_params}))  # as a proxy passes them
         sampling = SamplingParams(
-            max_tokens=max_tokens, temperature=0, extra_args=extra, stop_token_ids=list(stop_token_ids)
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            extra_args=extra,
+            stop_token_ids=list(stop_token_ids),
         )
-        self._loop.add(name, prompt, sampling, nothing, **tenant)
-        self._open.add(name)
+        self._loop.add(name, prompt, sampling, nothing, **more)
 
     def abort(self, name: str) -> None:
         self._loop.abort(name)
-        self._open.discard(name)
+        del self._open[name]
 
     def evict(self) -> None:
         self._loop.evict()
@@ -100,7 +111,7 @@ class Engine(ScriptedHost):
         return [(name, each.num_computed_tokens) for name, each in self.core.scheduler.requests.items()]
 
     def unended(self) -> Collection[str]:
-        return self._open
+        return +self._open
 
     def holds(self) -> str:
         usage = self.core.scheduler.kv_cache_manager.usage
@@ -116,4 +127,4 @@ class Engine(ScriptedHost):
     def _output(self, output: Any) -> None:
         if output.finished:
             self.ended[output.request_id] = output
-            self._open.discard(output.request_id)
+            self._open[output.request_id] -= 1

@@ -15,6 +15,8 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
+from cluster.protocol.tags import Images
+from cluster.subjects.vllm.model.images import features_of
 from cluster.subjects.vllm.model.worker import TagWorker
 
 
@@ -73,6 +75,8 @@ class EngineLoop:
         cache_salt: str | None = None,
         adapter: str | None = None,
         priority: int = 0,
+        images: Images = (),
+        resumable: bool = False,
     ) -> None:
         """An adapter has no weights to load. It reaches the scheduler, the hashes and the connectors."""
         lora = adapter and LoRARequest(adapter, 1 + zlib.crc32(ascii(adapter).encode()) // 4, adapter)
@@ -81,7 +85,7 @@ class EngineLoop:
             request = EngineCoreRequest(
                 name,
                 list(prompt),
-                None,
+                features_of(images) or None,
                 sampling,
                 None,
                 time.time(),
@@ -89,6 +93,7 @@ class EngineLoop:
                 cache_salt,
                 None,
                 priority=priority,
+                resumable=resumable,
             )
             added, wave = self.core.preprocess_add_request(request)
             self.core.add_request(added, wave)

@@ -15,6 +15,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 from cluster.standins.device.streams import current_stream
 from cluster.standins.patching import assign, wrap
+from cluster.subjects.vllm.model.images import register_with_images
 from cluster.subjects.vllm.model.releases import sharded_state_spec
 from cluster.subjects.vllm.model.shape import STATE_HEADS, STATE_SIZE
 from cluster.subjects.vllm.model.tag_model import TagModel
@@ -112,5 +113,6 @@ def _move_states_in_order(
 @cache
 def install_mamba() -> None:
     ModelRegistry.register_model("TagHybridModel", TagHybridModel)
+    register_with_images(TagHybridModel)
     wrap({"vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.run_fused_precopy": _move_states_in_order})
     assign({"vllm.v1.worker.mamba_utils:_TEMPORAL_TILES": 1})  # so small a state lies in the first

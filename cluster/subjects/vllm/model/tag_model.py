@@ -1,6 +1,8 @@
 """A model with no weights. Its layers are vLLM's own `Attention`, so a connector's hooks run around each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +13,8 @@ from cluster.protocol.tokens import ALPHABET, next_token
 from cluster.subjects.vllm.model.experts import ROUTERS, TagRouter
 from cluster.subjects.vllm.model.releases import layer_spec
 from cluster.subjects.vllm.model.shape import HEAD_SIZE, KV_HEADS, LAYERS_PER_GROUP, heads_held
+
+_SURE = 1000.0  # a logit that the sampler's noise cannot outweigh, so that the checks know each token
 
 
 @dataclass
@@ -101,11 +105,12 @@ class TagModel(torch.nn.Module):
     """Each token follows from the one before and its position, so the host never has to wait for the KV."""
 
     listener: PassListener
+    seeds: Sequence[int | None] = ()  # that vLLM's sampler holds for each token of the step; None if greedy
 
     def __init__(self, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
         settings = vllm_config.model_config.hf_config
-        self._logits = torch.eye(ALPHABET, settings.vocab_size, dtype=torch.float32)
+        self._logits = _SURE * torch.eye(ALPHABET, settings.vocab_size, dtype=torch.float32)
         self.routers = torch.nn.ModuleList(map(TagRouter, range(ROUTERS)))
         self._width = HEAD_SIZE * len(heads_held(0, vllm_config.parallel_config.tensor_parallel_size))
         self.layers = torch.nn.ModuleList()
@@ -150,7 +155,8 @@ class TagModel(torch.nn.Module):
             if capture:
                 capture(self.listener.experts()[number])
         self.listener.end()
-        return torch.tensor([[next_token(token, at + 1)] for token, at in zip(tokens, places, strict=True)])
+        steps = zip_longest(tokens, places, self.seeds)
+        return torch.tensor([[next_token(token, at + 1, seed)] for token, at, seed in steps])
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return self._logits[hidden_states[:, 0]]

@@ -11,6 +11,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from cluster.standins.patching import after
+
 
 class TagWorker(Worker):  # type: ignore[misc]
     def init_device(self) -> None:
@@ -22,6 +24,15 @@ class TagWorker(Worker):  # type: ignore[misc]
         alone.parallel_config.tensor_parallel_size = alone.parallel_config.world_size = 1
         init_worker_distributed_environment(alone, 0, None, 0, "fake")
         self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+        after(self.model_runner, "prepare_inputs", self._tell_seeds)
+
+    def _tell_seeds(self, batch: Any, *_: Any, **__: Any) -> None:
+        states, rows = self.model_runner.sampler.sampling_states, batch.idx_mapping_np[: batch.num_reqs]
+        seeds: list[int | None] = []
+        if states.temperature.np[rows].any():
+            for row in rows.repeat(batch.num_scheduled_tokens[: batch.num_reqs]):
+                seeds.append(int(states.seeds.np[row]) if states.temperature.np[row] else None)
+        self.model_runner.model.seeds = seeds
 
     def determine_available_memory(self) -> int:
         return 1 << 40  # `num_gpu_blocks_override` sets the pool's size

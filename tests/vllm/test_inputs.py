@@ -1,0 +1,123 @@
+"""Requests that sample, have images, or arrive in pieces."""
+
+import pytest
+
+from cluster.protocol.errors import InputError
+from tests.support.vllm import SCHEDULER, first_violation, needs_vllm, release, run, scenarios, wrap
+from tests.vllm.test_clients_and_proxies import COLOCATED, PROMPT, SMALL, requests
+
+pytestmark = needs_vllm
+
+ALONE = "vllm", *SMALL, COLOCATED
+CORE = "v1.engine.core:EngineCore"
+SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 6}
+
+
+def image(name, offset=2, length=5):
+    return {"images": [{"id": name, "offset": offset, "length": length}]}
+
+
+def pieces(*ends, **each):
+    return {"pieces": [{"end": end} | each for end in ends]}
+
+
+def outputs(*settings):
+    result = run(*settings)
+    assert result.violations == []
+    return [tuple(record.tokens) for record in result.records]
+
+
+def test_sampled_choices_diverge_and_a_seed_gives_the_same_tokens_after_a_hand_off():
+    first, greedy, second, third = outputs(*ALONE, requests(SAMPLED | {"n": 3}, {"max_tokens": 6}))
+    assert len({first, greedy, second, third}) == 4
+    assert outputs("vllm", *SMALL, requests(SAMPLED | {"seed": 6})) == [second]
+
+
+def test_choices_that_get_one_seed_are_caught(monkeypatch):
+    def one_seed(child, parent, index):
+        return child(parent, 0)
+
+    wrap(monkeypatch, "v1.engine.parallel_sampling:ParentRequest", "_get_child_sampling_params", one_seed)
+    assert [each.rule for each in run(*ALONE, requests(SAMPLED | {"n": 2})).violations] == ["wrong-token"]
+
+
+def test_other_images_share_no_kv_and_a_hash_that_ignores_them_is_caught(monkeypatch):
+    settings = *ALONE, requests(image("cat", 5, 2), image("dog", 5, 2), {}, image("cat", 5, 2))
+    result = run(*settings)
+    assert result.violations == [] and [each.prefix_hit for each in result.records] == [0, 4, 4, 8]
+    monkeypatch.setattr("vllm.v1.core.kv_cache_utils.generate_block_hash_extra_keys", lambda *_: (None, 0))
+    assert run(*settings).violations[0].check == "content"
+
+
+@pytest.mark.parametrize("more", [(), ("model=tiny-mamba", "groups=null"), ("ranks={prefill: 2, decode: 2}",)])
+def test_an_image_that_spans_steps_is_handed_off(more):
+    if more and release() < 35:
+        pytest.skip("Mamba layers and ranks need vLLM 0.35")
+    workload = requests(image("cat"), image("dog"), image("cat", 1), concurrency=3)
+    assert len(outputs("vllm", *SMALL, *more, "engine.max_batched_tokens=4", workload)) == 3
+
+
+def test_an_embedding_that_is_freed_too_soon_or_never_is_caught(monkeypatch):
+    settings = *ALONE, "engine.max_batched_tokens=4", requests(image("cat"))
+    with monkeypatch.context() as patch:
+        wrap(patch, "v1.core.encoder_cache_manager:EncoderCacheManager", "free_encoder_input", lambda *_: None)
+        assert run(*settings).violations[0].rule == "encoder-cache-slots"
+
+    def hasty(schedule, scheduler, *arguments, **keywords):
+        plan = schedule(scheduler, *arguments, **keywords)
+        if not plan.scheduled_encoder_inputs:
+            plan.free_encoder_mm_hashes += scheduler.encoder_cache_manager.cached
+        return plan
+
+    wrap(monkeypatch, SCHEDULER, "schedule", hasty)
+    assert "Encoder cache miss" in run(*settings).violations[0].message
+
+
+def test_an_embedding_in_the_wrong_place_is_caught(monkeypatch):
+    def backwards(encode, *arguments):
+        return [each.flip(0) for each in encode(*arguments)]
+
+    wrap(monkeypatch, "v1.worker.gpu.mm.encoder_runner:EncoderRunner", "execute_mm_encoder", backwards)
+    assert run(*ALONE, requests(image("cat"))).violations[0].check == "content"
+
+
+@pytest.mark.parametrize("each", [{}, {"gap_ms": 300}, {"finish": "stop"}, {"finish": "stop", "gap_ms": 50}])
+def test_a_prompt_in_pieces_gives_the_same_tokens_and_is_cached_as_a_whole(each):
+    workload = requests(pieces(2, 6, **each) | image("cat", 3, 2), image("cat", 3, 2))
+    result = run(*ALONE, "vllm.mixed_precision=true", "groups=[{kind: full}, {kind: window, window: 16}]", workload)
+    streamed, whole = result.records
+    assert result.violations == [] and streamed.tokens == whole.tokens and whole.prefix_hit == 8
+    assert streamed.token_ns[0] >= 2e6 * each.get("gap_ms", 0)
+
+
+def test_a_block_that_keeps_the_hash_of_a_dropped_token_is_caught(monkeypatch):
+    from cluster.protocol.tokens import with_output
+
+    def stale(update, scheduler, session, piece):
+        hashes = list(session.block_hashes)
+        done = update(scheduler, session, piece)
+        session.block_hashes[: len(hashes)] = hashes
+        return done
+
+    answered = with_output(PROMPT[:7], 1)
+    assert answered != PROMPT[:8]
+    wrap(monkeypatch, SCHEDULER, "_update_request_as_session", stale)
+    assert run(*ALONE, requests(pieces(7), {"prompt_token_ids": [*answered, 1]})).violations[0].check == "content"
+
+
+def test_a_hang_up_between_pieces_frees_the_session():
+    result = run("vllm", *SMALL, "faults=[{kind: abort, at_ms: 200}]", requests(pieces(6, gap_ms=400)))
+    assert result.violations == []
+    assert [(each.status, each.workers) for each in result.records] == [("aborted", ["decode-0"])]
+
+
+@pytest.mark.parametrize(
+    ("setting", "request_keys", "words"),
+    [
+        ("seed=0", {"temperature": 3}, "from 0.01 to 2"),
+        ("capture_experts=true", pieces(2), "has `pieces`"),
+    ],
+)
+def test_what_vllm_cannot_take_is_refused(setting, request_keys, words):
+    with pytest.raises(InputError, match=words):
+        run(*ALONE, "model=tiny-moe", setting, requests(request_keys))
