@@ -1,0 +1,24 @@
+# A request takes the runner's slot that a streaming session still holds. See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: crash/AssertionError-in-states.add_request
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+engine: {block_size: 4, blocks: 14, max_batched_tokens: 3, max_seqs: 1, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+proxy: {like: careful}
+workload:
+  requests:
+  - prompt_token_ids: [2, 4, 2, 7]
+    max_tokens: 1
+  - prompt_token_ids: [0, 0, 2, 3, 5, 5, 7]
+    max_tokens: 1
+    at_ms: 9
+    pieces:
+    - {end: 6}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
