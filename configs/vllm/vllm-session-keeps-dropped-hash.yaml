@@ -1,7 +1,7 @@
 # A block is cached under the hash of a token that its session dropped. See docs/vllm-findings.md.
 version: 2
 fails:
-  finding: content/
+  finding: content/slot-not-filled
   releases: ['0.31']
 runtime: sim
 subject: vllm

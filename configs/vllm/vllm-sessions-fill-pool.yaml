@@ -1,7 +1,7 @@
 # Two streaming sessions each wait for a block that the other holds. See docs/vllm-findings.md.
 version: 2
 fails:
-  finding: progress/
+  finding: progress/stuck-after-running
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm

@@ -10,11 +10,14 @@ from cluster.engine.sequence import Sequence
 from cluster.protocol.errors import InputError
 from cluster.protocol.proxy import Proxy
 from cluster.protocol.workload import ANYONE
+from cluster.search.edits import with_request
 from cluster.search.moves import plainer_clients
 from cluster.search.trial import run_scenario
 from cluster.subjects.proxies import plainer_proxies, who_can_cause
 
 PROMPT = [1, 2, 3, 4, 5, 6, 7, 0, 1]
+WITH_IMAGE = {"prompt_token_ids": PROMPT, "images": [{"id": "a", "offset": 1, "length": 3}]}
+VLLM = ["subject=vllm"]
 REAL = {"example": Proxy(dispatch="together", cancels=False), "llm-d": Proxy(dispatch="together")}
 
 
@@ -62,6 +65,16 @@ def test_a_requests_other_choices_are_sent_with_it_and_numbered_last():
         ({"prompts": [[1], []]}, [], "prompts"),
         ({"prompt_token_ids": [1], "adapter": "a"}, [], "adapter.*does not take it"),
         ({"prompt_token_ids": [1]}, ["proxy.dispatch=together"], "dispatch.*does not take it"),
+        ({"prompt_token_ids": [1], "temperature": 1}, [], "temperature.*does not take it"),
+        ({"prompt_token_ids": [1], "seed": 0}, [], "seed.*does not take it"),
+        (WITH_IMAGE, [], "images.*does not take it"),
+        ({"prompt_token_ids": PROMPT, "pieces": [{"end": 1}]}, [], "pieces.*does not take it"),
+        (WITH_IMAGE | {"prompt_token_ids": PROMPT[:4]}, VLLM, "images.0: must end before the last"),
+        (WITH_IMAGE | {"images": WITH_IMAGE["images"] * 2}, VLLM, "images.1: must begin after"),
+        (WITH_IMAGE | {"prompts": [[1]]}, VLLM, "takes no images"),
+        (WITH_IMAGE | {"pieces": [{"end": 2}]}, VLLM, "pieces.0: must not end inside an image"),
+        (WITH_IMAGE | {"pieces": [{"end": 9}]}, VLLM, "before the prompt's end at 9"),
+        (WITH_IMAGE | {"pieces": [{"end": 5}], "n": 2}, VLLM, "has one choice"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(request_keys, more, words):
@@ -79,6 +92,16 @@ def test_the_shrinker_can_take_away_each_thing_that_a_client_or_a_proxy_adds():
         Proxy(like="careful", dispatch="together"),
         Proxy(like="careful", cancels=False),
     }
+
+
+def test_the_shrinker_can_take_away_sampling_images_and_pieces_and_a_shorter_prompt_keeps_those_that_fit():
+    config = config_with(WITH_IMAGE | {"temperature": 1, "pieces": [{"end": 5}, {"end": 8}]}, more=VLLM)
+    offered = [each.workload.requests[0] for each in plainer_clients(config)]
+    for key in "temperature", "images", "pieces":
+        assert not all(getattr(each, key) for each in offered)
+    for length, kept in (8, (1, 1)), (5, (1, 0)), (4, (0, 0)):
+        (request,) = with_request(config, 0, prompt_token_ids=tuple(PROMPT[:length])).workload.requests
+        assert (len(request.images), len(request.pieces)) == kept
 
 
 def test_a_note_names_only_the_proxies_that_do_all_that_the_runs_did():

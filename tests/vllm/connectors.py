@@ -188,9 +188,11 @@ class MixesUpLayers(OnDisk):
 
 
 class _KeyedByTokens:
-    def __init__(self, request, size):
+    def __init__(self, request, size, more):
         self._request, tokens = request, tuple(request.all_token_ids)
-        self.block_hashes = [tokens[: size * (entry + 1)] for entry in range(len(request.block_hashes))]
+        self.block_hashes = [
+            (tokens[: size * (entry + 1)], more) for entry in range(len(request.block_hashes))
+        ]
 
     def __getattr__(self, name):
         return getattr(self._request, name)
@@ -199,14 +201,26 @@ class _KeyedByTokens:
 class IgnoresSalt(PinnedPromptStore):
     """It serves one tenant's KV to another."""
 
+    def keyed(self, request):
+        images = tuple((each.identifier, each.mm_position.offset) for each in request.mm_features)
+        return _KeyedByTokens(request, self.block_size, images)
+
     def get_num_new_matched_tokens(self, request, computed):
-        return super().get_num_new_matched_tokens(_KeyedByTokens(request, self.block_size), computed)
+        return super().get_num_new_matched_tokens(self.keyed(request), computed)
 
     def update_state_after_alloc(self, request, blocks, count):
-        return super().update_state_after_alloc(_KeyedByTokens(request, self.block_size), blocks, count)
+        return super().update_state_after_alloc(self.keyed(request), blocks, count)
 
     def request_finished(self, request, blocks):
-        return super().request_finished(_KeyedByTokens(request, self.block_size), blocks)
+        return super().request_finished(self.keyed(request), blocks)
+
+
+class IgnoresImages(IgnoresSalt):
+    """It serves one image's KV for another."""
+
+    def keyed(self, request):
+        adapter = request.lora_request and request.lora_request.lora_name
+        return _KeyedByTokens(request, self.block_size, (request.cache_salt, adapter))
 
 
 class RemembersEveryRequest(Layerwise):

@@ -1,10 +1,14 @@
 """Requests that sample, have images, or arrive in pieces."""
 
+import json
+
 import pytest
 
 from cluster.protocol.errors import InputError
+from cluster.search.export import _failure_of
 from tests.support.vllm import SCHEDULER, first_violation, needs_vllm, release, run, scenarios, wrap
 from tests.vllm.test_clients_and_proxies import COLOCATED, PROMPT, SMALL, requests
+from tests.vllm.test_export import written_test
 
 pytestmark = needs_vllm
 
@@ -49,7 +53,9 @@ def test_other_images_share_no_kv_and_a_hash_that_ignores_them_is_caught(monkeyp
     assert run(*settings).violations[0].check == "content"
 
 
-@pytest.mark.parametrize("more", [(), ("model=tiny-mamba", "groups=null"), ("ranks={prefill: 2, decode: 2}",)])
+@pytest.mark.parametrize(
+    "more", [(), ("model=tiny-mamba", "groups=null"), ("ranks={prefill: 2, decode: 2}",)]
+)
 def test_an_image_that_spans_steps_is_handed_off(more):
     if more and release() < 35:
         pytest.skip("Mamba layers and ranks need vLLM 0.35")
@@ -60,7 +66,9 @@ def test_an_image_that_spans_steps_is_handed_off(more):
 def test_an_embedding_that_is_freed_too_soon_or_never_is_caught(monkeypatch):
     settings = *ALONE, "engine.max_batched_tokens=4", requests(image("cat"))
     with monkeypatch.context() as patch:
-        wrap(patch, "v1.core.encoder_cache_manager:EncoderCacheManager", "free_encoder_input", lambda *_: None)
+        wrap(
+            patch, "v1.core.encoder_cache_manager:EncoderCacheManager", "free_encoder_input", lambda *_: None
+        )
         assert run(*settings).violations[0].rule == "encoder-cache-slots"
 
     def hasty(schedule, scheduler, *arguments, **keywords):
@@ -84,7 +92,9 @@ def test_an_embedding_in_the_wrong_place_is_caught(monkeypatch):
 @pytest.mark.parametrize("each", [{}, {"gap_ms": 300}, {"finish": "stop"}, {"finish": "stop", "gap_ms": 50}])
 def test_a_prompt_in_pieces_gives_the_same_tokens_and_is_cached_as_a_whole(each):
     workload = requests(pieces(2, 6, **each) | image("cat", 3, 2), image("cat", 3, 2))
-    result = run(*ALONE, "vllm.mixed_precision=true", "groups=[{kind: full}, {kind: window, window: 16}]", workload)
+    result = run(
+        *ALONE, "vllm.mixed_precision=true", "groups=[{kind: full}, {kind: window, window: 16}]", workload
+    )
     streamed, whole = result.records
     assert result.violations == [] and streamed.tokens == whole.tokens and whole.prefix_hit == 8
     assert streamed.token_ns[0] >= 2e6 * each.get("gap_ms", 0)
@@ -102,7 +112,32 @@ def test_a_block_that_keeps_the_hash_of_a_dropped_token_is_caught(monkeypatch):
     answered = with_output(PROMPT[:7], 1)
     assert answered != PROMPT[:8]
     wrap(monkeypatch, SCHEDULER, "_update_request_as_session", stale)
-    assert run(*ALONE, requests(pieces(7), {"prompt_token_ids": [*answered, 1]})).violations[0].check == "content"
+    assert (
+        run(*ALONE, requests(pieces(7), {"prompt_token_ids": [*answered, 1]})).violations[0].check
+        == "content"
+    )
+
+
+def test_a_hunt_finds_a_store_that_ignores_images_where_a_sound_one_passes():
+    def with_images(*overrides):
+        drawn = scenarios(400, "vllm-real-own-connector", *overrides)
+        return (each for each in drawn if any(request.images for request in each.workload.requests))
+
+    settings = {"kv_connector": "IgnoresImages", "kv_connector_module_path": "tests.vllm.connectors"}
+    named = f"vllm.kv_transfer_config.colocated={json.dumps(settings | {'kv_role': 'kv_both'})}"
+    for careless, sound in zip(with_images(named), with_images(), strict=True):
+        if violation := first_violation(careless):
+            assert "another prefix's" in violation.message and not first_violation(sound)
+            return
+    pytest.fail("no scenario showed it")
+
+
+def test_the_exported_test_of_a_passing_run_with_all_three_passes():
+    streamed = image("cat", 3, 2) | SAMPLED | pieces(2, 6, finish="stop", gap_ms=5)
+    workload = requests(streamed, image("cat", 3, 2) | SAMPLED, image("dog", 3, 2) | SAMPLED)
+    source = written_test("vllm-nixl", *SMALL, workload).source
+    assert all(words in source for words in ("resumable=True", "seed=5", "images=(('dog', 3, 2),)"))
+    assert _failure_of(source, "test_it.py") == ""
 
 
 def test_a_hang_up_between_pieces_frees_the_session():

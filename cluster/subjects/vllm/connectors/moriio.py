@@ -69,7 +69,8 @@ class Moriio(Harness):
         return (kv_role(role),)
 
     def proxies(self, settings: Settings) -> RealProxies:
-        return {"example": Proxy() if _reads(settings) else Proxy(dispatch="together"), "llm-d": Proxy()}
+        example = Proxy() if _reads(settings) else Proxy(dispatch="together", cancels=False)
+        return {"example": example, "llm-d": Proxy()}
 
     def renews_leases(self, settings: Settings) -> bool:
         return False

@@ -115,7 +115,8 @@ class NixlPush(Nixl):
         )
 
     def proxies(self, settings: Settings) -> RealProxies:
-        return {"example": Proxy(dispatch="together", ids="own", cancels=False)}
+        """A hang-up cancels the example's response, and so the prefill task that the response awaits."""
+        return {"example": Proxy(dispatch="together", ids="own")}
 
     def known_ahead(self, connector: Any, name: str) -> dict[str, Any]:
         """The example proxy has these on its command line."""
