@@ -50,7 +50,7 @@ class Chunk(Struct, frozen=True, gc=False):
     replay: bool = False  # rebuild the private groups at `start` first
     experts: bool = False  # return the routed experts of its tokens
     corrupt: bool = False  # the `corrupt` fault
-    dropped: tuple[int, ...] = ()  # stamps of the answers to its earlier pieces, which its blocks may hold
+    dropped: tuple[int, ...] = ()  # stamps of a session's dropped tokens, which its blocks may still hold
     partial_prompt: bool = False  # another worker computes the prompt's end, whose KV may still be loaded
     corrupt_rank: int | None = None  # the only one that `corrupt` strikes
     head_slice: int = 0  # set only inside a rank

@@ -100,6 +100,13 @@ def test_a_prompt_in_pieces_gives_the_same_tokens_and_is_cached_as_a_whole(each)
     assert streamed.token_ns[0] >= 2e6 * each.get("gap_ms", 0)
 
 
+def test_the_drafts_that_pad_a_piece_of_one_token_are_not_taken_for_guesses():
+    if release() < 33:
+        pytest.skip("drafts need vLLM 0.33")
+    session = {"prompt_token_ids": [3, 2, 1, 0], "max_tokens": 4} | pieces(2, 3, gap_ms=50)
+    assert outputs(*ALONE, "engine.draft_tokens=1", "engine.steps_in_flight=1", requests(session))
+
+
 def test_a_block_that_keeps_the_hash_of_a_dropped_token_is_caught(monkeypatch):
     from cluster.protocol.tokens import with_output
 
@@ -150,6 +157,7 @@ def test_a_hang_up_between_pieces_frees_the_session():
     ("setting", "request_keys", "words"),
     [
         ("seed=0", {"temperature": 3}, "from 0.01 to 2"),
+        ("runtime=ray", image("cat"), "need `runtime: sim`"),
         ("capture_experts=true", pieces(2), "has `pieces`"),
     ],
 )

@@ -37,6 +37,7 @@ class BatchRow:
     drafts: int = 0  # in its last chunk
     begun: bool = False  # whether the checks have seen a chunk of it
     dropped: tuple[int, ...] = ()  # see `Chunk`
+    resumed: bool = False  # with its next piece, in the step being launched
 
 
 class Launches:
@@ -61,6 +62,8 @@ class Launches:
 
     def admit(self, new_request: Any) -> None:
         self._replay_ends[new_request.req_id] = replay_end(self._layout, new_request)
+        if row := self._rows.get(new_request.req_id):
+            row.resumed = True
 
     def drop(self, request_id: str) -> None:
         self._replay_ends.pop(request_id, None)
@@ -94,11 +97,12 @@ class Launches:
         for place, (low, high) in enumerate(pairwise(bounds.tolist())):
             request_id, start, tokens = batch.req_ids[place], positions[low], token_ids[low:high]
             drafts = 0 if guessed is None else int(guessed[place])
-            if drafts and request_id not in self._rows:  # only padding, which vLLM rejects whatever it holds
+            joins = request_id not in self._rows or self._rows[request_id].resumed
+            if drafts and joins:  # only padding, which vLLM rejects whatever it holds
                 tokens[-drafts:] = [ALPHABET] * drafts
             chunk = self._chunk(request_id, start, tokens)
             row = self._rows[request_id]
-            row.drafts = drafts
+            row.drafts, row.resumed = drafts, False
             sample = bool(start + len(tokens) >= batch.prefill_len_np[place])
             self._chunks.append(chunk | {"drafts": row.drafts, "sample": sample})
             stamps += row.stamps[start:]
@@ -168,12 +172,13 @@ class Launches:
         """It leaves out the tokens that are only replayed, which may be all."""
         attempt, row, context = self._attempts[request_id], self._rows.get(request_id), None
         request, namespace = attempt.request, attempt.request.tenant.namespace
+        if row and request.pieces:
+            row.dropped += tuple(row.stamps[start:])
         if row is None or not len(row.stamps) - row.drafts <= start <= len(row.stamps):
-            dropped = (*row.dropped, *row.stamps[start:]) if row and request.pieces else ()
             self._end_run(request_id)
             attempt.places.clear()
             self._runs += 1
-            row = self._rows[request_id] = BatchRow(self._runs, dropped=dropped)
+            row = self._rows[request_id] = BatchRow(self._runs, dropped=row.dropped if row else ())
             tags.extend_stamps(row.stamps, attempt.seen(start), namespace=namespace)
         del row.stamps[start:]
         tags.extend_stamps(row.stamps, tokens, namespace=namespace)

@@ -119,6 +119,12 @@ LIMITS = (
         ),
     ),
     Limit(
+        "workload.requests: `images` and `pieces` need `runtime: sim`",
+        lambda c: (
+            c.runtime != "sim" and any(each.images or each.pieces for each in c.workload.requests or ())
+        ),
+    ),
+    Limit(
         "capture_experts: kvrig does not run it with a request that has `pieces`",
         lambda c: c.capture_experts and any(each.pieces for each in c.workload.requests or ()),
         {"groups": _without_experts},

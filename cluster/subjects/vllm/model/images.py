@@ -39,6 +39,7 @@ class _Limits:
     """All that the engine asks of a model's processor. vLLM works out the encoder's budget from it."""
 
     supported_mm_limits = allowed_mm_limits = {"image": 64}  # noqa: RUF012
+    data_parser = SimpleNamespace(placeholder_metadata_fields=lambda _: frozenset())
 
     def __init__(self, ctx: Any) -> None:
         self.ctx = ctx
