@@ -114,8 +114,8 @@ LIMITS = (
     Limit(
         "workload: on vLLM a `temperature` is 0, or from 0.01 to 2",
         lambda c: any(
-            each.temperature and not 0.01 <= each.temperature <= 2
-            for each in (c.workload, *(c.workload.requests or ()))
+            each and not 0.01 <= each <= 2
+            for each in (c.workload.temperature, *[r.temperature for r in c.workload.requests or ()])
         ),
     ),
     Limit(
