@@ -1,4 +1,4 @@
-"""`leak`, for a connector's own dicts, sets and lists: none keeps the id of an ended request for ever.
+"""`leak`, for an engine's own dicts, sets and lists: none keeps the id of an ended request for ever.
 
 An id that is in a table while the engine is idle, and still in one once it has served later requests,
 has been forgotten. A run is too short to fill a cache, so its bound or its timeout is read from the source.
@@ -12,7 +12,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-_DEPTH = 4  # of attributes, from a connector
+from cluster.protocol.ids import Address
+from cluster.protocol.results import HOST_TABLE, Violation
+
+_DEPTH = 4  # of attributes, from a root
 _EVICTIONS = ("popitem", "popleft")
 _CLOCKS = ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns")
 
@@ -47,6 +50,26 @@ class HostTables:
         busy = {entry.request for entry in left if entry.table in pending_tables}
         return [entry for entry in left if entry.request not in busy and _grows(entry.owner, entry.table)]
 
+    def leaks(self, worker: Address, pending_tables: Collection[str] = ()) -> list[Violation]:
+        """The first of them, if any."""
+        for owner, table, request in self.forgotten(pending_tables):
+            name = f"{owner.__name__}.{table}"
+            message = (
+                f"every request has ended, but {worker} still has request {request} in {name}, "
+                "which nothing bounds or expires"
+            )
+            return [Violation("leak", message, request, worker.name, rule=f"{HOST_TABLE}-{name}")]
+        return []
+
+    def attributes(self, owner: Any) -> Iterable[tuple[str, Any]]:
+        return list(getattr(owner, "__dict__", {}).items())
+
+    def texts(self, table: Iterable[Any]) -> Iterator[str]:
+        """Its keys or members, and their fields."""
+        for member in table:
+            fields = member if isinstance(member, tuple) else getattr(member, "__dict__", {}).values()
+            yield from (str(each) for each in (member, *fields) if isinstance(each, str | bytes))
+
     def _entries(self) -> Iterator[Entry]:
         seen: set[int] = set()
         pending = deque((root, 0) for root in self._roots)
@@ -55,19 +78,12 @@ class HostTables:
             if id(owner) in seen or not self._is_its_own(type(owner).__module__):
                 continue
             seen.add(id(owner))
-            for name, value in getattr(owner, "__dict__", {}).items():
+            for name, value in self.attributes(owner):
                 if isinstance(value, dict | set | list | deque):
-                    requests = () if getattr(value, "maxlen", None) else map(self._request_in, _texts(value))
+                    requests = () if getattr(value, "maxlen", None) else map(self._request_in, self.texts(value))
                     yield from (Entry(type(owner), name, each) for each in requests if each is not None)
                 elif depth < _DEPTH:
                     pending.append((value, depth + 1))
-
-
-def _texts(table: Iterable[Any]) -> Iterator[str]:
-    """Its keys or members, and their fields."""
-    for member in table:
-        fields = member if isinstance(member, tuple) else getattr(member, "__dict__", {}).values()
-        yield from (str(each) for each in (member, *fields) if isinstance(each, str | bytes))
 
 
 @cache

@@ -28,7 +28,7 @@ from cluster.protocol.messages import (
 )
 from cluster.protocol.outbox import Outbox
 from cluster.protocol.recent import Recent
-from cluster.subjects.sglang.model.server import Server, generate_request, outputs_in, rid_of
+from cluster.subjects.sglang.model.server import Server, generate_request, number_of, outputs_in, rid_of
 
 _PRIORITIES, _PRIORITY_STEP = 3, 20  # a step is more than it takes to preempt
 # The help of `disaggregation_decode_retraction_backup` says that a request may end so.
@@ -44,7 +44,7 @@ class PrefillReply(Message, frozen=True):
 
 @dataclass(eq=False)
 class RoutedRequest:
-    """One attempt on one worker. Its number is its bootstrap room."""
+    """One attempt on one worker. Its number gives its bootstrap room."""
 
     request: Request
     arrived_ns: int
@@ -59,7 +59,7 @@ class RoutedRequest:
     reported: bool = False  # its transfer's outcome has been sent, or received
     prefilled: bool = False  # the prefill worker has answered that all went well
     hold_expired: bool = False  # decode held its pages until the hold's deadline
-    places: dict[int, tuple[int, int]] = field(default_factory=dict)
+    places: dict[int, tuple[int, int]] = field(default_factory=dict)  # of the blocks that it last wrote
 
     @property
     def rid(self) -> str:
@@ -77,11 +77,11 @@ class Frontend:
         self._lost_one = False
         self._ended: Recent[int, RoutedRequest] = Recent()
 
-    def knows(self, room: int) -> bool:
-        return room in self.open or room in self._ended
+    def get(self, attempt: int) -> RoutedRequest | None:
+        return self.open.get(attempt) or self._ended.get(attempt)
 
     def find(self, room_or_rid: int | str) -> RoutedRequest:
-        attempt = int(str(room_or_rid).rstrip("."))
+        attempt = number_of(room_or_rid) if isinstance(room_or_rid, int) else int(room_or_rid.rstrip("."))
         return self.open.get(attempt) or self._ended[attempt]
 
     def message(self, message: Message) -> None:

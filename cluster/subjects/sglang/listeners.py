@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.disaggregation.base.conn import KVPoll
@@ -12,7 +13,9 @@ from cluster.standins.errors import SimulatorError
 from cluster.standins.patching import simulate_around
 from cluster.standins.world import this_thread
 from cluster.subjects.hosted.blame import raise_if_adapter_failed
-from cluster.subjects.sglang.model.edges import install_edges
+from cluster.subjects.sglang.local_copies import Purpose
+from cluster.subjects.sglang.model.edges import HOST_TIER_KERNELS, install_edges
+from cluster.subjects.sglang.model.server import number_of
 from cluster.subjects.sglang.node import SglangNode
 
 
@@ -31,7 +34,7 @@ def _next_chunk(real: Any, queue: Any) -> Any:
 def _send_status(real: Any, manager: Any, **keywords: Any) -> None:
     """Prefill may fail a room before its own request for it has come, if decode never registered."""
     ended = keywords["status"] in (KVPoll.Success, KVPoll.Failed)
-    if not (ended and _node().frontend.knows(keywords["bootstrap_room"])):
+    if not (ended and _node().frontend.get(number_of(keywords["bootstrap_room"]))):
         real(manager, **keywords)
         return
     routed = _node().frontend.find(keywords["bootstrap_room"])
@@ -63,6 +66,11 @@ def _retract(real: Any, request: Any) -> None:
     _node().out.emit(Preempted(_node().frontend.find(request.rid).request.attempt))
 
 
+def _copy_for(purpose: Purpose, real: Any, *arguments: Any, **keywords: Any) -> Any:
+    with _node().local_copies.issuing(purpose):
+        return real(*arguments, **keywords)
+
+
 _CONN = "sglang.srt.disaggregation.common.conn"
 
 WATCHED: dict[str, Callable[..., Any]] = {
@@ -72,6 +80,7 @@ WATCHED: dict[str, Callable[..., Any]] = {
     "sglang.srt.disaggregation.decode:DecodeTransferQueue._commit_transfer_to_req": _commit_transfer,
     "sglang.srt.disaggregation.decode:DecodeTransferQueue._do_release": _release_hold,
     "sglang.srt.managers.req:Req.reset_for_retract": _retract,
+    "sglang.srt.mem_cache.common:backup_kv_cache": partial(_copy_for, "backup"),
 }
 """These still run. Each stand-in gets the real function first."""
 
@@ -80,6 +89,7 @@ def install() -> None:
     """Raises `SimulatorError` if SGLang no longer has one of the names."""
     simulate_around({name: _guarded(watcher) for name, watcher in WATCHED.items()})
     install_edges(_guarded)
+    simulate_around(dict.fromkeys(HOST_TIER_KERNELS, partial(_copy_for, "host tier")))
 
 
 def _guarded(standin: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,20 +13,24 @@ from cluster.protocol.config import Config
 from cluster.protocol.events import Event
 from cluster.protocol.ids import DRIVER, Address, Role
 from cluster.protocol.layout import Layout
-from cluster.protocol.messages import Evict, Found, Message, Reset
+from cluster.protocol.messages import Evict, Found, Message, PushRequest, Reset, Submit
+from cluster.protocol.results import Violation
 from cluster.standins.host import Deliver
 from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
 from cluster.subjects.hosted.lanes import CopyOwner, Job
+from cluster.subjects.hosted.memory import Location
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
 from cluster.subjects.proxies import behaviour
 from cluster.subjects.sglang import arguments
 from cluster.subjects.sglang.frontend import Frontend, RoutedRequest
 from cluster.subjects.sglang.incoming import IncomingWrites
 from cluster.subjects.sglang.limits import REAL_PROXIES
+from cluster.subjects.sglang.local_copies import LocalCopies
 from cluster.subjects.sglang.outgoing import OutgoingWrites
 from cluster.subjects.sglang.pacing import PacedServer
 from cluster.subjects.sglang.pages import KvPages
 from cluster.subjects.sglang.side_channel import SideChannel, TransferOutcome
+from cluster.subjects.sglang.tables import SchedulerTables
 from cluster.subjects.sglang.tag_model import TagModel
 
 _FIRST_PORT = 8998
@@ -65,17 +69,19 @@ class SglangNode(HostedNode):
         )
         self.frontend.on_failed = self._failed
         self.side_channel = SideChannel(self.out)
+        self.local_copies = LocalCopies(self.out, layout.block_size)
         self.incoming = IncomingWrites(self._blocks_of, self.speed)
         self.outgoing = OutgoingWrites(self.out, self.speed, self.backend, self._receiver)
 
     def build(self) -> None:
         process = self.host.process
         self.port = _FIRST_PORT + len(process.world.processes)
-        self.model: TagModel = TagModel(self.layout, self.pages, self.frontend, self.host)
+        self.model: TagModel = TagModel(self.layout, self.pages, self.frontend, self.host, self.local_copies)
         process.attached[SglangNode] = self
         self.server.build(process, self.arguments(), arguments.environment(self.config, self.role))
         self.pages.attach(self.server.scheduler)
         self.host.memory.add_pool(self.out.me, self.pages.regions)
+        self._tables = SchedulerTables(self.server.scheduler, self._request_of)
         process.spawn(self.server.run, "scheduler")
         self.out.counters.update(f"option.{each}" for each in arguments.needs(self.config, self.role))
 
@@ -105,8 +111,20 @@ class SglangNode(HostedNode):
                 self.server.send(io_struct.FlushCacheReqInput())
             case Evict():
                 self.server.evict()
+            case Submit(request=request) | PushRequest(request=request) if not self.frontend.open:
+                self._tables.look(arriving=request.id)
+                self.frontend.message(message)
             case _:
                 self.frontend.message(message)
+
+    def last_checks(self, at_rest: bool) -> list[Violation]:
+        return super().last_checks(at_rest) or (self._tables.leaks(self.out.me) if at_rest else [])
+
+    def _request_of(self, attempt: int) -> int | None:
+        """A worker can hear of a room from its peer alone."""
+        nodes = self.host.process.world.shared(HostedNodes).values()
+        known = (each.frontend.get(attempt) for each in nodes if isinstance(each, SglangNode))
+        return next((routed.request.id for routed in known if routed), None)
 
     def _transfer_ended(self, outcome: TransferOutcome) -> None:
         routed = self.frontend.open.get(outcome.attempt)
@@ -130,10 +148,21 @@ class SglangNode(HostedNode):
             self.wait_ended(routed.request.id, routed.peer, routed.arrived_ns)
 
     def owner_of(self, block: int) -> CopyOwner | None:
-        return self.outgoing.sender()
+        return self.local_copies.writers.get(block)
+
+    def owner_of_copy(self, read: Location, written: Location) -> CopyOwner | None:
+        """A block that a local copy fills is the cache's, or not yet known to be a request's."""
+        if sender := self.outgoing.sender():
+            return sender if self.lanes.pool in (read.memory, written.memory) else None
+        return super().owner_of_copy(read, written) if written.block is None else None
 
     def copy_issued(self, job: Job) -> None:
-        self.outgoing.issued(job)
+        if job.target.tier == "pool":
+            self._peer(job.target.owner).local_copies.overwritten(job.target_blocks)
+        if sender := self.outgoing.sender():
+            self.outgoing.issued(job, sender)
+        else:
+            self.local_copies.issued(job)
 
     def copy_failed(self, addresses: Sequence[int]) -> Iterable[CopyOwner]:
         return self.outgoing.refused() if addresses else ()

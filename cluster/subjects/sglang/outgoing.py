@@ -37,11 +37,8 @@ class OutgoingWrites:
     def sender(self) -> RoutedRequest | None:
         return self._senders.get(this_thread().ident)
 
-    def issued(self, job: Job) -> None:
-        counters, routed = self._out.counters, self.sender()
-        if routed is None:
-            counters["stores.hicache" if job.target.tier == "host" else "loads.hicache"] += 1
-            return
+    def issued(self, job: Job, routed: RoutedRequest) -> None:
+        counters = self._out.counters
         assert isinstance(job, AddressedJob)
         if job.target.tier == "host":  # the first token and its like: a few bytes, which count as one page
             job.attempt, first = routed, next(iter(job.segments))

@@ -118,4 +118,4 @@ class KvPages:
 
 
 def _words(tensor: torch.Tensor) -> Any:
-    return tensor[:, 0].view(torch.int64).numpy()
+    return tensor.as_subclass(torch.Tensor)[:, 0].view(torch.int64).numpy()

@@ -14,6 +14,7 @@ from cluster.protocol.tokens import next_token
 from cluster.standins.device.streams import current_stream
 from cluster.subjects.hosted.host import SimHost
 from cluster.subjects.sglang.frontend import Frontend, RoutedRequest
+from cluster.subjects.sglang.local_copies import LocalCopies
 from cluster.subjects.sglang.pages import KvPages
 
 
@@ -26,7 +27,10 @@ class _Stay:
 
 
 class TagModel:
-    def __init__(self, layout: Layout, pages: KvPages, frontend: Frontend, host: SimHost) -> None:
+    def __init__(
+        self, layout: Layout, pages: KvPages, frontend: Frontend, host: SimHost, copies: LocalCopies
+    ) -> None:
+        self._copies = copies
         self._layout, self._pages, self._frontend, self._host = layout, pages, frontend, host
         self._stays: dict[RoutedRequest, _Stay] = {}
         self._ended: list[int] = []
@@ -53,6 +57,7 @@ class TagModel:
                 )
             tables = tuple(self._table(routed, n, each[place][:end], start) for n, each in enumerate(slots))
             chunks.append(self._chunk(routed, start, fed[at : at + count], tables))
+            self._copies.computes(routed, chunks[-1])
             at += count
         ended, self._ended = tuple(self._ended), []
         host = self._host

@@ -7,7 +7,7 @@ from typing import Any
 
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Message, Submit
-from cluster.protocol.results import HOST_TABLE, Violation
+from cluster.protocol.results import Violation
 from cluster.standins.host import Deliver
 from cluster.standins.libraries.nixl import NIXL_CHANNEL
 from cluster.standins.patching import after, around
@@ -67,14 +67,7 @@ class VllmNode(VllmEngineNode, HostedNode):
         if found := super().last_checks(at_rest):
             return found
         pending = [table for _, harness in self.connectors for table in harness.pending_tables]
-        for owner, table, request in self._tables.forgotten(pending)[:1] if at_rest else ():
-            message = (
-                f"every request has ended, but {self.out.me} still has request {request} in "
-                f"{owner.__name__}.{table}, which nothing bounds or expires"
-            )
-            rule = f"{HOST_TABLE}-{owner.__name__}.{table}"
-            found.append(Violation("leak", message, request, self.out.me.name, rule=rule))
-        return found
+        return self._tables.leaks(self.out.me, pending) if at_rest else []
 
     def _host_tables(self, core: Any) -> HostTables:
         halves = [

@@ -18,7 +18,7 @@ from cluster.standins.scripted import WORLD, WRONG, ScriptedHost, Work
 from cluster.standins.world import this_thread
 from cluster.subjects.sglang.incoming import T_ERR_NS
 from cluster.subjects.sglang.model.edges import install_edges
-from cluster.subjects.sglang.model.server import Server, generate_request, outputs_in, rid_of
+from cluster.subjects.sglang.model.server import Server, generate_request, number_of, outputs_in, rid_of
 
 _ROOMS: dict[object, int] = {}  # by transfer thread: whose chunk it took last
 
@@ -38,7 +38,7 @@ class ScriptedServer(Server):
 
 def _next_chunk(real: Any, queue: Any) -> Any:
     chunk = real(queue)
-    _ROOMS[this_thread()] = chunk.room if chunk else 0
+    _ROOMS[this_thread()] = number_of(chunk.room) if chunk else 0
     return chunk
 
 
@@ -169,7 +169,7 @@ def _slots_of(scheduler: Any, row: torch.Tensor) -> list[tuple[torch.Tensor, tor
     spaces = list(allocator.id_spaces().values()) if scheduler.is_hybrid_swa else None
     keys = map(allocator.get_kvcache().get_key_buffer, range(scheduler.model_config.num_hidden_layers))
     return [
-        (each.view(torch.int64)[:, 0, 0], spaces[n].ids(row) if spaces else row)
+        (each.as_subclass(torch.Tensor).view(torch.int64)[:, 0, 0], spaces[n].ids(row) if spaces else row)
         for n, each in enumerate(keys)
     ]
 

@@ -24,6 +24,7 @@ from cluster.standins.device.streams import (
     synchronize,
     use_stream,
 )
+from cluster.standins.device.tensors import install_tensors
 from cluster.standins.host import this_host
 from cluster.standins.patching import assign, nothing, simulate, value_of
 from cluster.standins.world import this_thread
@@ -31,11 +32,17 @@ from cluster.subjects.sglang.model.gpu import (
     ALLOC_DECODE,
     ALLOC_EXTEND,
     HostStream,
+    bind_zero_pages,
     checksum,
     copy_pages,
+    create_arena,
+    create_buffers,
     load_from_host,
+    move_pages,
+    read_back,
     store_to_host,
     torch_with_a_gpu,
+    zero_pages,
 )
 from cluster.subjects.sglang.model.server import Server
 
@@ -43,6 +50,7 @@ _CONN = "sglang.srt.disaggregation.common.conn"
 RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 SCHEDULER = "sglang.srt.managers.scheduler"
 _HOST_POOL = "sglang.srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost"
+_KERNELS = "sglang.kernels.ops.kvcache"
 _MEMORY_GB = 1024  # so that `max_total_tokens` alone sizes the pool
 
 
@@ -120,6 +128,12 @@ def _no_program(*_: object, **__: object) -> NoReturn:
     raise FileNotFoundError(errno.ENOENT, "a simulated SGLang starts no process")
 
 
+HOST_TIER_KERNELS: dict[str, Callable[..., Any]] = {
+    "sglang.srt.mem_cache.pool_host.unified:UnifiedPageEnvelopeHostPool._transfer_pages": copy_pages,
+    f"{_HOST_POOL}.backup_from_device_all_layer": store_to_host,
+    f"{_HOST_POOL}.load_to_device_per_layer": load_from_host,
+}
+
 EDGES: dict[str, Callable[..., Any]] = {
     # The model.
     f"{RUNNER}.load_model": _load_model,
@@ -135,9 +149,9 @@ EDGES: dict[str, Callable[..., Any]] = {
     "torch.cpu:current_stream": current_stream,
     "torch.cpu:synchronize": synchronize,
     "sglang.srt.platforms.cpu:CpuDeviceMixin.synchronize": synchronize,
-    "sglang.srt.mem_cache.pool_host.unified:UnifiedPageEnvelopeHostPool._transfer_pages": copy_pages,
-    f"{_HOST_POOL}.backup_from_device_all_layer": store_to_host,
-    f"{_HOST_POOL}.load_to_device_per_layer": load_from_host,
+    **HOST_TIER_KERNELS,
+    f"{_KERNELS}.copy_pages:copy_pages": move_pages,
+    f"{_KERNELS}.zero_pages:zero_pages": zero_pages,
     "sglang.srt.disaggregation.checksum:KvChecksumComputer.compute": checksum,
     "sglang.srt.mem_cache.pool_host.common:_cuda_host_register": lambda buffer, *_: this_host().register(
         buffer.data_ptr(), buffer.nbytes, keep=buffer
@@ -166,6 +180,15 @@ EDGES: dict[str, Callable[..., Any]] = {
     f"{SCHEDULER}_components.gc_controller:GCController._check_heap_growth": nothing,
 }
 
+AROUND: dict[str, Callable[..., Any]] = {
+    f"{SCHEDULER}:Scheduler.init_streams": _init_streams,
+    "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._create_buffers_normal": create_buffers,
+    "sglang.srt.mem_cache.kv.memory.arena:KVArena.__init__": create_arena,
+    f"{_KERNELS}.zero_pages:bind_zero_pages": bind_zero_pages,
+    **{f"torch:Tensor.{name}": read_back for name in ("cpu", "item", "tolist")},
+}
+"""These still run. Each stand-in gets the real function first."""
+
 ASSIGNED: dict[str, object] = {
     "sglang.srt.disaggregation.decode:torch": torch_with_a_gpu(),
     "sglang.srt.mem_cache.kv.alloc.chain:alloc_extend_kernel": ALLOC_EXTEND,
@@ -181,7 +204,7 @@ ASSIGNED: dict[str, object] = {
 def install_edges(
     guard: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda standin: standin,
 ) -> None:
-    streams = f"{SCHEDULER}:Scheduler.init_streams"
-    standins = EDGES | {streams: partial(_init_streams, value_of(streams))}
+    standins = EDGES | {name: partial(standin, value_of(name)) for name, standin in AROUND.items()}
+    install_tensors()
     simulate({name: guard(standin) for name, standin in standins.items()})
     assign(ASSIGNED)

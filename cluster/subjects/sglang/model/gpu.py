@@ -2,7 +2,7 @@
 
 import ctypes
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -10,17 +10,74 @@ import torch
 from sglang.srt.disaggregation.checksum import state_entry_rows
 from sglang.srt.mem_cache.allocator import paged
 
-from cluster.standins.device.streams import Stream, StreamEvent, StreamWork, current_stream, use_stream
-from cluster.standins.world import unsupported, wait_until
+from cluster.standins.device.streams import Stream, StreamEvent, current_stream, use_stream
+from cluster.standins.device.tensors import DeviceTensor
+from cluster.standins.host import this_host
+from cluster.standins.world import unsupported
 
 
 class HostStream(Stream):
-    """For a stream that SGLang puts tensor operations on. On a CPU those run at once, so the host must wait
-    here wherever the stream would."""
+    """For a stream that SGLang also puts operations on its slot ids on. On a CPU those run at once, so the
+    host must wait wherever the stream waits for a forward pass or an event. Copies of KV run behind it."""
 
-    def _put(self, work: StreamWork) -> None:
-        super()._put(work)
-        wait_until(self.mark())
+    def launch(self, issue: Callable[[], None]) -> None:
+        super().launch(issue)
+        self.synchronize()
+
+    def wait_event(self, event: StreamEvent) -> None:
+        if not event.has_happened():
+            super().wait_event(event)
+            self.synchronize()
+
+    def copy(
+        self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int], may_raise: bool = True
+    ) -> None:
+        super().copy(sources, targets, sizes, may_raise=False)  # an error on this one ends any engine
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "synchronize":  # which SGLang switches off on a CPU
+            super().__setattr__(name, value)
+
+
+def read_back(real: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Reading a GPU's tensor waits for the stream. Here slot ids look alike on either side, so all wait."""
+    stream = current_stream()
+    if isinstance(stream, HostStream) and stream.ended < stream.queued:
+        stream.synchronize()
+    return real(*arguments, **keywords)
+
+
+def create_buffers(real: Callable[..., None], pool: Any) -> None:
+    real(pool)
+    for buffers in pool.k_buffer, pool.v_buffer:
+        buffers[:] = [each.as_subclass(DeviceTensor) for each in buffers]
+
+
+def create_arena(real: Callable[..., None], arena: Any, **keywords: Any) -> None:
+    """Unified memory's one buffer."""
+    real(arena, **keywords)
+    arena.raw = arena.raw.as_subclass(DeviceTensor)
+
+
+def move_pages(raw: Any, targets: Any, sources: Any, count: int, page_bytes: int) -> None:
+    moved = targets != sources
+    pages = raw[: count * page_bytes].view(count, page_bytes)
+    if addresses := _addresses(pages, targets[moved], 1):
+        current_stream().copy(_addresses(pages, sources[moved], 1), addresses, [page_bytes] * len(addresses))
+
+
+def zero_pages(raw: Any, ids: Any, count: int, page_bytes: int) -> None:
+    if targets := _addresses(raw[: count * page_bytes].view(count, page_bytes), ids, 1):
+        zeros = torch.zeros(page_bytes, dtype=torch.uint8)
+        this_host().register(zeros.data_ptr(), page_bytes, keep=zeros)
+        current_stream().copy([zeros.data_ptr()] * len(targets), targets, [page_bytes] * len(targets))
+
+
+def bind_zero_pages(real: Callable[..., Any], raw: Any, *tables: Any, **keywords: Any) -> Any:
+    """SGLang's own code binds them, and zeroes a buffer that nobody reads."""
+    ids = real(torch.empty(raw.shape, dtype=raw.dtype), *tables, **keywords)
+    zero_pages(raw, ids, keywords["num_pages"], keywords["page_bytes"])
+    return ids
 
 
 def torch_with_a_gpu() -> ModuleType:
@@ -75,7 +132,8 @@ def _slot_addresses(pool: Any, layers: range, host_ids: Any, device_ids: Any) ->
 
 def _addresses(tensor: torch.Tensor, slots: torch.Tensor, slots_per_row: int) -> list[int]:
     start, (row, inner) = tensor.data_ptr(), (tensor.stride(n) * tensor.element_size() for n in (0, 1))
-    return [start + slot // slots_per_row * row + slot % slots_per_row * inner for slot in slots.tolist()]
+    ids = slots.numpy().tolist()  # a kernel does not wait for its ids, as `Tensor.tolist` would
+    return [start + slot // slots_per_row * row + slot % slots_per_row * inner for slot in ids]
 
 
 def checksum(computer: Any, pages: torch.Tensor, payloads: Any = ()) -> int:
@@ -83,6 +141,7 @@ def checksum(computer: Any, pages: torch.Tensor, payloads: Any = ()) -> int:
     for entry, position in enumerate(computer._entry_positions):
         if payloads[position] is not None:
             reads.append((entry, *state_entry_rows(computer._state_types[entry], payloads[position])))
+    current_stream().synchronize()
     digest = 1
     for entry, rows, rows_per_item in reads:
         for start, size in zip(*computer._buffers(entry, rows_per_item), strict=True):

@@ -23,6 +23,7 @@ from cluster.standins.world import Process, SimThread, this_thread
 from cluster.subjects.sglang.model.holdings import held_without_a_request
 
 _EVERYTHING = 1 << 30
+_FIRST_ROOM = 6 * 10**15  # so that no other number in a table is taken for a room
 SCHEDULER_CONSTANTS = ("TEST_RETRACT", "TEST_RETRACT_INTERVAL")  # read on import; each worker gets its own
 
 
@@ -41,7 +42,7 @@ def generate_request(
         max_new_tokens=count, temperature=0, stop_token_ids=list(stop) or None, ignore_eos=not stop
     )
     params.normalize(None)
-    bootstrap = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": room}
+    bootstrap = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": _FIRST_ROOM + room}
     return io_struct.TokenizedGenerateReqInput(
         rid=rid_of(room),
         input_ids=array("q", tokens),
@@ -61,6 +62,10 @@ def generate_request(
 def rid_of(room: int) -> str:
     """SGLang aborts by prefix, so no id may begin another."""
     return f"{room}."
+
+
+def number_of(bootstrap_room: int) -> int:
+    return bootstrap_room - _FIRST_ROOM
 
 
 def outputs_in(output: Any) -> Iterator[tuple[str, tuple[int, ...], dict[str, Any] | None]]:

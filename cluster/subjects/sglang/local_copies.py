@@ -1,0 +1,48 @@
+"""Follows the copies within one worker: whose KV each reads, and what it is for."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from cluster.protocol.commands import Chunk
+from cluster.protocol.outbox import Outbox
+from cluster.subjects.hosted.lanes import Job
+from cluster.subjects.sglang.frontend import RoutedRequest
+
+Purpose = Literal["host tier", "backup"]
+
+
+class LocalCopies:
+    def __init__(self, out: Outbox, page_size: int) -> None:
+        self.writers: dict[int, RoutedRequest] = {}  # by block: whose step wrote what it holds
+        self._out, self._size = out, page_size
+        self._purposes: set[Purpose] = set()  # of the copies that the scheduler now issues
+
+    def computes(self, routed: RoutedRequest, chunk: Chunk) -> None:
+        """The checks count a request's tokens anew each time that it is admitted."""
+        if chunk.context is not None:
+            routed.places.clear()
+        entries = range(chunk.start // self._size, -(-(chunk.start + len(chunk.tokens)) // self._size))
+        for group, table in enumerate(chunk.tables):
+            for entry in entries:
+                self.overwritten([table[entry]])
+                self.writers[table[entry]], routed.places[table[entry]] = routed, (group, entry)
+
+    def overwritten(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if writer := self.writers.pop(block, None):
+                writer.places.pop(block, None)
+
+    @contextmanager
+    def issuing(self, purpose: Purpose) -> Iterator[None]:
+        self._purposes.add(purpose)
+        try:
+            yield
+        finally:
+            self._purposes.remove(purpose)
+
+    def issued(self, job: Job) -> None:
+        """Only the cache takes the pages that it stores for full ones. A backup has a request's last too."""
+        job.whole_blocks = self._purposes == {"host tier"}
+        if "host tier" in self._purposes:
+            self._out.counters["stores.hicache" if job.target.tier == "host" else "loads.hicache"] += 1
