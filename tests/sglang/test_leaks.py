@@ -58,3 +58,17 @@ def test_a_livelock_is_reported_within_a_thousand_retractions(monkeypatch):
     result = run(*HOST_POOL, "transfer.lease_s=0.5", "workload.synthetic.requests=1")
     assert result.violations[0].rule == "livelock"
     assert result.counters["preemptions"] < 1000
+
+
+@pytest.mark.parametrize("table", ["request_status", "required_prefill_response_num_table"])
+def test_a_room_that_stays_in_a_table_is_found(monkeypatch, table):
+    receiver = sglang_class("disaggregation.common.conn:CommonKVReceiver")
+    clear = receiver.clear
+
+    def clear_all_but_one(self):
+        kept = {self.bootstrap_room: getattr(self.kv_mgr, table).get(self.bootstrap_room)}
+        clear(self)
+        getattr(self.kv_mgr, table).update(kept)
+
+    monkeypatch.setattr(receiver, "clear", clear_all_but_one)
+    assert [each.rule for each in run().violations] == [f"host-table-MooncakeKVManager.{table}"]

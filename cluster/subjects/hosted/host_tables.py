@@ -80,7 +80,9 @@ class HostTables:
             seen.add(id(owner))
             for name, value in self.attributes(owner):
                 if isinstance(value, dict | set | list | deque):
-                    requests = () if getattr(value, "maxlen", None) else map(self._request_in, self.texts(value))
+                    requests = (
+                        () if getattr(value, "maxlen", None) else map(self._request_in, self.texts(value))
+                    )
                     yield from (Entry(type(owner), name, each) for each in requests if each is not None)
                 elif depth < _DEPTH:
                     pending.append((value, depth + 1))

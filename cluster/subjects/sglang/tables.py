@@ -27,7 +27,9 @@ class SchedulerTables(HostTables):
         nested = [each for each in table.values() if type(each) is set] if isinstance(table, dict) else []
         for members in table, *nested:
             yield from super().texts(members)
-            yield from (f"{number_of(each)}." for each in members if type(each) is int and number_of(each) >= 0)
+            yield from (
+                f"{number_of(each)}." for each in members if type(each) is int and number_of(each) >= 0
+            )
 
     def _named_by(self, text: str) -> int | None:
         rid = _RID.fullmatch(text)

@@ -41,6 +41,7 @@ from cluster.subjects.sglang.model.gpu import (
     move_pages,
     read_back,
     store_to_host,
+    torch_on_a_gpu,
     torch_with_a_gpu,
     zero_pages,
 )
@@ -175,6 +176,7 @@ EDGES: dict[str, Callable[..., Any]] = {
     "subprocess:Popen.__init__": _no_program,
     # Only for speed.
     "sglang.srt.arg_groups.arg_utils:record_fields": cache(arg_utils.record_fields),
+    "sglang.srt.mem_cache.kv.alloc.band:Band.prewarm_compaction": nothing,
     "torch:manual_seed": torch.default_generator.manual_seed,
     "requests.utils:get_environ_proxies": lambda *_, **__: {},
     f"{SCHEDULER}_components.gc_controller:GCController._check_heap_growth": nothing,
@@ -191,6 +193,7 @@ AROUND: dict[str, Callable[..., Any]] = {
 
 ASSIGNED: dict[str, object] = {
     "sglang.srt.disaggregation.decode:torch": torch_with_a_gpu(),
+    "sglang.srt.mem_cache.kv.alloc.band:torch": torch_on_a_gpu(),
     "sglang.srt.mem_cache.kv.alloc.chain:alloc_extend_kernel": ALLOC_EXTEND,
     "sglang.srt.mem_cache.kv.alloc.chain:alloc_decode_kernel": ALLOC_DECODE,
     f"{_CONN}:CommonKVReceiver._socket_cache": _PerWorker("sockets"),

@@ -82,15 +82,28 @@ def bind_zero_pages(real: Callable[..., Any], raw: Any, *tables: Any, **keywords
 
 def torch_with_a_gpu() -> ModuleType:
     """For the decode queues, which publish a request's pages in another way when they find a GPU."""
-    module = ModuleType("torch")
-    vars(module).update(vars(torch))
-    vars(module)["cuda"] = SimpleNamespace(
+    cuda = SimpleNamespace(
         is_available=lambda: True,
         Stream=HostStream,
         Event=StreamEvent,
         stream=use_stream,
         current_stream=current_stream,
     )
+    return _torch_with(cuda=cuda)
+
+
+def torch_on_a_gpu() -> ModuleType:
+    """For unified memory's allocator, which waits for the forward pass only if its device is a GPU."""
+    return _torch_with(device=lambda _: torch.device("cuda"), tensor=_unpinned)
+
+
+def _unpinned(*arguments: Any, pin_memory: bool = False, **keywords: Any) -> torch.Tensor:
+    return torch.tensor(*arguments, **keywords)
+
+
+def _torch_with(**names: object) -> ModuleType:
+    module = ModuleType("torch")
+    vars(module).update(vars(torch) | names)
     return module
 
 

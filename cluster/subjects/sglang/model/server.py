@@ -24,6 +24,7 @@ from cluster.subjects.sglang.model.holdings import held_without_a_request
 
 _EVERYTHING = 1 << 30
 _FIRST_ROOM = 6 * 10**15  # so that no other number in a table is taken for a room
+_READ_DIRECTLY = {"SGLANG_DISAGG_CUSTOMIZED_INFO_MAX_BYTES"}  # from `os.environ`
 SCHEDULER_CONSTANTS = ("TEST_RETRACT", "TEST_RETRACT_INTERVAL")  # read on import; each worker gets its own
 
 
@@ -93,6 +94,8 @@ class Server:
         """With its own values of what is global to a process in SGLang."""
         process.attached[Server] = self
         process.own(environ, "os", SimpleNamespace(environ=variables, getenv=variables.get, path=os.path))
+        for name in variables.keys() & _READ_DIRECTLY:
+            process.own(os.environ, name, variables[name])
         process.own(mooncake_transfer_engine, "_mooncake_transfer_engine", None)
         for name in "_CONTEXT", "_PARALLEL":
             process.own(runtime_context, name, getattr(runtime_context, name))

@@ -19,13 +19,6 @@ class Drawn(NamedTuple):
 Options = Mapping[str, Drawn | str]
 """Every key of a `kv_connector_extra_config`: how it is drawn, or why it is not."""
 
-ADDRESS = "kvrig gives each worker its addresses"
-HARDWARE = "it tunes hardware or a library, which the stand-ins do not model"
-TIMEOUT = "it is a time limit, and a hunt varies those through `transfer.lease_s` and the speeds"
-PARALLELISM = "it needs a kind of parallelism that kvrig does not run with this connector"
-OWN_CODE = "it names a user's own code"
-FILES = "it keeps KV in files, which outlive a scenario"
-
 
 def draw_options(options: Options, config: Config, release: int, rng: Random) -> dict[str, Any]:
     drawn: dict[str, Any] = {}

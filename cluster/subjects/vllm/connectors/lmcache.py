@@ -20,11 +20,8 @@ from cluster.standins.patching import find, wrap
 from cluster.standins.world import Process
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
-from cluster.subjects.vllm.connectors.drawing import (
-    ADDRESS,
-    Drawn,
-    Options,
-)
+from cluster.subjects.not_drawn import ADDRESS
+from cluster.subjects.vllm.connectors.drawing import Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
     Harness,
     Sabotage,

@@ -14,14 +14,9 @@ from cluster.standins.world import Process
 from cluster.subjects.groups import has_kind
 from cluster.subjects.hosted.node import LEASE_S
 from cluster.subjects.limits import Limit
+from cluster.subjects.not_drawn import ADDRESS, HARDWARE, TIMEOUT
 from cluster.subjects.proxies import RealProxies
-from cluster.subjects.vllm.connectors.drawing import (
-    ADDRESS,
-    HARDWARE,
-    TIMEOUT,
-    Drawn,
-    Options,
-)
+from cluster.subjects.vllm.connectors.drawing import Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
     V1,
     Harness,

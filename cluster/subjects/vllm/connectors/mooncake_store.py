@@ -13,15 +13,8 @@ from typing import ClassVar
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Layout
 from cluster.standins.net.tcp import HOST
-from cluster.subjects.vllm.connectors.drawing import (
-    ADDRESS,
-    HARDWARE,
-    PARALLELISM,
-    TIER_BLOCKS,
-    TIMEOUT,
-    Drawn,
-    Options,
-)
+from cluster.subjects.not_drawn import ADDRESS, HARDWARE, PARALLELISM, TIMEOUT
+from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
     Harness,
     Sabotage,

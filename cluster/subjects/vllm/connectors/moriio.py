@@ -15,15 +15,9 @@ from cluster.standins.patching import find, one_for_each_process
 from cluster.standins.world import Process
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
+from cluster.subjects.not_drawn import ADDRESS, HARDWARE, PARALLELISM, TIMEOUT
 from cluster.subjects.proxies import RealProxies
-from cluster.subjects.vllm.connectors.drawing import (
-    ADDRESS,
-    HARDWARE,
-    PARALLELISM,
-    TIMEOUT,
-    Drawn,
-    Options,
-)
+from cluster.subjects.vllm.connectors.drawing import Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
     V1,
     Harness,

@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from cluster.protocol.config import Config
-from cluster.subjects.vllm.connectors.drawing import FILES, HARDWARE, OWN_CODE, TIER_BLOCKS, Drawn, Options
+from cluster.subjects.not_drawn import FILES, HARDWARE, OWN_CODE
+from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
     Harness,
 )

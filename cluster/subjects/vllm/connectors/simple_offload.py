@@ -5,13 +5,8 @@ from typing import Any, ClassVar
 
 from cluster.protocol.config import Config
 from cluster.subjects.groups import has_kind
-from cluster.subjects.vllm.connectors.drawing import (
-    FILES,
-    HARDWARE,
-    TIER_BLOCKS,
-    Drawn,
-    Options,
-)
+from cluster.subjects.not_drawn import FILES, HARDWARE
+from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
     Harness,
 )
