@@ -22,11 +22,17 @@ class LocalCopies:
         """The checks count a request's tokens anew each time that it is admitted."""
         if chunk.context is not None:
             routed.places.clear()
-        entries = range(chunk.start // self._size, -(-(chunk.start + len(chunk.tokens)) // self._size))
+        request, end = routed.request, chunk.start + len(chunk.tokens)
+        # An overlapped step computes the last token too, and SGLang caches it. `publish` never counts it.
+        outputs = end - len(request.prompt)
+        past_its_end = outputs >= request.max_tokens or (
+            outputs > 0 and chunk.tokens[-1] in request.stop_tokens
+        )
         for group, table in enumerate(chunk.tables):
-            for entry in entries:
+            for entry in range(chunk.start // self._size, -(-end // self._size)):
                 self.overwritten([table[entry]])
-                self.writers[table[entry]], routed.places[table[entry]] = routed, (group, entry)
+                self.writers[table[entry]] = routed
+                routed.places |= {} if past_its_end else {table[entry]: (group, entry)}
 
     def overwritten(self, blocks: Iterable[int]) -> None:
         for block in blocks:

@@ -83,7 +83,8 @@ class KvPages:
                 for position, stamp in enumerate((piece.stamps or ())[piece.start :], piece.start):
                     slot = (table[position // size] - layer.first_block) * size + position % size
                     layer.keys[slot] = layer.values[slot] = stamp | tags.group_bits(group)
-        return [Sampled((next_token(piece.tokens[-1], len(piece.tokens)),), (0.0,)) for piece in pieces]
+        tokens = [(next_token(piece.tokens[-1], len(piece.tokens)),) * piece.samples for piece in pieces]
+        return [Sampled(each, (0.0,) * len(each)) for each in tokens]
 
     def launch(self, pieces: Sequence[Piece]) -> Callable[[], list[Sampled]]:
         return self.forward(pieces).copy
