@@ -107,7 +107,8 @@ def _finding_of(repro: Config) -> str:
         raise InputError(trial.refusal)
     if trial.violation and trial.violation.rule == NEVER_RETURNS:
         raise InputError("the repro's engine never returns from a call, so its test would never end")
-    if trial.violation and trial.violation.rule.startswith((HOST_TABLE, "unexplained-recompute")):
+    unchecked = ("unexplained-recompute", *([] if _exporter(repro).checks_host_tables else [HOST_TABLE]))
+    if trial.violation and trial.violation.rule.startswith(unchecked):
         raise InputError(f"an exported test has no check for {trial.finding}; send the repro and its story")
     if (finding := trial.finding) is None:
         raise InputError(f"the repro passes on {engine}, so there is nothing to export")

@@ -90,3 +90,17 @@ def test_a_request_that_streams_outlives_a_prefill_worker_that_had_not_yet_answe
     )
     assert not result.violations
     assert result.records[0].status == "finished" and result.faults
+
+
+def test_a_lost_outcome_excuses_another_decode_workers_wait_behind_an_optimistic_prefill():
+    result = run(
+        "workers={prefill: 1, decode: 2}",
+        "engine.max_seqs=1",
+        "transfer.lease_s=0.5",
+        f"workload={{requests: {[{'prompt_token_ids': [number, 1], 'max_tokens': 2} for number in range(6)]}}}",
+        f"faults={[{'kind': 'drop', 'when': 'loading', 'target': 'completion', 'request': n} for n in (0, 2)]}",
+        "sglang.args={all: {disaggregation_decode_allocation_policy: prefill_complete}, "
+        "decode: {disaggregation_decode_extra_slots: 0}}",
+    )
+    assert not result.violations
+    assert result.records[5].status == "failed" and result.counters["excused.outcome-lost"]

@@ -25,6 +25,10 @@ class Entry(NamedTuple):
     table: str
     request: int
 
+    @property
+    def name(self) -> str:
+        return f"{self.owner.__name__}.{self.table}"
+
 
 class HostTables:
     """`request_in` gives the request that a text names. `is_its_own` tells the modules to look inside."""
@@ -37,11 +41,11 @@ class HostTables:
 
     def look(self, arriving: int) -> None:
         """While the engine has no request, as one arrives."""
-        self._earlier = {entry for entry in self._entries() if entry.request != arriving}
+        self._earlier = {entry for entry in self.entries() if entry.request != arriving}
 
-    def forgotten(self, pending_tables: Collection[str]) -> list[Entry]:
+    def forgotten(self, pending_tables: Collection[str] = ()) -> list[Entry]:
         """At rest. A request that is in one of those tables is still being worked on."""
-        entries = list(self._entries()) if self._earlier else []
+        entries = list(self.entries()) if self._earlier else []
         kept = {entry.request for entry in entries}
         waiting = {
             request for owner, table, request in self._earlier if request in kept and _grows(owner, table)
@@ -49,17 +53,6 @@ class HostTables:
         left = [entry for entry in entries if entry.request in waiting]
         busy = {entry.request for entry in left if entry.table in pending_tables}
         return [entry for entry in left if entry.request not in busy and _grows(entry.owner, entry.table)]
-
-    def leaks(self, worker: Address, pending_tables: Collection[str] = ()) -> list[Violation]:
-        """The first of them, if any."""
-        for owner, table, request in self.forgotten(pending_tables):
-            name = f"{owner.__name__}.{table}"
-            message = (
-                f"every request has ended, but {worker} still has request {request} in {name}, "
-                "which nothing bounds or expires"
-            )
-            return [Violation("leak", message, request, worker.name, rule=f"{HOST_TABLE}-{name}")]
-        return []
 
     def attributes(self, owner: Any) -> Iterable[tuple[str, Any]]:
         return list(getattr(owner, "__dict__", {}).items())
@@ -70,7 +63,7 @@ class HostTables:
             fields = member if isinstance(member, tuple) else getattr(member, "__dict__", {}).values()
             yield from (str(each) for each in (member, *fields) if isinstance(each, str | bytes))
 
-    def _entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[Entry]:
         seen: set[int] = set()
         pending = deque((root, 0) for root in self._roots)
         while pending:
@@ -86,6 +79,21 @@ class HostTables:
                     yield from (Entry(type(owner), name, each) for each in requests if each is not None)
                 elif depth < _DEPTH:
                     pending.append((value, depth + 1))
+
+
+def table_leaks(forgotten: list[Entry], worker: Address) -> list[Violation]:
+    """The first, if any."""
+    return [
+        Violation(
+            "leak",
+            f"every request has ended, but {worker} still has request {entry.request} in {entry.name}, "
+            "which nothing bounds or expires",
+            entry.request,
+            worker.name,
+            rule=f"{HOST_TABLE}-{entry.name}",
+        )
+        for entry in forgotten[:1]
+    ]
 
 
 @cache

@@ -97,6 +97,13 @@ def backend(config: Config) -> str:
     return str(options_of(config).args.of("prefill").get("disaggregation_transfer_backend", "mooncake"))
 
 
+def is_optimistic(config: Config) -> bool:
+    """Whether prefill computes a prompt before decode has pages for it."""
+    own = options_of(config).args.of("prefill")
+    late = own.get("disaggregation_decode_allocation_policy") == "prefill_complete"
+    return late or bool(own.get("optimistic_prefill_attempts"))
+
+
 def needs(config: Config, role: Role) -> list[str]:
     """The settings of a role that are not SGLang's defaults, as `role.name=value`."""
     settings = choices(config, role) | options_of(config).env.of(role)

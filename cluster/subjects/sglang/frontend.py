@@ -74,6 +74,9 @@ class Frontend:
         self.open: dict[int, RoutedRequest] = {}
         self._server, self._role, self._out, self._port_of = server, role, out, port_of
         self.on_failed: Callable[[RoutedRequest], None] = lambda _: None  # on a decode worker
+        self.lost_elsewhere: Callable[[], bool] = lambda: (
+            False
+        )  # an outcome that holds up its prefill workers
         self._lost_one = False
         self._ended: Recent[int, RoutedRequest] = Recent()
 
@@ -196,9 +199,13 @@ class Frontend:
                 self._cancel_prefill(routed)
         routed.fate = routed.fate or ((finish, error) if failed else None)
 
+    def has_lost_an_outcome(self) -> bool:
+        return self._lost_one or any(each.prefilled and not each.reported for each in self.open.values())
+
     def _excuse_if_lost(self, routed: RoutedRequest, error: str) -> None:
         """Only a fault loses a transfer's outcome. Its request then keeps its pages until it times out, and
         those that wait for the pages time out with it."""
-        self._lost_one |= any(each.prefilled and not each.reported for each in (routed, *self.open.values()))
-        if (routed.prefilled and not routed.reported) or (self._lost_one and "timed out" in error):
+        lost = routed.prefilled and not routed.reported
+        self._lost_one = lost or self.has_lost_an_outcome()
+        if lost or ("timed out" in error.lower() and (self._lost_one or self.lost_elsewhere())):
             self._out.send(DRIVER, Excuse("outcome-lost", routed.request.id))

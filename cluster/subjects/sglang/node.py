@@ -17,6 +17,7 @@ from cluster.protocol.messages import Evict, Found, Message, PushRequest, Reset,
 from cluster.protocol.results import Violation
 from cluster.standins.host import Deliver
 from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
+from cluster.subjects.hosted.host_tables import table_leaks
 from cluster.subjects.hosted.lanes import CopyOwner, Job
 from cluster.subjects.hosted.memory import Location
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
@@ -67,7 +68,7 @@ class SglangNode(HostedNode):
             lambda worker: self._peer(worker).port,
             bool(behaviour(config.proxy, REAL_PROXIES).cancels),
         )
-        self.frontend.on_failed = self._failed
+        self.frontend.on_failed, self.frontend.lost_elsewhere = self._failed, self._lost_elsewhere
         self.side_channel = SideChannel(self.out)
         self.local_copies = LocalCopies(self.out, layout.block_size)
         self.incoming = IncomingWrites(self._blocks_of, self.speed)
@@ -118,12 +119,13 @@ class SglangNode(HostedNode):
                 self.frontend.message(message)
 
     def last_checks(self, at_rest: bool) -> list[Violation]:
-        return super().last_checks(at_rest) or (self._tables.leaks(self.out.me) if at_rest else [])
+        if found := super().last_checks(at_rest):
+            return found
+        return table_leaks(self._tables.forgotten(), self.out.me) if at_rest else []
 
     def _request_of(self, attempt: int) -> int | None:
         """A worker can hear of a room from its peer alone."""
-        nodes = self.host.process.world.shared(HostedNodes).values()
-        known = (each.frontend.get(attempt) for each in nodes if isinstance(each, SglangNode))
+        known = (each.frontend.get(attempt) for each in self._nodes())
         return next((routed.request.id for routed in known if routed), None)
 
     def _transfer_ended(self, outcome: TransferOutcome) -> None:
@@ -146,6 +148,12 @@ class SglangNode(HostedNode):
     def _failed(self, routed: RoutedRequest) -> None:
         if not (routed.reported or routed.prefilled):
             self.wait_ended(routed.request.id, routed.peer, routed.arrived_ns)
+
+    def _lost_elsewhere(self) -> bool:
+        """An optimistic prefill keeps KV for a decode worker that is stuck, so the others wait too."""
+        return arguments.is_optimistic(self.config) and any(
+            each.frontend.has_lost_an_outcome() for each in self._nodes()
+        )
 
     def owner_of(self, block: int) -> CopyOwner | None:
         return self.local_copies.writers.get(block)
@@ -208,6 +216,9 @@ class SglangNode(HostedNode):
         peer = self.host.process.world.shared(HostedNodes)[worker]
         assert isinstance(peer, SglangNode)
         return peer
+
+    def _nodes(self) -> list["SglangNode"]:
+        return [self._peer(worker) for worker in self.host.process.world.shared(HostedNodes)]
 
     def _receiver(self, routed: RoutedRequest) -> tuple[IncomingWrites, RoutedRequest]:
         assert routed.peer

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
 from cluster.subjects.not_drawn import ADDRESS, HARDWARE, OWN_CODE, PARALLELISM, TIMEOUT
-from cluster.subjects.sglang.arguments import choices, is_hybrid
+from cluster.subjects.sglang.arguments import choices, is_hybrid, is_optimistic
 from cluster.subjects.sglang.options import options_of
 
 Scope = Role | Literal["all"]
@@ -28,7 +28,7 @@ class SetUp:
         self.host_tier = bool(self.args.get("enable_hierarchical_cache"))
         self.mooncake = self.disaggregated and self.args.get("disaggregation_transfer_backend") != "nixl"
         self.late_allocation = self.args.get("disaggregation_decode_allocation_policy") == "prefill_complete"
-        self.optimistic = self.late_allocation or bool(self.args.get("optimistic_prefill_attempts"))
+        self.optimistic = is_optimistic(config)
         self.host_backup = self.args.get("disaggregation_decode_retraction_backup") == "host_pool"
         self.priorities = bool(self.args.get("enable_priority_scheduling"))
         self.joint_eviction = self.args.get("radix_eviction_policy") == "joint_lru"

@@ -12,7 +12,7 @@ from cluster.standins.host import Deliver
 from cluster.standins.libraries.nixl import NIXL_CHANNEL
 from cluster.standins.patching import after, around
 from cluster.standins.world import wait_until
-from cluster.subjects.hosted.host_tables import HostTables
+from cluster.subjects.hosted.host_tables import HostTables, table_leaks
 from cluster.subjects.hosted.lanes import CopyOwner, Job
 from cluster.subjects.hosted.memory import Location
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
@@ -67,7 +67,7 @@ class VllmNode(VllmEngineNode, HostedNode):
         if found := super().last_checks(at_rest):
             return found
         pending = [table for _, harness in self.connectors for table in harness.pending_tables]
-        return self._tables.leaks(self.out.me, pending) if at_rest else []
+        return table_leaks(self._tables.forgotten(pending), self.out.me) if at_rest else []
 
     def _host_tables(self, core: Any) -> HostTables:
         halves = [

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
-from cluster.protocol.results import Violation
+from cluster.protocol.results import HOST_TABLE, Violation
 from cluster.protocol.subject import ExportedTest, Replay
 from cluster.subjects.export.places import places
 from cluster.subjects.export.pytest_file import fails_with, last_assertions, source_of
@@ -55,6 +55,9 @@ def _lines(recorder: SglangRecorder, violation: Violation) -> Iterator[str]:
     yield "run_to_end()"
     if violation.check == "outcome":
         yield f"{variable(worker)}.assert_served({room})"
+    if violation.rule.startswith(HOST_TABLE):
+        table = violation.rule.removeprefix(f"{HOST_TABLE}-")
+        yield f"{recorder.alive[violation.worker or '']}.assert_no_request_in({table!r})"
     yield from last_assertions(violation)
 
 

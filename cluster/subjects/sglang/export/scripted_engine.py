@@ -14,11 +14,12 @@ from cluster.standins.device.streams import current_stream
 from cluster.standins.host import BatchCopy
 from cluster.standins.patching import simulate_around
 from cluster.standins.python.clock import sleep
-from cluster.standins.scripted import WORLD, WRONG, ScriptedHost, Work
+from cluster.standins.scripted import WORLD, WRONG, ScriptedHost, Work, run_until
 from cluster.standins.world import this_thread
 from cluster.subjects.sglang.incoming import T_ERR_NS
 from cluster.subjects.sglang.model.edges import install_edges
 from cluster.subjects.sglang.model.server import Server, generate_request, number_of, outputs_in, rid_of
+from cluster.subjects.sglang.tables import SchedulerTables
 
 _ROOMS: dict[object, int] = {}  # by transfer thread: whose chunk it took last
 
@@ -96,6 +97,16 @@ class Engine(ScriptedHost):
     def assert_served(self, room: int) -> None:
         end = self.ends[rid_of(room)]
         assert end["type"] != "abort", f"request {room} ended with an error: {end}"
+
+    def assert_no_request_in(self, table: str) -> None:
+        """It is named as `Class.attribute`, and has ten minutes to drop them."""
+        tables = SchedulerTables(self.server.scheduler, lambda number: number)
+
+        def left() -> list[int]:
+            return [each.request for each in tables.entries() if each.name == table]
+
+        run_until(lambda: not left())
+        assert not left(), f"the engines never come to rest: {table} keeps the ended requests {left()}"
 
     def assert_writes_are_held_by(self, decode: "Engine") -> None:
         """A write may touch memory until it is done, or for T_err after it has failed."""
