@@ -29,20 +29,22 @@ from cluster.standins.host import this_host
 from cluster.standins.patching import assign, nothing, simulate, value_of
 from cluster.standins.world import this_thread
 from cluster.subjects.sglang.model.gpu import (
+    HostStream,
+    create_arena,
+    create_buffers,
+    read_back,
+    torch_on_a_gpu,
+    torch_with_a_gpu,
+)
+from cluster.subjects.sglang.model.kernels import (
     ALLOC_DECODE,
     ALLOC_EXTEND,
-    HostStream,
     bind_zero_pages,
     checksum,
     copy_pages,
-    create_arena,
-    create_buffers,
     load_from_host,
     move_pages,
-    read_back,
     store_to_host,
-    torch_on_a_gpu,
-    torch_with_a_gpu,
     zero_pages,
 )
 from cluster.subjects.sglang.model.server import Server

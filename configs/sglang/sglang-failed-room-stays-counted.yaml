@@ -1,0 +1,24 @@
+# Prefill keeps for ever the count of chunks of a room whose transfer has failed.
+# See docs/sglang.md.
+version: 2
+fails:
+  finding: leak/host-table-NixlKVManager._staging_outstanding
+  releases: ['1.0']
+runtime: sim
+subject: sglang
+model: tiny-dense
+engine: {block_size: 4, blocks: 8, steps_in_flight: 1}
+transfer: {lease_s: 0.5, mode: push}
+workload:
+  requests:
+  - {prompt_token_ids: [0], max_tokens: 1}
+  - {prompt_token_ids: [1], max_tokens: 1, at_ms: 1000}
+faults:
+- {kind: transfer_fail, when: loading, request: 0}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
+sglang:
+  args:
+    all: {disaggregation_transfer_backend: nixl}
