@@ -15,9 +15,13 @@ from tests.support.sglang import needs_sglang, run, scenarios
 pytestmark = needs_sglang
 
 HYBRID = "groups=[{kind: full}, {kind: window, window: 6}]"
+TABLES = ("request_status", "_deferred_ack_poisoned_rooms", "_staging_outstanding")
 KNOWN = (
     "content/slot-not-filled",
     "content/wrong-hit",
+    "crash/RemoteDisconnect-in-transport.import_registration",
+    "crash/RuntimeError-in-conn.transfer_worker",
+    *[f"leak/host-table-{backend}KVManager.{table}" for backend in ("Mooncake", "Nixl") for table in TABLES],
     "leak/locked-slots",
     "outcome/unexplained-failure",
     "race/write-outlives-hold",
@@ -93,12 +97,14 @@ def test_a_request_that_streams_outlives_a_prefill_worker_that_had_not_yet_answe
 
 
 def test_a_lost_outcome_excuses_another_decode_workers_wait_behind_an_optimistic_prefill():
+    requests = [{"prompt_token_ids": [number, 1], "max_tokens": 2} for number in range(6)]
+    drops = [{"kind": "drop", "when": "loading", "target": "completion", "request": n} for n in (0, 2)]
     result = run(
         "workers={prefill: 1, decode: 2}",
         "engine.max_seqs=1",
         "transfer.lease_s=0.5",
-        f"workload={{requests: {[{'prompt_token_ids': [number, 1], 'max_tokens': 2} for number in range(6)]}}}",
-        f"faults={[{'kind': 'drop', 'when': 'loading', 'target': 'completion', 'request': n} for n in (0, 2)]}",
+        f"workload={{requests: {requests}}}",
+        f"faults={drops}",
         "sglang.args={all: {disaggregation_decode_allocation_policy: prefill_complete}, "
         "decode: {disaggregation_decode_extra_slots: 0}}",
     )

@@ -7,7 +7,7 @@ from typing import Any
 from cluster.subjects.hosted.host_tables import HostTables
 from cluster.subjects.sglang.model.server import number_of
 
-_MODULES = tuple(f"sglang.srt.{name}" for name in ("disaggregation", "managers.scheduler", "mem_cache"))
+_MODULES = ("sglang.srt.disaggregation", "sglang.srt.managers.scheduler", "sglang.srt.mem_cache")
 _RID = re.compile(r"(\d+)\.")
 
 
