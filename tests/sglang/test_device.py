@@ -57,7 +57,5 @@ def test_a_page_that_is_stored_before_it_is_full_is_found(monkeypatch):
         return real(self, req, up_to=up_to + req.finished(), **keywords)
 
     monkeypatch.setattr(cache, "checkpoint", with_the_last_token)
-    assert (
-        run(*setup, "sglang.env.all.SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE=false").violations[0].rule
-        == "stored-too-soon"
-    )
+    result = run(*setup, "sglang.env.all.SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE=false")
+    assert result.violations[0].rule == "stored-too-soon"

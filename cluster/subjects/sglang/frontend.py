@@ -74,9 +74,7 @@ class Frontend:
         self.open: dict[int, RoutedRequest] = {}
         self._server, self._role, self._out, self._port_of = server, role, out, port_of
         self.on_failed: Callable[[RoutedRequest], None] = lambda _: None  # on a decode worker
-        self.lost_elsewhere: Callable[[], bool] = lambda: (
-            False
-        )  # an outcome that holds up its prefill workers
+        self.lost_elsewhere: Callable[[], bool] = lambda: False  # an outcome, which holds it up too
         self._lost_one = False
         self._ended: Recent[int, RoutedRequest] = Recent()
 
