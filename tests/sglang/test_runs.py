@@ -15,7 +15,7 @@ from tests.support.sglang import needs_sglang, run, scenarios
 pytestmark = needs_sglang
 
 HYBRID = "groups=[{kind: full}, {kind: window, window: 6}]"
-TABLES = ("request_status", "_deferred_ack_poisoned_rooms", "_staging_outstanding")
+TABLES = ("request_status", "failure_records", "_deferred_ack_poisoned_rooms", "_staging_outstanding")
 KNOWN = (
     "content/slot-not-filled",
     "content/wrong-hit",
