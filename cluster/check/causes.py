@@ -127,7 +127,8 @@ class Causes:
         self._excuses[request].setdefault(symptom_of(reason, self._contract.recomputes_failed_loads), reason)
 
     def held_up(self, late: HeldUp, requests_per_pass: int) -> None:
-        self._late_messages.add(late, requests_per_pass)
+        if not self._contract.shows_leases:  # otherwise the lease check sees which came too late
+            self._late_messages.add(late, requests_per_pass)
 
     def reset(self, worker: Address, now_ns: int) -> None:
         self._resets[worker.name].append(now_ns)

@@ -27,12 +27,12 @@ class HandOffCheck:
             if submit.push_from or (submit.handoff and submit.handoff.tokens >= tokens):
                 self._awaited.put(request.attempt, tokens)
 
-    def command(self, command: Command) -> Anomaly | None:
+    def command(self, command: Command) -> list[Anomaly]:
         if isinstance(command, Preempted):
             self._awaited.pop(command.attempt, None)
         if not (self._awaited and isinstance(command, Forward)):
-            return None
-        found = None
+            return []
+        found = []
         for chunk in command.chunks:
             tokens = self._awaited.pop(chunk.request.attempt, 0)
             due = (tokens - 1) // self._block_size * self._block_size
@@ -41,5 +41,5 @@ class HandOffCheck:
                     f"request {chunk.request.id} computes {tokens - chunk.start} of the {tokens} tokens that "
                     "its prefill worker had computed"
                 )
-                found = Anomaly("recompute", chunk.request.id, message)
+                found.append(Anomaly("recompute", chunk.request.id, message))
         return found

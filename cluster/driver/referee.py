@@ -23,9 +23,7 @@ class Referee:
         self.violations: list[Violation] = []
         self.stopped = False  # by a violation
         self.misread: set[int] = set()  # requests that read wrong KV
-        contract = contract_for(config)
-        self._stalls_stop_heartbeats = not contract.shows_leases  # they ride on its steps
-        self._reads_clocks = contract.runs_on_standins
+        contract = self._contract = contract_for(config)
         self.causes = Causes(config, contract)
         self.down: set[Address] = set()  # killed or lost, and not yet replaced
         self._config = config
@@ -113,14 +111,11 @@ class Referee:
         self.causes.injected(request, explained_by(fault))
         if fault.kind == "reset":
             self.causes.reset(worker, now_ns)
-        moves_timeouts = fault.kind == "clock_skew" and self._reads_clocks
+        moves_timeouts = fault.kind == "clock_skew" and self._contract.runs_on_standins
+        stops_heartbeats = fault.kind == "stall" and not self._contract.shows_leases  # they ride on its steps
         if fault.kind == "kill":
             self._went_down(worker, now_ns)
-        elif (
-            fault.kind == "pause"
-            or moves_timeouts
-            or (fault.kind == "stall" and self._stalls_stop_heartbeats)
-        ):
+        elif fault.kind == "pause" or moves_timeouts or stops_heartbeats:
             self.causes.paused(worker, now_ns, abs(fault.duration_ns))
         elif fault.kind in ("abort", "error") and self._outcome:
             self._outcome.doom(request, fault.kind)

@@ -68,6 +68,7 @@ class Monitor:
         )
         self._checks: list[WorkerCheck] = []
         self._leases: LeaseCheck | None = None
+        self._hand_offs: HandOffCheck | None = None
         if not config.checks:
             return
         if contract.shows_caches:  # under `capture_experts` a hit is cut to the rows that are stored
@@ -76,7 +77,7 @@ class Monitor:
             self._checks.append(PublishCheck(layout))
         self._checks += [self.race, CompletionCheck()]
         if contract.hands_off_prompts and not config.workers.colocated:
-            self._checks.append(HandOffCheck(layout))
+            self._hand_offs = HandOffCheck(layout)
         if contract.shows_leases and config.transfer.mode == "pull" and not config.workers.colocated:
             self._leases = LeaseCheck(config.transfer.lease_ns)
 
@@ -88,6 +89,8 @@ class Monitor:
         for event in events:
             for check in self._checks:
                 check.event(event)
+            if self._hand_offs:
+                self._hand_offs.event(event)
             if self._leases:
                 commands += map(self.report, self._leases.event(event))
         if self._tap:
@@ -101,6 +104,8 @@ class Monitor:
             for check in self._checks:
                 if finding := check.command(command):
                     commands.append(self.report(finding))
+            if self._hand_offs:
+                commands += map(self.report, self._hand_offs.command(command))
             if self._leases and (finding := self._leases.command(command)):
                 commands.append(self.report(finding))
             if type(command) in _PASSED_ON:

@@ -37,3 +37,17 @@ def test_only_a_failed_load_explains_it(setting, rules):
     experiment = prepare(load_config("demo", [*SETTINGS, "transfer.mode=push", setting]))
     result = simulate(experiment.config, experiment.layout, experiment.items)
     assert [violation.rule for violation in result.violations] == rules
+
+
+def test_a_request_that_is_excused_hides_no_other_of_its_step():
+    settings = [
+        *SETTINGS,
+        "workload={synthetic: {requests: 4, prompt_tokens: 70, output_tokens: 3}}",
+        "engine.max_batched_tokens=512",
+        "transfer.mode=push",
+        "workers={prefill: 1, decode: 1}",
+        f"parts=['{__name__}:IgnoresPushes']",
+    ]
+    experiment = prepare(load_config("demo", settings))
+    result = simulate(experiment.config, experiment.layout, experiment.items)
+    assert sorted(violation.request for violation in result.violations) == [0, 1, 2, 3]
