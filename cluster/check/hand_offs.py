@@ -7,9 +7,13 @@ from cluster.protocol.messages import Anomaly, Submit
 from cluster.protocol.recent import Recent
 
 
+def tokens_due(prompt_tokens: int, block_size: int) -> int:
+    """A load may leave out the prompt's last token, and the rest of the block that holds it."""
+    return (prompt_tokens - 1) // block_size * block_size
+
+
 class HandOffCheck:
-    """A load may leave out the prompt's last token, and the rest of the block that holds it. One that is no
-    longer than a private window would be replayed whole, so an engine may leave it out."""
+    """A load that is no longer than a private window would be replayed whole, so an engine may skip it."""
 
     def __init__(self, layout: Layout) -> None:
         self._block_size = layout.block_size
@@ -35,7 +39,7 @@ class HandOffCheck:
         found = []
         for chunk in command.chunks:
             tokens = self._awaited.pop(chunk.request.attempt, 0)
-            due = (tokens - 1) // self._block_size * self._block_size
+            due = tokens_due(tokens, self._block_size)
             if chunk.start < due and due > self._replayed:
                 message = (
                     f"request {chunk.request.id} computes {tokens - chunk.start} of the {tokens} tokens that "

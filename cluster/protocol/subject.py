@@ -132,8 +132,6 @@ class SearchSpace:
 class Exporter:
     """Writes a finding as a test that needs only the engine."""
 
-    checks_host_tables = False
-
     def least_pool(self, config: Config) -> int:
         """The fewest blocks with which the engine would start outside kvrig, for the longest request."""
         return 0

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, RunError
-from cluster.protocol.results import HOST_TABLE, NEVER_RETURNS, Violation
+from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.protocol.subject import ExportedTest, Exporter
 from cluster.report.bug_report import BugReport
 from cluster.report.folder import write_file
@@ -107,9 +107,6 @@ def _finding_of(repro: Config) -> str:
         raise InputError(trial.refusal)
     if trial.violation and trial.violation.rule == NEVER_RETURNS:
         raise InputError("the repro's engine never returns from a call, so its test would never end")
-    unchecked = ("unexplained-recompute", *([] if _exporter(repro).checks_host_tables else [HOST_TABLE]))
-    if trial.violation and trial.violation.rule.startswith(unchecked):
-        raise InputError(f"an exported test has no check for {trial.finding}; send the repro and its story")
     if (finding := trial.finding) is None:
         raise InputError(f"the repro passes on {engine}, so there is nothing to export")
     return finding

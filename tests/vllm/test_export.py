@@ -27,11 +27,6 @@ NOT_EXPORTED = {
     "vllm-repeated-completion",
     "vllm-moriio-slow-read",  # in these two vLLM stops on purpose
     "vllm-mooncake-layerwise-failure",
-    "vllm-push-waits-in-queue",  # its test passes, so `kvrig export` writes none
-    "vllm-moriio-unmatched-release",  # a test has no check for host tables
-    "vllm-push-keeps-registrations",
-    "vllm-lmcache-keeps-ids",
-    "vllm-state-hand-off-unused",  # nor for a prompt that is computed again
 }
 
 

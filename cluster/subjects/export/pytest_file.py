@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from cluster.protocol.results import Violation
+from cluster.protocol.results import HOST_TABLE, Violation
 from cluster.standins import scripted
 from cluster.subjects.export.recorder import Recorder
 from cluster.subjects.export.script import constant, function
@@ -16,7 +16,9 @@ _CHECKS = {  # the test's name, and what its failure says
     "progress": ("every_request_ends", "never come to rest"),
     "leak": ("all_is_given_back", "never come to rest"),
     "crash": ("the_engine_survives", "Error"),
+    "reuse": ("decode_uses_its_hand_off", "computes its prompt again"),
 }
+_HOST_TABLE = ("ended_requests_are_forgotten", "are kept for ever")
 _ANY_OTHER = ("the_kv_cache_stays_intact", "is corrupted")
 _PRELUDE = '''"""Fails on {engine}. It needs no GPU and no weights. Run it in a process of its own.
 
@@ -35,10 +37,14 @@ os.environ.update(VARIABLES)
 '''
 
 
+def _words(violation: Violation) -> tuple[str, str]:
+    return _HOST_TABLE if violation.rule.startswith(HOST_TABLE) else _CHECKS.get(violation.check, _ANY_OTHER)
+
+
 def fails_with(violation: Violation) -> str:
     """A crash must be at the same line."""
     crash = re.search(r"\w+\.py:\d+", violation.message) if violation.check == "crash" else None
-    return crash[0] if crash else _CHECKS.get(violation.check, _ANY_OTHER)[1]
+    return crash[0] if crash else _words(violation)[1]
 
 
 def last_assertions(violation: Violation) -> list[str]:
@@ -59,7 +65,7 @@ def source_of(
     first_calls: Sequence[Callable[[], None]] = (),
 ) -> str:
     """`called` are the functions and classes that `lines` name, other than those of the scripted host."""
-    body = function(_CHECKS.get(violation.check, _ANY_OTHER)[0], lines)
+    body = function(_words(violation)[0], lines)
     named = {each.id for each in ast.walk(ast.parse(body)) if isinstance(each, ast.Name)}
     constants = [constant(name, value) for name, value in recorder.constants.items() if name in named]
     used = [

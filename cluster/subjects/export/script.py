@@ -29,7 +29,9 @@ def shortened(lines: Sequence[str], violation: Violation) -> list[str]:
     """Without the wait that only follows from the failure, which a fix would change."""
     kept = list(_merged(lines))
     if violation.check in ("progress", "leak", "outcome"):  # `run_to_end` does the waiting
-        last = max(at for at, line in enumerate(kept) if not _ROUTINE.fullmatch(line))
+        # Time stands still there while requests advance, so a hang keeps the steps that come before it.
+        routine = _WAITING if (violation.check, violation.rule) == ("progress", "") else _ROUTINE
+        last = max(at for at, line in enumerate(kept) if not routine.fullmatch(line))
         del kept[last + _LONGEST_TAIL :]
         while _WAITING.fullmatch(kept[-1]):
             kept.pop()

@@ -26,8 +26,6 @@ _LIMITS = {
 
 
 class SglangExporter(Exporter):
-    checks_host_tables = True
-
     def export(self, config: Config, violation: Violation, replay: Replay) -> ExportedTest:
         from cluster.subjects.sglang.export.pytest_file import export
 

@@ -12,17 +12,18 @@ from cluster.standins.host import Deliver
 from cluster.standins.libraries.nixl import NIXL_CHANNEL
 from cluster.standins.patching import after, around
 from cluster.standins.world import wait_until
-from cluster.subjects.hosted.host_tables import HostTables, table_leaks
+from cluster.subjects.hosted.host_tables import table_leaks
 from cluster.subjects.hosted.lanes import CopyOwner, Job
 from cluster.subjects.hosted.memory import Location
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
 from cluster.subjects.hosted.pacing import Pacer
+from cluster.subjects.vllm.connector_tables import connector_tables
 from cluster.subjects.vllm.connectors.harness import Harness, SimulatedWorker
 from cluster.subjects.vllm.copying import play_worker_half
 from cluster.subjects.vllm.engine_node import VllmEngineNode
 from cluster.subjects.vllm.frontend import LiveRequest
 from cluster.subjects.vllm.model.edges import set_up_process
-from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, leaf_connectors, runners_of
+from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, leaf_connectors
 from cluster.subjects.vllm.nixl_messages import order_heartbeats, packets
 from cluster.subjects.vllm.options import options_of
 
@@ -50,7 +51,7 @@ class VllmNode(VllmEngineNode, HostedNode):
         if any(fault.kind == "duplicate" and fault.breaks_contract for fault in self.config.faults):
             self._repeat_completions()
         self.listener.on_wait_ended = self._load_ended
-        self._tables = self._host_tables(core)
+        self._tables = connector_tables(core, self.frontend.request_in)
         self._pacer = Pacer(self, lambda: self.frontend.loop.inputs)
         process.spawn(lambda: self.frontend.loop.run(self), "EngineCore")
 
@@ -68,22 +69,6 @@ class VllmNode(VllmEngineNode, HostedNode):
             return found
         pending = [table for _, harness in self.connectors for table in harness.pending_tables]
         return table_leaks(self._tables.forgotten(pending), self.out.me) if at_rest else []
-
-    def _host_tables(self, core: Any) -> HostTables:
-        halves = [
-            core.scheduler.connector,
-            *[getattr(each.kv_connector, "kv_connector", None) for each in runners_of(core)],
-        ]
-        roots = [leaf for half in halves for leaf in leaf_connectors(half)]
-        own = {type(root).__module__.partition(".")[0] for root in roots} - {"vllm", "cluster"}
-        places = (
-            *own,
-            *[type(root).__module__ for root in roots],
-            "vllm.distributed.kv_transfer",
-            "vllm.v1.kv_offload",
-            "vllm.v1.simple_kv_offload",
-        )
-        return HostTables(roots, self.frontend.request_in, lambda module: module.startswith(places))
 
     def _load_ended(self, attempt: LiveRequest) -> None:
         if (handoff := attempt.submit.handoff) and attempt.loading_ns is not None:

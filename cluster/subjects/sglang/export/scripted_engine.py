@@ -106,7 +106,7 @@ class Engine(ScriptedHost):
             return [each.request for each in tables.entries() if each.name == table]
 
         run_until(lambda: not left())
-        assert not left(), f"the engines never come to rest: {table} keeps the ended requests {left()}"
+        assert not left(), f"the ended requests {left()} are kept for ever in {table}"
 
     def assert_writes_are_held_by(self, decode: "Engine") -> None:
         """A write may touch memory until it is done, or for T_err after it has failed."""

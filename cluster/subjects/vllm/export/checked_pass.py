@@ -29,6 +29,7 @@ class CheckedPass:
     def __init__(
         self, host: ScriptedHost, core: Any, tokens: dict[str, list[int]], namespaces: dict[str, int]
     ) -> None:
+        self.first_positions: dict[str, int] = {}  # by request: where its first step began
         self._namespaces = namespaces
         self._host, self._scheduler, self._tokens = host, core.scheduler, tokens
         self._settings = core.vllm_config.model_config.hf_config
@@ -55,6 +56,7 @@ class CheckedPass:
         self._chunks = []  # each request's name, first position, place in the batch and stamps
         bounds = self._batch.query_start_loc_np[: self._batch.num_reqs + 1].tolist()
         for name, (low, high) in zip(self._batch.req_ids, pairwise(bounds), strict=False):
+            self.first_positions.setdefault(name, positions[low])
             stamps: list[int] = []
             given = token_ids[low:high]
             if given != with_due_images(given, self._tokens[name][positions[low] :]):

@@ -8,10 +8,11 @@ from typing import Any
 import vllm
 from msgspec.structs import asdict
 
+from cluster.check.hand_offs import tokens_due
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
-from cluster.protocol.results import Violation
+from cluster.protocol.results import HOST_TABLE, Violation
 from cluster.protocol.subject import ExportedTest, Replay
 from cluster.protocol.tags import Images
 from cluster.protocol.workload import Tenant
@@ -22,6 +23,7 @@ from cluster.subjects.export.script import prompt_literal, shortened
 from cluster.subjects.hosted.node import LONGEST_WAIT_S
 from cluster.subjects.vllm.arguments import MODEL_FOLDER, engine_arguments, model_installers
 from cluster.subjects.vllm.export.recorder import VllmRecorder
+from cluster.subjects.vllm.export.table_check import TableCheck
 from cluster.subjects.vllm.installed import OFFLINE
 from cluster.subjects.vllm.model.edges import install_torch_operations
 from cluster.subjects.vllm.options import options_of
@@ -55,6 +57,11 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
         tensors.queue_operation
     )
     lines = [f"{install.__name__}()" for install in installers] + shortened(recorder.lines, violation)
+    if violation.rule.startswith(HOST_TABLE):
+        engine = recorder.alive[violation.worker or ""]
+        built = next(at for at, line in enumerate(lines) if line.startswith(f"{engine} = "))
+        lines.insert(built + 1, f"tables = {TableCheck.__name__}({engine})")
+        recorder.called.append(TableCheck)
     source = source_of(
         recorder,
         violation,
@@ -79,7 +86,14 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
     name, role = recorder.alive[violation.worker], config.workers.roles()[violation.worker]
     if violation.check == "outcome":
         yield f"{name}.assert_none_failed()"
-    stores = not all(harness_for(each).hands_off for each in leaves(settings_for(config, role)))
+    if violation.rule == "unexplained-recompute":
+        request, length = recorder.handed_off[violation.worker, violation.request or 0]
+        yield f"{name}.assert_handed_off({request!r}, tokens={tokens_due(length, config.engine.block_size)})"
+    harnesses = [harness_for(each) for each in leaves(settings_for(config, role))]
+    if violation.rule.startswith(HOST_TABLE):
+        pending = [table for harness in harnesses for table in harness.pending_tables]
+        yield f"tables.assert_no_ended_request(pending_tables={pending!r})"
+    stores = not all(harness.hands_off for harness in harnesses)
     if violation.check not in ("race", "publish") or not stores:
         return
     size, whole = config.engine.block_size, dict[tuple[tuple[int, ...], Tenant, Images], None]()

@@ -25,6 +25,7 @@ class VllmRecorder(Recorder):
         super().__init__()
         self.called: list[Any] = [Engine]  # the functions and classes that its lines name
         self.settings: dict[str, dict[str, Any]] = {}  # of each engine, by its variable
+        self.handed_off: dict[tuple[str, int], tuple[str, int]] = {}  # by worker and request: name, length
         self._names: dict[str, str] = {}  # of requests in the test, by their ids in the simulator
 
     def built(self, node: VllmNode) -> str:
@@ -90,6 +91,8 @@ class VllmRecorder(Recorder):
         name = self._names[request_id] = f"{_readable(shared_part(request_id))}-{submit.request.attempt:08d}"
         arguments = [repr(name), prompt_literal(prompt), f"max_tokens={sampling.max_tokens}"]
         params = (sampling.extra_args or {}).get("kv_transfer_params") or {}
+        if submit.handoff:
+            self.handed_off[node.out.me.name, submit.request.id] = name, len(prompt)
         handoff = submit.handoff or submit.earlier_turn
         if handoff and (source := self._names.get(params.get("remote_request_id", ""))):
             drops = [each for each in node.config.faults if (each.kind, each.aim) == ("drop", "heartbeat")]

@@ -40,7 +40,7 @@ class Engine(ScriptedHost):
         self._tokens: dict[str, list[int]] = {}  # each request's prompt, and all that it will sample
         self._namespaces: dict[str, int] = {}
         self._loop = EngineLoop(self.core, self._output)
-        CheckedPass(self, self.core, self._tokens, self._namespaces)
+        self._pass = CheckedPass(self, self.core, self._tokens, self._namespaces)
         self.process.spawn(lambda: self._loop.run(self), "EngineCore")
 
     def add(
@@ -94,6 +94,10 @@ class Engine(ScriptedHost):
     def assert_none_failed(self) -> None:
         failed = [name for name, end in self.ended.items() if end.finish_reason.name == "ERROR"]
         assert not failed, f"{failed} ended with an error"
+
+    def assert_handed_off(self, name: str, tokens: int) -> None:
+        start = self._pass.first_positions.get(name, tokens)
+        assert start >= tokens, f"{name} computes its prompt again, from token {start}"
 
     @staticmethod
     def is_numbered(channel: str, message: bytes) -> bool:
