@@ -41,7 +41,7 @@ class EngineListener:
             str, tuple[str, Harness]
         ] = {}  # by request: the connector that promised it tokens
         self._promised_tokens: dict[str, int] = {}  # that each has once its asynchronous load ends
-        self._notes: list[Published] = []
+        self._notes: list[tuple[Published, Any]] = []  # each with the hash that its block got
         (runner, *others), cache = runners_of(core), core.scheduler.kv_cache_manager
         passes = [RankPass() for _ in others]
         runner.model.listen(FirstRankPass(launches, passes, out) if others else launches)
@@ -135,12 +135,16 @@ class EngineListener:
         for entry in range(call["num_cached_blocks"], call["num_full_blocks"]):
             if (block := call["blocks"][entry]).block_hash is not None:
                 end = (entry + 1) * call["block_size"]
-                self._notes.append(Published("pool", request, end, call["kv_cache_group_id"], block.block_id))
+                note = Published("pool", request, end, call["kv_cache_group_id"], block.block_id)
+                self._notes.append((note, block.block_hash))
 
     def _publish(self, scheduled: Iterable[str]) -> None:
         """A block that a step is about to compute is told after that step, and any other at once."""
         attempts = {self._attempts[request_id].request.attempt for request_id in scheduled}
-        for note in self._notes:
+        blocks = self._scheduler.kv_cache_manager.block_pool.blocks
+        for note, its_hash in self._notes:
+            if blocks[note.block].block_hash != its_hash:  # evicted in the same call, so nothing could hit it
+                continue
             (self._launches.notes.append if note.request.attempt in attempts else self._out.emit)(note)
         self._notes.clear()
 
