@@ -96,6 +96,7 @@ class Causes:
         self._injected: defaultdict[int | None, set[Symptom]] = defaultdict(set)
         self._suspects: list[Suspect] = []
         self._uses: defaultdict[int, list[Use]] = defaultdict(list)
+        self._handed_off_ns: dict[int, int] = {}  # by request, until it is sent on
         self._failed_copies: list[FailedCopy] = []
         self._late: set[int | None] = set()
         self._deaths: dict[Address, Downtime] = {}
@@ -108,10 +109,16 @@ class Causes:
 
     def routed(self, request: int, worker: Address, source: Address | None, now_ns: int) -> None:
         """An attempt begins on `worker`, with KV from `source`."""
+        waited_ns = now_ns - self._handed_off_ns.pop(request, now_ns)  # for a decode worker to come back
+        if source and 2 * waited_ns >= self._config.transfer.lease_ns and not self._contract.shows_leases:
+            self.excuse(request, "hand-off-timed-out")
         uses = self._uses[request]
         for use in uses:
             use.until_ns = min(use.until_ns, now_ns)
         uses += [Use(each, now_ns) for each in (source, worker) if each]
+
+    def handed_off(self, request: int, now_ns: int) -> None:
+        self._handed_off_ns[request] = now_ns
 
     def has_its_kv(self, request: int, now_ns: int) -> None:
         """The attempt has given a token, so it needs only its own worker from here on."""

@@ -50,7 +50,9 @@ class OutcomeCheck:
         problem = _problem(attempt, output)
         if output.finish:
             del self._open[output.attempt], self._by_request[request.id]
-            if output.finish == "error":
+            if output.finish == "handoff":
+                self._causes.handed_off(request.id, now_ns)
+            elif output.finish == "error":
                 self._causes.saw(
                     "failure", request.id, worker, f"request {request.id} failed ({output.error})", now_ns
                 )

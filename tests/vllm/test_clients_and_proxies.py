@@ -46,6 +46,26 @@ def test_the_lowest_priority_runs_first():
     assert [each.index for each in sorted(records, key=lambda each: each.end_ns)] == [2, 1, 0]
 
 
+def test_a_block_that_is_cached_and_evicted_within_one_step_is_no_finding():
+    """The first is scheduled and then preempted, and the second takes the block that it was to fill."""
+    workload = requests(
+        {"prompt_token_ids": PROMPT[:6], "priority": 1},
+        {"prompt_token_ids": PROMPT[1:], "at_ms": 5},
+        concurrency=None,
+    )
+    engine = "engine={block_size: 4, blocks: 4, steps_in_flight: 1}"
+    cost = "cost={prefill_ms: [10, 0, 0], decode_ms: [10, 0, 0]}"
+    result = run("vllm", "faults=[]", COLOCATED, engine, cost, workload)
+    assert result.violations == [] and result.counters["mark.preempted"]
+
+
+def test_a_hand_off_may_run_out_while_the_proxy_waits_for_a_decode_worker():
+    kill = "faults=[{kind: kill, when: queued, request: 0, worker: decode}]"
+    slow_restart = "cost.delays=[{message: abort, ms: 700}]"
+    result = run("vllm-nixl", SMALL[0], "transfer.lease_s=0.5", kill, slow_restart, requests({}))
+    assert result.violations == [] and result.counters["excused.hand-off-timed-out"] == 1
+
+
 def test_every_choice_of_every_prompt_is_answered_by_one_worker():
     result = run("vllm", *SMALL, "workers={colocated: 2}", requests({"prompts": [[7, 7]], "n": 2}))
     assert result.violations == []

@@ -1,0 +1,52 @@
+# A request is scheduled and then preempted in one step. The block that it was to fill stays cached.
+# See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: publish/cached-too-soon
+  releases: ['0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+workers: {colocated: 1}
+engine: {block_size: 4, blocks: 12, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+workload:
+  requests:
+  - prompt_token_ids: [6]
+    max_tokens: 1
+  - prompt_token_ids: [3]
+    max_tokens: 1
+    priority: 1
+  - prompt_token_ids: [6, 5, 6, 1, 4, 1, 0, 0, 5, 4, 7, 4, 0]
+    max_tokens: 1
+    at_ms: 29.0
+    priority: 2
+  - prompt_token_ids: [0, 0, 6, 2, 7]
+    max_tokens: 1
+    at_ms: 56.0
+    priority: 1
+  - prompt_token_ids: [0, 0, 6, 2, 7, 7, 7, 4, 0]
+    max_tokens: 1
+    at_ms: 56.0
+    priority: 1
+  - prompt_token_ids: [0]
+    max_tokens: 1
+    priority: 1
+  - prompt_token_ids: [4, 0, 7, 7, 5, 7, 6]
+    max_tokens: 2
+    at_ms: 56.0
+    priority: 1
+  - prompt_token_ids: [1, 1, 5, 2, 5, 2, 0, 1]
+    max_tokens: 2
+    at_ms: 56.0
+    priority: 1
+  - prompt_token_ids: [4, 0, 7, 7, 5, 7, 6, 1, 0]  # with `on_violation: continue`, it reads that block
+    max_tokens: 1
+    at_ms: 400
+cost:
+  prefill_ms: [1.0, 0.0, 0.0]
+  decode_ms: [4.0, 0.0, 0.0]
+  link_gbps: 0.002
+vllm:
+  kv_transfer_config:
+    colocated: {kv_connector: MooncakeStoreConnector, kv_role: kv_both}
