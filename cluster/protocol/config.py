@@ -108,7 +108,9 @@ class FewestGpus(Section, frozen=True, kw_only=True):
     )
 
 
-Dimension = Literal["layout", "groups", "pool", "policies", "workload", "faults", "timing", "proxy"]
+Dimension = Literal[
+    "layout", "groups", "pool", "policies", "workload", "faults", "timing", "proxy", "options"
+]
 
 
 class Search(Section, frozen=True, kw_only=True):

@@ -18,4 +18,4 @@ faults:
 - {kind: abort, when: handoff, rate: 0.3}
 - {kind: transfer_fail, rate: 0.5}
 search:
-  vary: [pool, policies, workload, faults, timing]
+  vary: [layout, groups, pool, policies, workload, faults, timing, proxy, options]

@@ -17,4 +17,4 @@ faults:
 - {kind: abort, when: loading, rate: 0.4}
 - {kind: transfer_fail, rate: 0.5}
 search:
-  vary: [pool, policies, workload, faults, timing]
+  vary: [groups, pool, policies, workload, faults, timing, options]

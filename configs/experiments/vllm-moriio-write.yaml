@@ -7,8 +7,8 @@ groups: [{kind: full}]
 workers: {prefill: 1, decode: 1}
 vllm:
   kv_transfer_config:
-    prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer}
-    decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer}
+    prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer, kv_connector_extra_config: {read_mode: false}}
+    decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer, kv_connector_extra_config: {read_mode: false}}
 engine: {block_size: 4, blocks: 24, max_seqs: 4, max_batched_tokens: 64, prefix_cache: false}  # before 0.35 it writes over cached blocks
 transfer: {lease_s: 0.5}
 workload:
@@ -18,4 +18,4 @@ faults:
 - {kind: abort, when: decode, rate: 0.3}
 # With `transfer_fail` it hangs: see vllm-moriio-failed-write.
 search:
-  vary: [pool, policies, workload, faults, timing]
+  vary: [layout, groups, pool, policies, workload, faults, timing, proxy, options]

@@ -18,4 +18,4 @@ faults:
   - {kind: abort, when: loading, rate: 0.2}
   - {kind: transfer_fail, rate: 0.2}
 search:
-  vary: [groups, pool, policies, workload, faults, timing]
+  vary: [layout, groups, pool, policies, workload, faults, timing, proxy, options]

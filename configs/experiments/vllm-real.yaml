@@ -4,4 +4,4 @@ runtime: sim
 subject: vllm
 model: tiny-dense
 search:
-  vary: [layout, groups, pool, policies, workload, faults, timing]
+  vary: [layout, groups, pool, policies, workload, faults, timing, proxy]

@@ -20,4 +20,4 @@ faults:
   - {kind: abort, when: loading, rate: 0.2}
   - {kind: transfer_fail, rate: 0.2}
 search:
-  vary: [groups, pool, policies, workload, faults, timing]
+  vary: [groups, pool, policies, workload, faults, timing, options]

@@ -47,3 +47,16 @@ def test_a_hunt_draws_each_option_and_each_role_of_a_store():
         assert {key for key, it in options.items() if isinstance(it, Drawn) and it.since <= release()} <= keys
     roles = {each["kv_role"] for each in drawn if each["kv_connector"] == "MooncakeStoreConnector"}
     assert roles == {"kv_both", "kv_producer", "kv_consumer"}
+
+
+def test_a_named_connector_keeps_the_options_that_are_set_and_has_the_others_drawn():
+    given = "vllm.kv_transfer_config.colocated.kv_connector_extra_config.eviction_policy=lru"
+
+    def drawn(*settings):
+        configs = scenarios(60, "vllm-offloading", given, *settings)
+        return [each["kv_connector_extra_config"] for config in configs for each in connectors_of(config)]
+
+    assert {each["eviction_policy"] for each in drawn()} == {"lru"}
+    assert len({each["cpu_bytes_to_use"] for each in drawn()}) > 1
+    assert any("blocks_per_chunk" in each for each in drawn())
+    assert not any("blocks_per_chunk" in each for each in drawn("search.vary=[groups, workload]"))

@@ -10,7 +10,7 @@ from cluster.protocol.config import Config, Offload, Workers
 from cluster.protocol.ids import Role
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options, draw_options, is_required
 from cluster.subjects.vllm.connectors.harness import Settings, kv_role
-from cluster.subjects.vllm.options import options_of
+from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.transfer_config import (
     chain,
     harness_for,
@@ -46,6 +46,27 @@ def with_connectors(config: Config, release: int, rng: Random) -> Config:
     return replace(config, workers=workers, offload=Offload(), vllm=options)
 
 
+def with_drawn_options(config: Config, release: int, rng: Random) -> Config:
+    """For connectors that the config names. Each role gets the same draws, since two ends must agree."""
+    seed = rng.random()
+
+    def edit(role: Role, settings: Settings) -> Settings:
+        same = Random(f"{seed}/{settings['kv_connector']}")
+        extra = draw_options(harness_for(settings).options, config, release, same, _extra(settings))
+        settings = settings | ({"kv_connector_extra_config": extra} if extra else {})
+        return _with_role(0 if rng.random() >= _OTHER_ROLE_SHARE else -1, role, settings)
+
+    return _edited(config, edit)
+
+
+def _edited(config: Config, edit: Callable[[Role, Settings], Settings]) -> Config:
+    given = options_of(config).kv_transfer_config
+    edited = {
+        role: chain([edit(role, each) for each in leaves(its)], its) or {} for role, its in given.items()
+    }
+    return with_options(config, kv_transfer_config=edited)
+
+
 def _drawn(hands_off: bool, count: int, config: Config, release: int, rng: Random) -> list[Settings]:
     """Each less its `kv_role`."""
     harnesses = [
@@ -53,10 +74,12 @@ def _drawn(hands_off: bool, count: int, config: Config, release: int, rng: Rando
     ]
     found: list[Settings] = []
     for harness in rng.sample(harnesses, len(harnesses)):
-        if not harness.why_unavailable(release) and (extra := harness.draw(config, release, rng)) is not None:
+        if not harness.why_unavailable(release):
+            extra = harness.draw(config, release, rng)
             settings: Settings = {"kv_connector": harness.serves[0]}
             settings |= {"kv_connector_extra_config": extra} if extra else {}
-            if all(limit.repairs or not limit.broken(config) for limit in harness.limits(settings)):
+            runs = all(limit.repairs or not limit.broken(config) for limit in harness.limits(settings))
+            if runs and harness.suits_groups(config, settings):
                 found.append(settings)
     return found[:count]
 
@@ -77,15 +100,6 @@ def plainer_connectors(config: Config) -> Iterator[Config]:
     def changed(settings: dict[Role, Settings], workers: Workers = config.workers) -> Config:
         return replace(config, workers=workers, vllm=replace(options, kv_transfer_config=settings))
 
-    def edited(edit: Callable[[Role, Settings], Settings]) -> Config:
-        """On every role at once, since the two ends of a hand-off must agree."""
-        return changed(
-            {
-                role: chain([edit(role, each) for each in leaves(its)], its) or {}
-                for role, its in given.items()
-            }
-        )
-
     if set(given) - roles:
         yield changed({role: each for role, each in given.items() if role in roles})
     for role, settings in given.items():
@@ -98,16 +112,16 @@ def plainer_connectors(config: Config) -> Iterator[Config]:
                 yield changed(given | {role: rest})
         if len(found) > 1:
             yield changed(given | {role: chain(found) or {}})
-    yield edited(_with_usual_role)
+    yield _edited(config, partial(_with_role, 0))  # on every role at once, as with each option
     every = [each for settings in given.values() for each in leaves(settings)]
     for name, key in dict.fromkeys((each["kv_connector"], key) for each in every for key in _extra(each)):
-        yield edited(partial(_without_option, name, key))
+        yield _edited(config, partial(_without_option, name, key))
 
 
-def _with_usual_role(role: Role, settings: Settings) -> Settings:
-    """A user's own connector keeps the role that it was given."""
+def _with_role(choice: int, role: Role, settings: Settings) -> Settings:
+    """The first choice is the usual one. A user's own connector keeps the role that it was given."""
     shipped = "kv_connector_module_path" not in settings
-    return settings | {"kv_role": _roles(settings, role)[0]} if shipped else settings
+    return settings | {"kv_role": _roles(settings, role)[choice]} if shipped else settings
 
 
 def _without_option(name: str, key: str, _: Role, settings: Settings) -> Settings:

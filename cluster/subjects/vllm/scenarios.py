@@ -6,13 +6,14 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config
+from cluster.protocol.layout import Group
 from cluster.protocol.subject import SearchSpace
 from cluster.protocol.tokens import ALPHABET, with_output
 from cluster.protocol.workload import InlineRequest
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import repaired, with_call_faults, with_engine
 from cluster.subjects.proxies import drawn_proxy, plainer_proxies
-from cluster.subjects.vllm.connector_search import plainer_connectors, with_connectors
+from cluster.subjects.vllm.connector_search import plainer_connectors, with_connectors, with_drawn_options
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
@@ -26,7 +27,7 @@ from cluster.subjects.vllm.transfer_config import (
 _MOST_REQUESTS = 16
 _MOST_TOKENS = 40
 _DRAFTING_SHARE = 0.15  # drafts run in Triton's interpreter, which is slow
-_QUEUES_SHARE = 0.1
+_QUEUES_SHARE = 0.15
 _CALLS_SHARE = 0.1  # of the scenarios have a request with several prompts or choices
 
 
@@ -41,13 +42,19 @@ class VllmSpace(SearchSpace):
             config = _with_real_shapes(config, rng)
         if "policies" in vary:
             config = _with_policies(config, rng)
+        named = options_of(config).kv_transfer_config
         if "layout" in vary and not options_of(config).connector:
             config = with_connectors(config, release, rng)
         if "groups" in vary and not all(
             harness_for(each).suits_mamba(config) for each in connectors_of(config)
         ):
             config = without_mamba(config)
-        return repaired(lambda each: [*LIMITS, *limits_on(release, each)], config)
+        if "groups" in vary and not all(
+            harness_for(each).suits_groups(config, each) for each in connectors_of(config)
+        ):
+            config = replace(config, groups=(Group("full"),))
+        config = repaired(lambda each: [*LIMITS, *limits_on(release, each)], config)
+        return with_drawn_options(config, release, rng) if named and "options" in vary else config
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
         return _with_next_turns(_with_returning_prompts(_cut_down(config), rng), rng)
@@ -58,7 +65,7 @@ class VllmSpace(SearchSpace):
         if "proxy" in config.search.vary and not config.workers.colocated:
             config = _with_a_proxy(config, rng)
         if "timing" in config.search.vary and not config.workers.colocated and rng.random() < _QUEUES_SHARE:
-            config = _with_long_queues(config)
+            config = rng.choice([_with_long_queues, _with_long_queues, _with_long_prefills])(config)
         return config
 
     def simpler(self, config: Config) -> Iterator[Config]:
@@ -105,8 +112,21 @@ def _with_long_queues(config: Config) -> Config:
     """On a busy decode worker a request can wait for longer than a lease, with no fault."""
     if "policies" in config.search.vary:
         config = with_engine(config, max_seqs=min(config.engine.max_seqs, 2))
-    step_ms = config.transfer.lease_s * 1000 / 12  # half the time between two heartbeats
-    return replace(config, cost=replace(config.cost, decode_ms=(round(step_ms), 0, 0)))
+    return replace(config, cost=replace(config.cost, decode_ms=(_slow_step_ms(config), 0, 0)))
+
+
+def _with_long_prefills(config: Config) -> Config:
+    """A long prompt, or one behind others, can outlast the timeouts of a decode leg that left with it."""
+    if "policies" in config.search.vary:
+        engine = config.engine
+        least = max(engine.block_size, engine.draft_tokens + 1)
+        config = with_engine(config, max_batched_tokens=min(engine.max_batched_tokens, least))
+    return replace(config, cost=replace(config.cost, prefill_ms=(_slow_step_ms(config), 0, 0)))
+
+
+def _slow_step_ms(config: Config) -> int:
+    """Half the time between two heartbeats."""
+    return round(config.transfer.lease_s * 1000 / 12)
 
 
 def _with_a_call(config: Config, rng: Random) -> Config:

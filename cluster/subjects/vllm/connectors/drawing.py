@@ -20,12 +20,15 @@ Options = Mapping[str, Drawn | str]
 """Every key of a `kv_connector_extra_config`: how it is drawn, or why it is not."""
 
 
-def draw_options(options: Options, config: Config, release: int, rng: Random) -> dict[str, Any]:
-    drawn: dict[str, Any] = {}
+def draw_options(
+    options: Options, config: Config, release: int, rng: Random, given: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """What is `given` stays, but for an option that every config must give."""
+    drawn = dict(given)
     for key, option in options.items():
         if isinstance(option, str) or release < option.since or not option.suits(config, drawn):
             continue
-        if rng.random() < option.share:
+        if rng.random() < option.share and (key not in given or is_required(options, key)):
             drawn[key] = rng.choice(option.values(config) if callable(option.values) else option.values)
     return drawn
 

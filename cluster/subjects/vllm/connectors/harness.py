@@ -69,14 +69,18 @@ class Harness:
     share = 1  # of the draws among its like
     options: ClassVar[Options] = {}  # a test compares these with the keys that the connector's source reads
 
-    def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any] | None:
-        """Its `kv_connector_extra_config`, or None if it does not suit that scenario."""
+    def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any]:
+        """Its `kv_connector_extra_config`."""
         return draw_options(self.options, config, release, rng)
 
     def kv_roles(self, role: Role, extra: dict[str, Any]) -> tuple[str, ...]:
         """Those that it can have on such a worker, the usual one first."""
         roles = (kv_role(role), "kv_both")
         return roles if self.hands_off else roles[::-1]
+
+    def suits_groups(self, config: Config, settings: Settings) -> bool:
+        """Apart from Mamba layers. Every connector takes one `full` group."""
+        return True
 
     def suits_mamba(self, config: Config) -> bool:
         return False

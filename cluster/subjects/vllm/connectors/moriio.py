@@ -13,7 +13,7 @@ from cluster.protocol.proxy import Proxy
 from cluster.standins.net.tcp import HOST
 from cluster.standins.patching import find, one_for_each_process
 from cluster.standins.world import Process
-from cluster.subjects.groups import groups_of
+from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import Limit
 from cluster.subjects.not_drawn import ADDRESS, HARDWARE, PARALLELISM, TIMEOUT
 from cluster.subjects.proxies import RealProxies
@@ -52,12 +52,12 @@ class Moriio(Harness):
             {"layout": lambda config: replace(config, workers=replace(config.workers, decode=1))},
         )
 
-    def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any] | None:
-        """Only `read_mode` takes a window."""
-        kinds = {group.kind for group in groups_of(config)} - {"recurrent"}
-        if kinds <= {"full"}:
-            return super().draw(config, release, rng)
-        return {"read_mode": True} if kinds <= {"full", "window"} else None
+    def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any]:
+        return {"read_mode": True} if has_kind(config, "window") else super().draw(config, release, rng)
+
+    def suits_groups(self, config: Config, settings: Settings) -> bool:
+        kinds = {"full", "recurrent", *["window"] * _reads(settings)}
+        return all(group.kind in kinds for group in groups_of(config))
 
     def kv_roles(self, role: Role, extra: dict[str, Any]) -> tuple[str, ...]:
         return (kv_role(role),)

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from cluster.protocol.config import Config
+from cluster.subjects.groups import has_kind
 from cluster.subjects.not_drawn import FILES, HARDWARE, OWN_CODE
 from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
@@ -21,14 +22,16 @@ class Offloading(Harness):
         "cpu_bytes_to_use": Drawn(
             lambda config: [offload_bytes(blocks, config.engine.block_size) for blocks in TIER_BLOCKS], 1
         ),
-        "store_trigger": Drawn(("on_preemption",), 0.1, since=36),
+        "store_trigger": Drawn(
+            ("on_preemption",), 0.1, 36, lambda config, _: not has_kind(config, "recurrent")
+        ),
         "offload_prompt_only": Drawn((False,), 0.5, suits=lambda _, drawn: "store_trigger" not in drawn),
         "sync_load_budget_bytes": Drawn((1 << 40,), 0.25),
         "blocks_per_chunk": Drawn((2,), 0.2),
         "block_size": Drawn(
             lambda config: [3 * config.engine.block_size],
             0.05,
-            suits=lambda _, drawn: "blocks_per_chunk" not in drawn,
+            suits=lambda config, drawn: not ("blocks_per_chunk" in drawn or has_kind(config, "recurrent")),
         ),
         "eviction_policy": Drawn(("arc",), 0.2),
         "store_threshold": Drawn((2,), 0.1),

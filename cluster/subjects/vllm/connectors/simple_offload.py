@@ -1,7 +1,6 @@
 """vLLM's `SimpleCPUOffloadConnector`."""
 
-from random import Random
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from cluster.protocol.config import Config
 from cluster.subjects.groups import has_kind
@@ -9,6 +8,7 @@ from cluster.subjects.not_drawn import FILES, HARDWARE
 from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
     Harness,
+    Settings,
 )
 from cluster.subjects.vllm.model.shape import page_bytes
 
@@ -34,5 +34,5 @@ class SimpleOffload(Harness):
         ),
     }
 
-    def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any] | None:
-        return super().draw(config, release, rng) if has_kind(config, "full") else None
+    def suits_groups(self, config: Config, settings: Settings) -> bool:
+        return has_kind(config, "full")

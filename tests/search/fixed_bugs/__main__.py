@@ -1,0 +1,71 @@
+"""Puts bugs that vLLM has fixed back into 0.36, one at a time, and hunts that connector with no hint.
+
+python -m tests.search.fixed_bugs [NAME ...]
+
+A bug is found by the first scenario that fails, and passes on vLLM as it is installed.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import yaml
+from cluster.search.gate.other_process import OtherProcess
+from cluster.search.gate.trees import overlay
+from cluster.search.sources import home_of
+
+from cluster.config.file import dump_config, load_config
+from cluster.driver.experiment import prepare
+from cluster.search import runner
+from cluster.search.hunt import Search
+from cluster.search.trial import with_inline_requests
+from cluster.search.warm_up import warm_up
+
+SCENARIOS = 500
+BUGS = {each["name"]: each for each in yaml.safe_load(Path(__file__).with_name("bugs.yaml").read_text())}
+
+
+def changed_tree(bug, folder):
+    home, sources = home_of("vllm"), {}
+    for edit in bug["edits"]:
+        source = sources.get(edit["file"]) or (home / edit["file"]).read_bytes()
+        assert source.count(edit["old"].encode()) == 1, edit
+        sources[edit["file"]] = source.replace(edit["old"].encode(), edit["new"].encode())
+    (folder / "vllm").mkdir()
+    overlay(home, folder / "vllm", sources)
+    return folder
+
+
+def hunt(name, folder):
+    """In a process that imports the changed tree."""
+    base = with_inline_requests(prepare(load_config(BUGS[name]["config"])))
+    warm_up(base)
+    with (
+        closing(OtherProcess(base, Path(os.environ["INSTALLED"]))) as unchanged,
+        Search().planner(base) as planner,
+        closing(runner.trials(planner, SCENARIOS, 1, None)) as trials,
+    ):
+        for number, (config, trial) in enumerate(trials, 1):
+            if trial.finding and not unchanged.try_alone(config).finding:
+                (folder / "repro.yaml").write_text(dump_config(config, False))
+                (folder / "story.txt").write_text("\n".join(trial.story))
+                return f"{trial.finding} in scenario {number}: {trial.violation.message}"
+    return f"missed in {SCENARIOS} scenarios"
+
+
+if __name__ == "__main__":
+    if folder := os.environ.get("TREES"):
+        print(f"{sys.argv[1]}: {hunt(sys.argv[1], Path(folder))}; see {folder}", flush=True)
+    else:
+        for name in sys.argv[1:] or BUGS:
+            folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
+            path = [str(changed_tree(BUGS[name], folder)), *sys.path]
+            environment = os.environ | {
+                "TREES": str(folder),
+                "INSTALLED": str(home_of("vllm").parent),
+                "PYTHONPATH": os.pathsep.join(path),
+            }
+            subprocess.run([sys.executable, "-m", __package__, name], env=environment, check=True)

@@ -1,0 +1,129 @@
+- name: mooncake-send-raises-never-expires
+  fixed_in: '0.36'
+  config: vllm-mooncake
+  bug: When the prefill worker's send raises, the transfer stays marked as sending, so its blocks never expire and leak.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake/mooncake_connector.py
+    old: "finally:\n                for _, send_meta"
+    new: "else:\n                for _, send_meta"
+- name: mooncake-dead-prefill-wait
+  fixed_in: '0.35'
+  config: vllm-mooncake
+  bug: When the prefill worker dies or its connection is lost during a pull, decode holds the request and its blocks for nine minutes before it fails it.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake/mooncake_connector.py
+    old: await _recv_unless_lost(sock, monitor)
+    new: await sock.recv()
+- name: store-late-reply-raises-again
+  fixed_in: '0.36'
+  config: vllm-mooncake-store
+  bug: When the reply to a timed-out look-up arrives during the next call, that call raises zmq.Again, so a look-up loses its hit or a reset raises.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake_store/worker.py
+    old: 'except zmq.Again:'
+    new: 'except ():'
+- name: store-hung-lookup-blocks-scheduler
+  fixed_in: '0.34'
+  config: vllm-mooncake-store
+  bug: When the store hangs in a look-up, the scheduler waits for the reply with no time limit, so requests stall instead of computing locally.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake_store/worker.py
+    old: extra_config.get("lookup_timeout_s", 1.0)
+    new: 1e6
+- name: offload-failed-copy-asserts
+  fixed_in: '0.34'
+  config: vllm-offloading
+  bug: When a copy to or from the offload tier fails, the worker asserts and the engine dies.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/offloading/worker.py
+    old: is_load = job_id in
+    new: assert transfer_result.success; is_load = job_id in
+- name: offload-second-reset-asserts
+  fixed_in: '0.34'
+  config: vllm-offloading
+  bug: When a reset finds jobs in flight and a second reset follows before any step, the second one dies on an assertion.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/offloading/scheduler.py
+    old: assert not self._current_batch_write_candidate_block_ids
+    new: assert not self._current_batch_jobs_to_flush; assert not self._current_batch_write_candidate_block_ids
+- name: offload-reset-stores-stale-window-blocks
+  fixed_in: '0.36'
+  config: vllm-offloading
+  bug: After a connector reset that preempts nobody, a running request stores again from sliding-window blocks that it has freed and others have reused, so later hits load wrong KV.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/offloading/scheduler.py
+    old: block_ids[:] = [
+    new: _ = [
+- name: nixl-lost-connection-keeps-peer
+  fixed_in: '0.35'
+  config: vllm-nixl
+  bug: When a read fails with a lost connection while the peer's metadata is still loaded, decode never handshakes again, so later reads from that peer keep failing.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/base_worker.py
+    old: self._disconnected_remote_engines.add(meta.remote.engine_id)
+    new: pass
+- name: nixl-late-first-heartbeat
+  fixed_in: '0.35'
+  config: vllm-nixl
+  bug: When a request reaches decode late in its lease and must queue, its first heartbeat waits for the next round, so the lease expires and the hand-off is lost.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/base_scheduler.py
+    old: 'elif self._new_heartbeat_reqs:'
+    new: 'elif False:'
+- name: nixl-second-turn-read-under-running-step
+  fixed_in: '0.36'
+  config: vllm-nixl
+  bug: With bidirectional_kv_xfer and async scheduling, a kv_producer frees blocks that a step in flight still writes, so a second turn's read from decode into them is overwritten with wrong KV.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/connector.py
+    old: has_unordered_loads or bool(
+    new: has_unordered_loads or False and bool(
+- name: push-pairs-by-repeatable-request-id
+  fixed_in: '0.36'
+  config: vllm-nixl-push
+  bug: When two requests in flight share an external request id, prefill pairs pushes by that id and not by transfer_id, so one request gets the other's KV or never gets any.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/push_scheduler.py
+    old: params["transfer_id"],
+    new: __import__("re").sub(r"-[0-9a-fA-F]{8}$", "", request.request_id),
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/push_scheduler.py
+    old: transfer_id = get_transfer_id(params)
+    new: transfer_id = __import__("re").sub(r"-[0-9a-fA-F]{8}$", "", request.request_id)
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/push_worker.py
+    old: '[transfer_id] = reg_data'
+    new: '[rid] = reg_data'
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/push_worker.py
+    old: .pop(transfer_id, None)
+    new: .pop(next((k for k, r in self._pending_d_registrations.items() if r["transfer_id"] == transfer_id), None), None)
+- name: moriio-unmatched-releases-grow
+  fixed_in: '0.36'
+  config: vllm-moriio-read
+  bug: A release that matches no request, such as a duplicate or late one, stays in the prefill worker's list for ever, which grows and is scanned at every step.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/moriio/moriio_connector.py
+    old: now - first_seen > self.moriio_config.defer_timeout
+    new: 'False'
+- name: moriio-early-ack-expires
+  fixed_in: '0.35'
+  config: vllm-moriio-write
+  bug: When both legs are sent at once and decode releases the transfer during a prefill that outlasts defer_timeout, the parked ack is dropped and prefill's blocks leak.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/moriio/moriio_connector.py
+    old: ' and req_id not in self._unfinished_write_sends'
+    new: ''
+- name: multi-keeps-first-handshake-only
+  fixed_in: '0.35'
+  config: vllm-multi
+  bug: When two children both report handshake metadata (NIXL and UMBP), only the first one's is kept and given to both, so the engine dies at start-up.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/multi_connector.py
+    old: MultiKVConnectorHandshakeMetadata(metadata=metadata)
+    new: next(m for m in metadata if m is not None)
+- name: priority-preemption-keeps-unencoded-image
+  fixed_in: '0.35'
+  config: vllm-offloading
+  bug: With priority scheduling, a request preempted in the step that scheduled its image leaves the image marked as cached though never encoded, so its next use kills the engine with an encoder cache miss.
+  edits:
+  - file: v1/core/sched/scheduler.py
+    old: not self.encoder_cache_manager.try_rollback_allocations(
+    new: False and not self.encoder_cache_manager.try_rollback_allocations(
