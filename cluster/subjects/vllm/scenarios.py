@@ -6,6 +6,7 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config
+from cluster.protocol.faults import STORE_CALLS
 from cluster.protocol.layout import Group
 from cluster.protocol.subject import SearchSpace
 from cluster.protocol.tokens import ALPHABET, with_output
@@ -66,7 +67,7 @@ class VllmSpace(SearchSpace):
             config = _with_a_proxy(config, rng)
         if "timing" in config.search.vary and not config.workers.colocated and rng.random() < _QUEUES_SHARE:
             config = rng.choice([_with_long_queues, _with_long_queues, _with_long_prefills])(config)
-        return config
+        return _with_stream_errors(config) if "faults" in config.search.vary else config
 
     def simpler(self, config: Config) -> Iterator[Config]:
         yield from plainer_proxies(config, real_proxies(config))
@@ -106,6 +107,21 @@ def _with_a_proxy(config: Config, rng: Random) -> Config:
     if rng.random() < 0.3:
         proxy = replace(proxy, retry=rng.choice(["both", "both_same_id"]))
     return repaired(lambda _: LIMITS, replace(config, proxy=proxy))
+
+
+def _with_stream_errors(config: Config) -> Config:
+    """A store that copies on streams calls no library, so that is where its errors go."""
+    release = release_of(import_for_simulator(options_of(config).allow_untested))
+    stores = [each for each in connectors_of(config) if not harness_for(each).hands_off]
+    if not (stores and all(harness_for(each).survives_stream_errors(each, release) for each in stores)):
+        return config
+    faults = [
+        replace(fault, kind="library_error", target="stream")
+        if fault.kind in ("library_error", "library_refusal") and fault.target in STORE_CALLS
+        else fault
+        for fault in config.faults
+    ]
+    return replace(config, faults=tuple(faults)) if "library_error" in config.search.kinds else config
 
 
 def _with_long_queues(config: Config) -> Config:

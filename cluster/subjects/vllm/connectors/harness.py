@@ -85,6 +85,10 @@ class Harness:
     def suits_mamba(self, config: Config) -> bool:
         return False
 
+    def survives_stream_errors(self, settings: Settings, release: int) -> bool:
+        """Right code may die of an error of the device, so a hunt draws one only if it means not to."""
+        return False
+
     # Its proxy.
 
     def proxies(self, settings: Settings) -> RealProxies:

@@ -8,6 +8,7 @@ from cluster.subjects.not_drawn import FILES, HARDWARE, OWN_CODE
 from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import (
     Harness,
+    Settings,
 )
 from cluster.subjects.vllm.model.shape import offload_bytes
 
@@ -47,3 +48,9 @@ class Offloading(Harness):
 
     def suits_mamba(self, config: Config) -> bool:
         return config.engine.prefix_cache  # or vLLM refuses
+
+    def survives_stream_errors(self, settings: Settings, release: int) -> bool:
+        """It stops on purpose if a synchronous load fails."""
+        return release >= 34 and not settings.get("kv_connector_extra_config", {}).get(
+            "sync_load_budget_bytes"
+        )
