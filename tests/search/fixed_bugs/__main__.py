@@ -41,10 +41,11 @@ def changed_tree(bug, folder):
 
 def hunt(name, folder):
     """In a process that imports the changed tree."""
-    base = with_inline_requests(prepare(load_config(BUGS[name]["config"])))
+    given = load_config(BUGS[name]["config"])
+    base = with_inline_requests(prepare(given))
     warm_up(base)
     with (
-        closing(OtherProcess(base, Path(os.environ["INSTALLED"]))) as unchanged,
+        closing(OtherProcess(given, Path(os.environ["INSTALLED"]))) as unchanged,
         Search().planner(base) as planner,
         closing(runner.trials(planner, SCENARIOS, 1, None)) as trials,
     ):
