@@ -5,10 +5,12 @@ from random import Random
 
 from cluster.protocol.config import Config
 from cluster.search.corpus import Corpus
+from cluster.search.fault_odds import FaultOdds
 from cluster.search.scenarios import scenario
 from cluster.search.scenarios.boundary import boundary_scenarios
 from cluster.search.scenarios.mutate import mutate
 from cluster.search.trial import Trial
+from cluster.subjects.registry import contract_for
 
 # In turn, so that the shortest hunt has some of each. The next in line stands in for one with nothing to
 # offer. The corpus gets its full share once it has learnt something.
@@ -33,6 +35,10 @@ class Planner:
         self.planned = 0
         self.corpus = Corpus()
         self.base = base
+        # kvrig's own engine runs a hundred scenarios in the time of one of these, and can afford to miss.
+        self._odds = (
+            FaultOdds() if contract_for(base).runs_on_standins and "faults" in base.search.vary else None
+        )
         self._boundary = boundary_scenarios(base)
         self._running: deque[tuple[str, Config]] = deque()
         self._ended: deque[tuple[Config, Trial]] = deque()
@@ -43,7 +49,10 @@ class Planner:
 
     def plan(self) -> Config:
         while len(self._running) + len(self._ended) > ahead(self.planned):
-            self.corpus.learn(*self._ended.popleft())
+            config, trial = self._ended.popleft()
+            self.corpus.learn(config, trial)
+            if self._odds:
+                self._odds.learn(config, trial)
         phases = _EARLY if self.planned < _EARLY_SCENARIOS else _LATER
         phase, rng = phases[self.planned % len(phases)], Random(f"{self.base.seed}/{self.planned}/plan")
         config = next(self._boundary, None) if phase == "boundary" else None
@@ -68,4 +77,5 @@ class Planner:
             child = mutate(parent.config, parent.moment, rng)
             if child != parent.config:
                 return "guided", child
-        return "swarm", scenario(self.base, self.planned, attempt)
+        config = scenario(self.base, self.planned, attempt)
+        return "swarm", self._odds.sharpened(config, rng) if self._odds else config
