@@ -41,7 +41,7 @@ def changed_tree(bug, folder):
 
 def hunt(name, folder):
     """In a process that imports the changed tree."""
-    given = load_config(BUGS[name]["config"])
+    given = load_config(BUGS[name]["config"], [f"seed={list(BUGS).index(name)}"])
     base = with_inline_requests(prepare(given))
     warm_up(base)
     with (
