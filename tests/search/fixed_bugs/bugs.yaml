@@ -1,3 +1,4 @@
+# The search was written with these in view.
 - name: mooncake-send-raises-never-expires
   fixed_in: '0.36'
   config: vllm-mooncake
@@ -127,3 +128,91 @@
   - file: v1/core/sched/scheduler.py
     old: not self.encoder_cache_manager.try_rollback_allocations(
     new: False and not self.encoder_cache_manager.try_rollback_allocations(
+
+# These were chosen after the search was finished, with no look at it.
+- name: push-lease-expires-under-write
+  fixed_in: '0.35'
+  config: vllm-nixl-push
+  bug: When a slow push is still in flight as its lease ends, prefill frees and reuses the source blocks, so decode gets another request's KV.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/push_worker.py
+    old: return req_id in self._inflight_pushes
+    new: return False
+- name: push-starts-after-release
+  fixed_in: '0.35'
+  config: vllm-nixl-push
+  bug: When prefill's handshake with decode outlasts the lease, the deferred push still starts, from blocks that were freed and reused, so decode gets another request's KV.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/push_worker.py
+    old: request_id not in self._reqs_to_send
+    new: 'False'
+- name: nixl-read-outlasts-lease
+  fixed_in: '0.35'
+  config: vllm-nixl
+  bug: When a read starts within its lease but is so slow that it ends after prefill has freed and reused the blocks, decode accepts it and answers from wrong KV.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/pull_worker.py
+    old: lapsed.add(req_id)
+    new: pass
+- name: mooncake-pull-after-abort-waits
+  fixed_in: '0.36'
+  config: vllm-mooncake
+  bug: When the prefill leg is aborted and the proxy does not cancel the decode leg, a pull that comes after the abort waits eight minutes, holding decode's blocks and a sender task, instead of failing at once.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake/mooncake_connector.py
+    old: 'if expired is not None:'
+    new: 'if False:'
+- name: mooncake-restarted-prefill-keeps-address
+  fixed_in: '0.35'
+  config: vllm-mooncake
+  bug: When a prefill worker restarts under the same engine id on a new port, decode keeps the old address and never asks the bootstrap server again, so every later hand-off from it fails.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake/mooncake_connector.py
+    old: "elsewhere.\n                            self._forget_peer_agents(worker_addr)"
+    new: elsewhere.
+- name: moriio-write-abort-loses-completion
+  fixed_in: '0.35'
+  config: vllm-moriio-write
+  bug: When a request is aborted on decode while it waits for prefill's write, its transfer id is unmapped at once, so the write's completion matches nothing and decode's blocks leak.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/moriio/moriio_connector.py
+    old: self._write_recvs_in_flight.setdefault(request_id, False)
+    new: pass
+- name: moriio-read-failed-handshake-kills-decode
+  fixed_in: '0.36'
+  config: vllm-moriio-read
+  bug: When decode's handshake with one prefill worker fails or times out, the step raises and the decode engine dies, instead of failing only that worker's requests.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/moriio/moriio_connector.py
+    old: "< 2:\n                if not"
+    new: "< 2:\n                if int(vote.item()) == 0 or not"
+- name: store-failed-load-retried-for-ever
+  fixed_in: '0.35'
+  config: vllm-mooncake-store
+  bug: With the recompute policy, when the store lists a key but keeps failing to read it, the request looks it up and loads it again and again and never computes it, so it hangs.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake_store/scheduler.py
+    old: or request.request_id in self._load_failed_req_ids
+    new: ''
+  - file: v1/request.py
+    old: ' or self.has_failed_kv_load'
+    new: ''
+- name: offload-null-page-shifts-chunk
+  fixed_in: '0.34'
+  config: vllm-offloading
+  bug: With several blocks to an offload chunk and a sliding window, a store skips a null page that follows a live one, so later blocks land at the wrong offsets and a later hit loads wrong KV.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/offloading/store_triggers/candidates.py
+    old: start_gpu_block_idx = gpu_block_idx
+    new: pass
+  - file: distributed/kv_transfer/kv_connector/v1/offloading/store_triggers/candidates.py
+    old: src_block_ids.append(block_id)
+    new: "if block_id == 0: continue\n                if start_gpu_block_idx is None: start_gpu_block_idx = gpu_block_idx + i\n                src_block_ids.append(block_id)"
+- name: streaming-piece-overruns-max-len
+  fixed_in: '0.35'
+  config: vllm-offloading
+  bug: When a piece of streaming input takes its session past max_model_len, it is scheduled anyway and overruns the request's blocks and the runner's token table, which corrupts state or kills the engine.
+  edits:
+  - file: v1/core/sched/scheduler.py
+    old: if new_num_tokens + self.num_sampled
+    new: if False and new_num_tokens + self.num_sampled
