@@ -48,3 +48,17 @@ def test_an_exported_test_repeats_the_faults_and_the_thread_order():
     test = written_test(NIXL, f"faults={faults}", "thread_order=5")
     assert all(line in test.source for line in ("WORLD.thread_order = 5", "    end_delay(1)"))
     assert test.fails_with in export._failure_of(test.source, "test_it.py")
+
+
+def test_a_look_up_that_is_asked_again_after_a_hang_gets_its_answer_before_that_goes_stale():
+    if release() < 36:
+        pytest.skip("its look-ups are not kept for a while")
+    extra = "kv_connector_extra_config={lookup_async: true, lookup_prefetch_limit: 2}"
+    result = run(
+        "vllm-mooncake-store",
+        f"vllm.kv_transfer_config.colocated.{extra}",
+        "workers={colocated: 1}",
+        "workload.limit=3",
+        "faults=[{kind: library_delay, when: queued, request: 2, target: lookup, ms: 750}]",
+    )
+    assert result.violations == [] and result.faults

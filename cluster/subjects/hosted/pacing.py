@@ -22,15 +22,16 @@ class Pacer:
         if took_input:
             self._connector_steps = 0
 
-    def after_step(self, ran_model: bool, changed: bool) -> None:
-        """Returns when another step is worth taking."""
+    def after_step(self, ran_model: bool, changed: bool, asked: bool = False) -> None:
+        """Returns when another step is worth taking. `asked` says that a connector put off its answer to a
+        look-up. That answer may go stale within a tick, so the step that asks is followed by another."""
         self._connector_steps = 0 if ran_model else self._connector_steps + changed
         if self._connector_steps > _MOST_CONNECTOR_STEPS:
             self._await_tick()
         woke_threads = not changed and self._let_threads_run()
         self._idle = 0 if changed or self._events != self._node.events_seen else self._idle + 1
         if self._idle >= (_MOST_IDLE_STEPS if woke_threads else self._idle_steps):
-            self._idle = _MOST_IDLE_STEPS if self._rest() else 0
+            self._idle = _MOST_IDLE_STEPS - 2 * asked if self._rest() else 0
 
     def _let_threads_run(self) -> bool:
         """Says whether the step gave the connector's threads work, whose result the next step may take."""

@@ -29,6 +29,7 @@ class EngineListener:
     ) -> None:
         self.owners: dict[int, tuple[LiveRequest, int]] = {}  # by block: who last got it, and in which group
         self.changes = 0  # steps that did or learnt something
+        self.deferred = 0  # look-ups whose answer a connector put off
         self.on_sent: Callable[[str], None] = lambda _: None
         self.on_wait_ended: Callable[[LiveRequest], None] = lambda _: None
         self._scheduler, self._attempts, self._launches, self._out = (
@@ -54,6 +55,7 @@ class EngineListener:
         around(core.scheduler, "update_from_output", self._updating)
         for named, connector in zip(harnesses, leaf_connectors(core.scheduler.connector), strict=True):
             after(connector, "update_state_after_alloc", partial(self._promised, named))
+            after(connector, "get_num_new_matched_tokens", self._looked_up)
         self._zeroer = runner.kv_block_zeroer
         self._kinds = [group.kind for group in layout.groups]
         for zeroer in filter(None, [each.kv_block_zeroer for each in (runner, *others)]):
@@ -68,6 +70,9 @@ class EngineListener:
             attempt = self._attempts[request.request_id]
             for group, table in enumerate(self._scheduler.kv_cache_manager.get_block_ids(request.request_id)):
                 self.owners.update(dict.fromkeys(table, (attempt, group)))
+
+    def _looked_up(self, answer: Any, *_: Any, **__: Any) -> None:
+        self.deferred += isinstance(answer, tuple) and answer[0] is None
 
     def _promised(
         self, named: tuple[str, Harness], _: None, request: Any, blocks: Any, num_external_tokens: int

@@ -83,10 +83,13 @@ class VllmNode(VllmEngineNode, HostedNode):
 
     def take_step(self, loop: EngineLoop, took_input: bool) -> None:
         self._pacer.before_step(took_input)
-        changes, steps = self.listener.changes, self.out.counters["steps"]
+        listener, steps = self.listener, self.out.counters["steps"]
+        changes, deferred = listener.changes, listener.deferred
         # A step that only replays takes no simulated time, so a loop of them would stop the clock.
         ran_model = loop.step() and steps != self.out.counters["steps"]
-        self._pacer.after_step(ran_model, changed=changes != self.listener.changes)
+        self._pacer.after_step(
+            ran_model, changed=changes != listener.changes, asked=deferred != listener.deferred
+        )
 
     def carry(self, to: Address, channel: str, message: bytes, deliver: Deliver) -> None:
         if channel != NIXL_CHANNEL:
