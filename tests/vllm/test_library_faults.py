@@ -3,7 +3,7 @@
 import pytest
 
 from cluster.search import export
-from tests.support.vllm import needs_vllm, run
+from tests.support.vllm import needs_vllm, release, run
 from tests.vllm.test_export import written_test
 
 pytestmark = needs_vllm
