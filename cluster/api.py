@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from cluster.report.folder import new_run_folder, save_violations, write_report,
 from cluster.report.summary import Summary, exit_status
 from cluster.runtime.launch import launch
 from cluster.search.export import export_finding
+from cluster.search.gate.hunt import gate_for
 from cluster.search.hunt import hunt as search
 from cluster.search.known import read_known
 from cluster.search.replay import replay
@@ -43,6 +44,7 @@ __all__ = [
 ]
 
 _DEFAULT_SCENARIOS = 2000
+_DEFAULT_GATE_S = 100
 
 
 @dataclass(frozen=True)
@@ -163,27 +165,31 @@ def hunt(
     jobs: int = 1,
     keep_going: bool = False,
     known: str | Path | None = None,
+    base: str | Path | None = None,
     on_progress: Progress | None = None,
     on_status: Callable[[str], None] | None = None,
 ) -> Outcome:
     """`kvrig hunt`. With several `jobs`, a script needs the usual `if __name__ == "__main__":` guard."""
-    experiment = prepare(replace(load_config(config, overrides), runtime="sim", checks=True))
-    known_ids, warnings = (
-        (frozenset[str](), []) if known is None else read_known(Path(known), experiment.config)
-    )
-    base = with_inline_requests(experiment)
-    folder = new_run_folder(None if out is None else Path(out), str(config))
-    started = time.monotonic()
-    announced = set()
+    loaded = replace(load_config(config, overrides), runtime="sim", checks=True)
+    with nullcontext() if base is None else gate_for(base, loaded, jobs) as gate:
+        experiment = prepare(loaded)
+        known_ids, warnings = (
+            (frozenset[str](), []) if known is None else read_known(Path(known), experiment.config)
+        )
+        hunted = with_inline_requests(experiment)
+        folder = new_run_folder(None if out is None else Path(out), str(config))
+        started = time.monotonic()
+        announced = set()
 
-    def on_finding(so_far: Hunt, finding: Finding) -> None:
-        if on_status and finding.id not in announced:
-            announced.add(finding.id)
-            on_status(f"Found {finding.id} in scenario {finding.number}: {finding.violation.message}")
-        save_findings(folder, experiment, so_far, time.monotonic() - started)
+        def on_finding(so_far: Hunt, finding: Finding) -> None:
+            if on_status and finding.id not in announced:
+                announced.add(finding.id)
+                on_status(f"Found {finding.id} in scenario {finding.number}: {finding.violation.message}")
+            save_findings(folder, experiment, so_far, time.monotonic() - started)
 
-    limit = scenarios or (None if seconds else _DEFAULT_SCENARIOS)
-    found = search(base, limit, seconds, jobs, keep_going, on_progress, known_ids, on_finding)
+        if not (scenarios or seconds):
+            scenarios, seconds = (None, _DEFAULT_GATE_S) if gate else (_DEFAULT_SCENARIOS, None)
+        found = search(hunted, scenarios, seconds, jobs, keep_going, on_progress, known_ids, on_finding, gate)
     found.warnings += warnings
     replay(found)
     return Outcome(folder, write_hunt(folder, experiment, found, time.monotonic() - started))

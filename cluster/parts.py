@@ -13,7 +13,7 @@ from cluster.protocol.results import Check
 
 T = TypeVar("T")
 
-_OWN_PACKAGES = ("cluster", "prefill", "decode")
+OWN_PACKAGES = ("cluster", "prefill", "decode")
 _BUG_MODULES = (
     "cluster.engine.bugs",
     "cluster.engine.kv.bugs",
@@ -57,7 +57,7 @@ class Parts:
 
 def replaced_part(override: type) -> type:
     """The nearest of kvrig's own classes that it derives from, or `object`."""
-    return next((c for c in override.__mro__[1:] if c.__module__.split(".")[0] in _OWN_PACKAGES), object)
+    return next((c for c in override.__mro__[1:] if c.__module__.split(".")[0] in OWN_PACKAGES), object)
 
 
 def parts_for(config: Config) -> Parts:

@@ -13,7 +13,8 @@ def hunt(
     overrides: SetOption = None,
     out: OutOption = None,
     scenarios: Annotated[
-        int | None, typer.Option(min=1, help="Try this many. Without it or --seconds: 2,000.")
+        int | None,
+        typer.Option(min=1, help="Try this many. Without it or --seconds: 2,000, or 100 s with --base."),
     ] = None,
     seconds: Annotated[
         float | None, typer.Option(min=0.001, help="Stop after this long, even in mid-shrink.")
@@ -26,6 +27,13 @@ def hunt(
         Path | None,
         typer.Option(
             metavar="PATH", help="Findings to count and go past: a hunt's folder, or a YAML list of ids."
+        ),
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="The code before a change, as a folder or a git revision. Fail only for what got worse.",
         ),
     ] = None,
 ) -> None:
@@ -43,6 +51,7 @@ def hunt(
             jobs=jobs,
             keep_going=keep_going,
             known=known,
+            base=base,
             on_progress=on_progress,
             on_status=say,
         )

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 
 def main() -> None:
+    _fix_hash_seed()
     # A job scheduler's SIGTERM gets the same orderly stop as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # so does a lost terminal, except under nohup
@@ -19,6 +20,13 @@ def main() -> None:
         _run()
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _fix_hash_seed() -> None:
+    """A hunt's base runs in another process, where a set of strings must have the same order as here."""
+    has_base = sys.argv[1:2] == ["hunt"] and any(each.partition("=")[0] == "--base" for each in sys.argv)
+    if has_base and not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
 
 
 def _run() -> None:

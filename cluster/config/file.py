@@ -69,14 +69,23 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
         raise InputError(str(error)) from None
 
 
+def config_from(data: dict[str, Any]) -> Config:
+    """Of data that kvrig itself wrote, and that names no file."""
+    return _validated(data)
+
+
 def dump_config(config: Config, defaults: bool = True) -> str:
     """YAML that loads as the same config. Without `defaults`, only what differs from them."""
-    data = _plain(config)
+    return dump_yaml(config_data(config, defaults))
+
+
+def config_data(config: Config, defaults: bool) -> dict[str, Any]:
+    data: dict[str, Any] = _plain(config)
     if not defaults:
         data = {"version": config.version} | _differences(data, _plain(FullConfig()))
         if config.cost.gpu and config.engine.blocks != FROM_GPU:  # there, leaving it out means another size
             set_key(data, ("engine", "blocks"), config.engine.blocks)
-    return dump_yaml(data)
+    return data
 
 
 def _find(name_or_path: str | Path) -> Path:

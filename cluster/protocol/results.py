@@ -139,13 +139,27 @@ class Finding(Struct):
     story: list[str]
     count: int = 1  # scenarios that failed in this way
     known: bool = False  # named by `--known`
+    on_base: bool | None = None  # whether the base has it too, if the hunt has one
+    shipped_repro: str | None = None  # the one that was its first scenario
     saved: Config | None = None  # the repro that is on disk; a large one takes seconds to write
     shrunk: bool = False  # as far as the shrinker could take it
     replayed: bool | None = None  # whether its repro failed in a fresh process too, if that was tried
 
     @property
+    def is_new(self) -> bool:
+        return not (self.known or self.on_base)
+
+    @property
     def fails_hunt(self) -> bool:
-        return not self.known and self.replayed is not False
+        return self.is_new and self.replayed is not False
+
+
+class ChangedLines(Struct, frozen=True):
+    """Each is the first line of a statement."""
+
+    total: int
+    missed: list[tuple[str, int]]  # those that no scenario ran, by file and line
+    tested: bool  # one ran that is in a function, or none is in one
 
 
 class Hunt(Struct, kw_only=True):
@@ -159,7 +173,12 @@ class Hunt(Struct, kw_only=True):
     good_loads: Counter[str] = field(default_factory=Counter)  # `loads.*` of the scenarios with no finding
     refusals: Counter[str]  # the scenarios that the subject would not run, by its reason
     warnings: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
     stopped: str | None = None  # why it is incomplete
+    # With a base:
+    fixed: dict[str, Finding] = field(default_factory=dict)  # the base's, which the change no longer has
+    changed_lines: ChangedLines | None = None
+    ended_early: int = 0  # drawn scenarios that a crash or a hang cut short
 
 
 class CutShort(RunError):

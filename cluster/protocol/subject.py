@@ -109,6 +109,7 @@ class Contract(Struct, frozen=True, kw_only=True):
 class SearchSpace:
     """How a hunt draws and shrinks scenarios for an engine."""
 
+    folders: tuple[str, ...] = ()  # in its package: those whose lines and branches guide the search
     shrink_trials = 2000  # the most scenarios to run for one finding's repro
     busy_opening = 30  # most of a hunt's first so many are busy: any that touches a shallow bug shows it
 

@@ -26,6 +26,10 @@ def untested(loaded: dict[str, bool]) -> str | None:
 
 def untested_by_hunt(config: Config, hunt: Hunt) -> str | None:
     known = sum(finding.count for finding in hunt.findings.values() if finding.known)
+    if lines := hunt.changed_lines:
+        if not lines.tested:
+            return f"none of the change's lines ran in {hunt.scenarios:,} scenarios"
+        known = hunt.ended_early  # the others went on past their findings
     refused = hunt.refusals.total()
     if 2 * (known + refused) <= hunt.scenarios:
         return untested(kv_loaded(config, hunt.good_loads))

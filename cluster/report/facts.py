@@ -10,6 +10,7 @@ from cluster.report.summary import Summary
 
 LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "inter-token", "e2e_ms": "end to end"}
 _LINES_SHOWN = 5
+_MISSED_SHOWN = 12
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -27,11 +28,19 @@ def violation_place(violation: dict[str, Any]) -> str:
     return ", ".join(f"{key} {violation[key]}" for key in keys if violation.get(key) is not None)
 
 
-def finding_title(finding: dict[str, Any]) -> str:
+def is_new(finding: dict[str, Any]) -> bool:
+    return not (finding.get("known") or finding.get("on_base"))
+
+
+def finding_title(finding: dict[str, Any], is_fixed: bool = False) -> str:
     """An older folder's findings have no id."""
     name = f"{'Known: ' if finding.get('known') else ''}{finding.get('id', 'A finding')}"
+    if finding.get("shipped_repro"):
+        name += f" (the shipped repro {finding['shipped_repro']})"
+    if finding.get("on_base"):
+        name = f"{'Fixed by the change' if is_fixed else 'Also on the base'}: {name}"
     others = f" and {finding['scenarios'] - 1:,} more" if finding["scenarios"] > 1 else ""
-    repro = "shrunk to" if finding.get("shrunk", True) else "see" if finding["known"] else "not fully shrunk:"
+    repro = "shrunk to" if finding.get("shrunk", True) else "not fully shrunk:" if is_new(finding) else "see"
     if (confirmed := finding.get("confirmed")) is not None:  # in a folder of format 1
         name += f" ({'confirmed' if confirmed else 'NOT confirmed'} on the real worker)"
     if finding.get("replayed") is False:
@@ -49,6 +58,8 @@ def facts(summary: Summary) -> dict[str, str]:
         if summary.get("cut"):
             found["Scenarios"] += f"; {summary['cut']:,} more cut when the time was up"
         found["Refusals"] = _most_common(summary.get("refusals", {}))
+    if lines := summary.get("changed_lines"):
+        found["Changed lines"] = _changed_lines(lines)
     if trials := summary.get("trials"):
         found["Trials"] = f"{trials['done']:,} of {trials['planned']:,}, in {number(summary['wall_s'])} s"
     found |= {name.capitalize(): " | ".join(texts) for name, texts in summary.get("inputs", {}).items()}
@@ -64,6 +75,19 @@ def facts(summary: Summary) -> dict[str, str]:
     if "scenarios" in summary:  # a hunt adds up counts, but no times
         found |= dict.fromkeys(("Model", "Costs", "Expected error", "Tokens", "Throughput"), "")
     return {label: text for label, text in found.items() if text}
+
+
+def _changed_lines(lines: dict[str, Any]) -> str:
+    missed = defaultdict(list)
+    for each in lines["missed"]:
+        missed[each["file"]].append(str(each["line"]))
+    rows = [
+        f"not run: {file}:{', '.join(numbers[:_MISSED_SHOWN])}{', ...' * (len(numbers) > _MISSED_SHOWN)}"
+        for file, numbers in missed.items()
+    ]
+    if len(rows) > _MISSED_SHOWN:
+        rows[_MISSED_SHOWN:] = [f"{len(rows) - _MISSED_SHOWN:,} more files are in summary.json"]
+    return "\n".join([f"{lines['ran']:,} of {lines['total']:,} ran", *rows])
 
 
 def _most_common(counts: dict[str, int]) -> str:

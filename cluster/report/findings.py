@@ -51,6 +51,7 @@ def _result(hunt: Hunt, stopped: str | None) -> RunResult:
         faults=[],
         counters=hunt.coverage,
         warnings=_warnings(hunt),
+        notices=hunt.notices,
         stopped=stopped,
         findings=len(hunt.findings),
     )
@@ -58,9 +59,10 @@ def _result(hunt: Hunt, stopped: str | None) -> RunResult:
 
 def _files(hunt: Hunt) -> list[tuple[Finding, str, str]]:
     """Each finding with its repro and story. The new ones come first, in the order of `violations`."""
-    new = [finding for finding in hunt.findings.values() if not finding.known]
+    new = [finding for finding in hunt.findings.values() if finding.is_new]
     new.sort(key=lambda finding: not finding.fails_hunt)
-    known = [finding for finding in hunt.findings.values() if finding.known]
+    known = [finding for finding in hunt.findings.values() if finding.known and not finding.on_base]
+    on_base = [finding for finding in hunt.findings.values() if finding.on_base]
     suffixes = ["", *[f"-{number}" for number in range(2, len(new) + 1)]]
     return [
         *[
@@ -68,11 +70,16 @@ def _files(hunt: Hunt) -> list[tuple[Finding, str, str]]:
             for finding, end in zip(new, suffixes, strict=False)
         ],
         *[(finding, f"known-{n}.yaml", f"known-{n}.txt") for n, finding in enumerate(known, 1)],
+        *[(finding, f"base-{n}.yaml", f"base-{n}.txt") for n, finding in enumerate(on_base, 1)],
     ]
 
 
+def _fixed_files(hunt: Hunt) -> list[tuple[Finding, str, str]]:
+    return [(each, f"fixed-{n}.yaml", f"fixed-{n}.txt") for n, each in enumerate(hunt.fixed.values(), 1)]
+
+
 def _write_repros(folder: Path, hunt: Hunt) -> None:
-    for finding, repro, story in _files(hunt):
+    for finding, repro, story in _files(hunt) + _fixed_files(hunt):
         if finding.saved is not finding.repro:
             write_file(folder / repro, dump_config(finding.repro, defaults=False))
             finding.saved = finding.repro
@@ -100,6 +107,16 @@ def _totals(hunt: Hunt) -> dict[str, Any]:
         "faults": dict(faults),
         "zeroing": zeroing,
         "coverage": {key: coverage[key] for key in sorted(coverage) if not key.startswith("logged.")},
+    } | _against_base(hunt)
+
+
+def _against_base(hunt: Hunt) -> dict[str, Any]:
+    if not (lines := hunt.changed_lines):
+        return {}
+    missed = [{"file": file, "line": line} for file, line in lines.missed]
+    return {
+        "changed_lines": {"total": lines.total, "ran": lines.total - len(missed), "missed": missed},
+        "fixed": [_entry(finding, repro) for finding, repro, _ in _fixed_files(hunt)],
     }
 
 
@@ -107,6 +124,8 @@ def _entry(finding: Finding, repro: str) -> dict[str, Any]:
     return {
         "id": finding.id,
         "known": finding.known,
+        "on_base": finding.on_base,
+        "shipped_repro": finding.shipped_repro,
         "cause": f"{finding.violation.check}: {finding.violation.message}",
         "first_scenario": finding.number,
         "scenarios": finding.count,
@@ -119,9 +138,7 @@ def _entry(finding: Finding, repro: str) -> dict[str, Any]:
 
 
 def _warnings(hunt: Hunt) -> list[str]:
-    warnings = list(hunt.warnings)
-    if all(finding.known for finding in hunt.findings.values()):
-        warnings += [
-            f"known finding {name} was not seen" for name in sorted(hunt.expected - set(hunt.findings))
-        ]
+    warnings, seen = list(hunt.warnings), {finding.id for finding in hunt.findings.values()}
+    if not any(finding.is_new for finding in hunt.findings.values()):
+        warnings += [f"known finding {name} was not seen" for name in sorted(hunt.expected - seen)]
     return warnings

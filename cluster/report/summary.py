@@ -136,11 +136,15 @@ def verdict(summary: Summary) -> str:
     """The one line that leads every report."""
     if violations := summary["violations"]:
         checks = ", ".join(dict.fromkeys(violation["check"] for violation in violations))
+        if "changed_lines" in summary:
+            return f"FAILED: the change is worse than its base ({checks})"
         return f"FAILED: {len(violations)} violation{'s' * (len(violations) > 1)} ({checks})"
     if summary.get("stopped"):
         return f"INCOMPLETE: {summary['stopped']}"
     if "scenarios" in summary:
         what = "only known findings" if summary.get("findings") else "no violation"
+        if "changed_lines" in summary:
+            what = "nothing is worse than on the base"
         return f"PASSED: {what} in {summary['scenarios'] - summary.get('refused', 0):,} scenarios"
     return "PASSED: all checks held" if summary["checks"] else "FINISHED: checks were off"
 

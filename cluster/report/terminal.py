@@ -12,6 +12,7 @@ from cluster.report.comparison import comparison_table
 from cluster.report.facts import (
     facts,
     finding_title,
+    is_new,
     latency_rows,
     like_violations,
     more_like_it,
@@ -71,9 +72,11 @@ def print_verdict(summary: Summary) -> None:
 
 def print_details(summary: Summary) -> None:
     for finding in summary.get("findings", ()):
-        say(f"\n{finding_title(finding)}", "" if finding.get("known") else "bold")
-        if not finding.get("known"):
+        say(f"\n{finding_title(finding)}", "bold" if is_new(finding) else "")
+        if is_new(finding):
             say("\n".join(finding["story"]))
+    for finding in summary.get("fixed", ()):
+        say(f"\n{finding_title(finding, is_fixed=True)}", "green")
     for warning in summary.get("warnings", ()):
         say(f"warning: {warning}", "yellow")
     for notice in summary.get("notices", ()):

@@ -3,8 +3,9 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError, cause_in_words
@@ -12,12 +13,42 @@ from cluster.protocol.results import Finding, Hunt, Progress
 from cluster.search import runner
 from cluster.search.isolated import is_isolated
 from cluster.search.plan import Planner
-from cluster.search.shrink import Shrinker
+from cluster.search.probes import probes_in
+from cluster.search.shrink import Attempt, Shrinker
+from cluster.search.sources import files_for_feedback
 from cluster.search.trial import Trial
 from cluster.search.warm_up import warm_up
 from cluster.search.watchdog import OutOfTime
 
 _SAVE_EVERY_S = 1
+
+
+class Search:
+    """What a hunt runs, and what it makes of the results. The merge gate has its own."""
+
+    @contextmanager
+    def planner(self, base: Config) -> Iterator[Planner]:
+        with ExitStack() as stack:
+
+            def put_probes_in() -> None:
+                if is_isolated(base):  # kvrig's own engine marks its rare branches instead
+                    stack.enter_context(probes_in(files_for_feedback(base)))
+
+            yield Planner(base, put_probes_in)
+
+    def findings(self, hunt: Hunt, results: Iterator[tuple[Config, Trial]]) -> Iterator[Finding | None]:
+        """For each scenario that is counted, its finding if that is new."""
+        for config, trial in results:
+            finding = _count(hunt, config, trial)
+            self._last = trial
+            yield finding
+
+    def refine(self, finding: Finding, deadline: float | None, save: Callable[[], None]) -> None:
+        with suppress(OutOfTime):
+            shrink_finding(finding, self._last, deadline, save)
+
+    def finish(self, hunt: Hunt) -> None:
+        """However it ended."""
 
 
 def hunt(
@@ -29,48 +60,60 @@ def hunt(
     on_progress: Progress | None = None,
     known: Collection[str] = (),
     on_finding: Callable[[Hunt, Finding], None] = lambda hunt, finding: None,
+    search: Search | None = None,
 ) -> Hunt:
     """`on_finding` is called as soon as a new finding is reached, and again as its repro gets better."""
     result = Hunt(coverage=Counter(), refusals=Counter(), expected=frozenset(known))
+    search = search or Search()
     if is_isolated(base):
         warm_up(base)
     end = time.monotonic() + seconds if seconds else None
     deadline = None if end is None else end + runner.GRACE_S
     try:
-        with closing(runner.trials(Planner(base), scenarios or math.inf, jobs, end)) as results:
-            for config, trial in results:
-                finding = _count(result, config, trial)
+        with (
+            search.planner(base) as planner,
+            closing(runner.trials(planner, scenarios or math.inf, jobs, end)) as results,
+        ):
+            for finding in search.findings(result, results):
                 if finding:
                     on_finding(result, finding)
                     if not keep_going:
                         results.close()  # the other processes would only slow the shrinking
-                    with suppress(OutOfTime):
-                        _shrink(finding, trial, deadline, lambda: on_finding(result, finding))  # noqa: B023
+                    search.refine(finding, deadline, partial(on_finding, result, finding))
                 if on_progress:
                     on_progress(result.scenarios, scenarios or result.scenarios + 1)
+                if finding and not keep_going:
+                    break
     except KeyboardInterrupt:
         result.stopped = "interrupted"
     except RunError as error:
         result.stopped = str(error)
     except Exception as error:
-        if all(finding.known for finding in result.findings.values()):
+        if not any(finding.is_new for finding in result.findings.values()):
             raise
         result.stopped = cause_in_words(error)  # what it has found stands
+    search.finish(result)
     if not (result.stopped or result.scenarios):
         result.stopped = "no scenario ended in time; raise --seconds"
     return result
 
 
-def _count(result: Hunt, config: Config, trial: Trial) -> Finding | None:
-    """Returns the finding, if it is a new one."""
+def count_scenario(result: Hunt, trial: Trial) -> int | None:
+    """Returns its number, unless it was cut."""
     if trial.cut:
         result.cut += 1
         return None
-    number = result.scenarios
     result.scenarios += 1
     result.coverage.update(trial.coverage)
     if trial.refusal is not None:
         result.refusals[trial.refusal] += 1
+    return result.scenarios - 1
+
+
+def _count(result: Hunt, config: Config, trial: Trial) -> Finding | None:
+    """Returns the finding, if it is a new one."""
+    if (number := count_scenario(result, trial)) is None:
+        return None
     if not trial.finding or not trial.violation:
         result.good_loads.update({key: n for key, n in trial.coverage.items() if key.startswith("loads.")})
         return None
@@ -83,7 +126,14 @@ def _count(result: Hunt, config: Config, trial: Trial) -> Finding | None:
     return None if known else finding
 
 
-def _shrink(finding: Finding, trial: Trial, deadline: float | None, save: Callable[[], None]) -> None:
+def shrink_finding(
+    finding: Finding,
+    trial: Trial,
+    deadline: float | None,
+    save: Callable[[], None],
+    attempt: Attempt | None = None,
+    trials: int | None = None,
+) -> None:
     saved = time.monotonic()
 
     def on_better(config: Config, better: Trial) -> None:
@@ -94,6 +144,6 @@ def _shrink(finding: Finding, trial: Trial, deadline: float | None, save: Callab
             save()
             saved = time.monotonic()
 
-    Shrinker(finding.repro, trial, deadline, on_better).run()
+    Shrinker(finding.repro, trial, deadline, on_better, attempt, trials).run()
     finding.shrunk = True
     save()

@@ -1,13 +1,16 @@
 """Decides which scenario comes next."""
 
 from collections import deque
+from collections.abc import Callable
 from random import Random
 
 from cluster.protocol.config import Config
 from cluster.search.corpus import Corpus
+from cluster.search.line_corpus import LineCorpus
 from cluster.search.scenarios import scenario
 from cluster.search.scenarios.boundary import boundary_scenarios
 from cluster.search.scenarios.mutate import mutate
+from cluster.search.shipped_corpus import corpus_for
 from cluster.search.trial import Trial
 
 # In turn, so that the shortest hunt has some of each. The next in line stands in for one with nothing to
@@ -18,6 +21,7 @@ _EARLY_SCENARIOS = 100
 _MOST_AHEAD = 1024
 _TOLERATED_WASTE = 0.05
 _CHOICES = 6
+_BEFORE_PROBES = 40  # scenarios; a whole engine's take seconds to put in, which a short hunt is spared
 
 
 def ahead(number: int) -> int:
@@ -29,10 +33,14 @@ class Planner:
     """A scenario depends on the seed and on the results of a fixed set of earlier ones, never on which
     happen to have ended. So any number of processes runs the same hunt."""
 
-    def __init__(self, base: Config) -> None:
+    def __init__(self, base: Config, put_probes_in: Callable[[], object] = lambda: None) -> None:
         self.planned = 0
         self.corpus = Corpus()
+        self.lines = LineCorpus()
         self.base = base
+        self.probed_from: int | None = None  # the first scenario that reports its lines
+        self._put_probes_in = put_probes_in
+        self._shipped = corpus_for(base)
         self._boundary = boundary_scenarios(base)
         self._running: deque[tuple[str, Config]] = deque()
         self._ended: deque[tuple[Config, Trial]] = deque()
@@ -43,15 +51,8 @@ class Planner:
 
     def plan(self) -> Config:
         while len(self._running) + len(self._ended) > ahead(self.planned):
-            self.corpus.learn(*self._ended.popleft())
-        phases = _EARLY if self.planned < _EARLY_SCENARIOS else _LATER
-        phase, rng = phases[self.planned % len(phases)], Random(f"{self.base.seed}/{self.planned}/plan")
-        config = next(self._boundary, None) if phase == "boundary" else None
-        if config is None:
-            # Steer round what keeps ending in the same findings, but not always: others may lie there too.
-            steer = self.corpus.waste > _TOLERATED_WASTE and rng.random() < 0.75
-            drawn = [self._draw(phase, rng, attempt) for attempt in range(_CHOICES if steer else 1)]
-            phase, config = min(drawn, key=lambda each: self.corpus.risk(each[1])) if steer else drawn[0]
+            self._learn(self.planned - len(self._running) - len(self._ended), *self._ended.popleft())
+        phase, config = self._choose(Random(f"{self.base.seed}/{self.planned}/plan"))
         self._running.append((phase, config))
         self.planned += 1
         return config
@@ -63,7 +64,32 @@ class Planner:
         self._ended.append((config, trial))
         return config
 
+    def _learn(self, number: int, config: Config, trial: Trial) -> None:
+        self.corpus.learn(config, trial)
+        if self.probed_from is not None and number >= self.probed_from:
+            self.lines.learn(config, trial)
+
+    def _choose(self, rng: Random) -> tuple[str, Config]:
+        if seed := next(self._shipped, None):
+            return "corpus", seed.config
+        if self.probed_from is None and self.planned >= _BEFORE_PROBES:
+            self.probed_from = self.planned
+            self._put_probes_in()
+        return self._drawn(rng)
+
+    def _drawn(self, rng: Random) -> tuple[str, Config]:
+        phases = _EARLY if self.planned < _EARLY_SCENARIOS else _LATER
+        phase = phases[self.planned % len(phases)]
+        if phase == "boundary" and (config := next(self._boundary, None)):
+            return phase, config
+        # Steer round what keeps ending in the same findings, but not always: others may lie there too.
+        steer = self.corpus.waste > _TOLERATED_WASTE and rng.random() < 0.75
+        drawn = [self._draw(phase, rng, attempt) for attempt in range(_CHOICES if steer else 1)]
+        return min(drawn, key=lambda each: self.corpus.risk(each[1])) if steer else drawn[0]
+
     def _draw(self, phase: str, rng: Random, attempt: int) -> tuple[str, Config]:
+        if phase != "swarm" and self.lines.seen and rng.random() < 0.5 and (rare := self.lines.pick(rng)):
+            return "lines", mutate(*rare, rng)
         if phase != "swarm" and (parent := self.corpus.pick(rng)):
             child = mutate(parent.config, parent.moment, rng)
             if child != parent.config:

@@ -18,7 +18,7 @@ from cluster.search.isolated import try_isolated
 
 def replay(hunt: Hunt) -> None:
     """Sets each new finding's `replayed`: whether its repro fails the same check there."""
-    findings = [finding for finding in hunt.findings.values() if not finding.known]
+    findings = [finding for finding in hunt.findings.values() if finding.is_new and finding.replayed is None]
     try:
         if findings and hunt.stopped != "interrupted":
             _replay(findings, hunt.warnings)

@@ -34,6 +34,10 @@ _MOVES: tuple[Move, ...] = (
 )
 
 
+Attempt = Callable[[Config, float | None], Trial]
+"""Tries a scenario, by a deadline."""
+
+
 class _Spent(Exception):
     """The budget of trials is."""
 
@@ -42,11 +46,18 @@ class Shrinker:
     """Greedy. It calls `on_better` with each repro that it takes, so it can be stopped at any time."""
 
     def __init__(
-        self, config: Config, trial: Trial, deadline: float | None, on_better: Callable[[Config, Trial], None]
+        self,
+        config: Config,
+        trial: Trial,
+        deadline: float | None,
+        on_better: Callable[[Config, Trial], None],
+        attempt: Attempt | None = None,
+        trials: int | None = None,
     ) -> None:
         self._best, self._first = replace(config, search=Search()), trial
         self._deadline, self._on_better = deadline, on_better
-        self._budget = subject_for(config).space.shrink_trials
+        self._attempt = attempt or try_isolated
+        self._budget = trials or subject_for(config).space.shrink_trials
         self._tried: dict[bytes, Trial] = {}
         self._taken = {_key(self._best)}  # so that two moves cannot undo each other for ever
         self._level = 0  # at how many other timings the best must fail
@@ -121,9 +132,10 @@ class Shrinker:
         if key not in self._tried:
             if self._budget <= 0:
                 raise _Spent
-            self._tried[key] = trial = try_isolated(config, self._deadline)
+            self._tried[key] = trial = self._attempt(config, self._deadline)
             self._budget -= trial.refusal is None
             trial.reached.clear()
+            trial.lines.clear()
         return self._tried[key]
 
 

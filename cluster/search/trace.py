@@ -14,17 +14,21 @@ from cluster.protocol.messages import (
     Fired,
     Found,
 )
+from cluster.protocol.results import Violation
 from cluster.search.steps import Step, StepReader
 
 
 class Trace:
-    """Recording is cheap; the steps are worked out only when asked for. It ends at the first violation."""
+    """Recording is cheap; the steps are worked out only when asked for. It ends at the first violation,
+    unless the run goes on."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._log: list[tuple[int, Address, Sequence[object]]] = []
         self._turn: list[Sequence[object]] = []
         self._over = False
+        self.now_ns = 0
+        self._found_at: dict[Violation, int] = {}  # how long the log was
 
     def tap(self, items: Sequence[Event] | Sequence[Command]) -> None:
         """What a node hears or says, inside the fault gates."""
@@ -35,17 +39,31 @@ class Trace:
         turn, self._turn = self._turn, []
         if self._over:
             return
+        self.now_ns = now_ns
         sent = [command.message for command in commands if type(command) is Send]
         if who == DRIVER:
             self._log += [(now_ns, lost.worker, [lost]) for lost in events if isinstance(lost, WorkerLost)]
         elif fired := [message for message in sent if type(message) is Fired]:
             self._log.append((now_ns, who, fired))  # a cause goes before its effects
         self._log += [(now_ns, who, items) for items in turn]
-        self._over = any(type(message) is Found for message in sent)
+        if found := [message.violation for message in sent if type(message) is Found]:
+            self.note(found)
+            self._over = self._config.on_violation == "stop"
+
+    def note(self, violations: Sequence[Violation]) -> None:
+        for violation in violations:
+            self._found_at.setdefault(violation, len(self._log))
 
     @cached_property
     def steps(self) -> list[Step]:
+        return self._read(len(self._log))
+
+    def steps_before(self, violation: Violation) -> list[Step]:
+        length = self._found_at.get(violation, len(self._log))
+        return self.steps if length == len(self._log) else self._read(length)
+
+    def _read(self, length: int) -> list[Step]:
         reader = StepReader(self._config)
-        for now_ns, who, items in self._log:
+        for now_ns, who, items in self._log[:length]:
             reader.read(now_ns, who, items)
         return reader.steps

@@ -11,7 +11,8 @@ from cluster.driver.experiment import Experiment
 from cluster.driver.sizing import with_pool
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
-from cluster.protocol.errors import InputError
+from cluster.protocol.errors import InputError, RunError
+from cluster.protocol.layout import Layout
 from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.subject import Listener
 from cluster.protocol.workload import Image, InlineRequest, WorkItem, Workload
@@ -21,6 +22,7 @@ from cluster.runtime.sim.oracle import with_output
 from cluster.runtime.sim.runtime import Simulation
 from cluster.search.identity import finding_id
 from cluster.search.novelty import Moment, State, moments
+from cluster.search.probes import Place, newly_run
 from cluster.search.story import tell
 from cluster.search.trace import Trace
 from cluster.search.watchdog import Stuck, watchdog
@@ -28,6 +30,15 @@ from cluster.subjects.registry import contract_for, subject_for
 from cluster.workload.items import inline_items
 
 _ALLOCATIONS_PER_COLLECTION = 200_000  # by default, looking for cycles takes a sixth of a hunt
+
+
+@dataclass
+class Failure:
+    id: str
+    violation: Violation
+    story: list[str]
+    steps: int = 0  # before it
+    ended: int = 0  # requests that a worker had ended by then
 
 
 @dataclass
@@ -43,6 +54,10 @@ class Trial:
     fired: tuple[tuple[int, int], ...] = ()  # each fault that fired, by index, and its request
     reached: dict[State, Moment] = field(default_factory=dict)  # see `novelty`
     steps: int = 0  # a measure of its cost that is the same on every machine
+    failures: list[Failure] = field(default_factory=list)  # the first, and more if the run went on
+    lines: dict[Place, float] = field(default_factory=dict)  # of the files with probes: when each first ran
+    hit_tokens: int = 0
+    loads: int = 0  # from a connector: hand-offs, and hits in a store
 
 
 def run_scenario(config: Config, listener: Listener | None = None) -> RunResult:
@@ -72,19 +87,29 @@ def fatal_trial(config: Config, violation: Violation) -> Trial:
     """Of a scenario that never came back, and so has no steps to tell of."""
     layout = describe(config).layout
     finding = finding_id(replace(RunResult.empty("violation"), violations=[violation]), [], layout)
-    return Trial(violation=violation, finding=finding, story=tell(config, layout, [], violation))
+    story = tell(config, layout, [], violation)
+    return Trial(
+        violation=violation, finding=finding, story=story, failures=[Failure(finding, violation, story)]
+    )
 
 
 def _try(config: Config, pulse: Callable[[], None]) -> Trial:
     trace = Trace(config)
+    lines: dict[Place, float] = {}
+
+    def after_turn() -> None:
+        pulse()
+        lines.update(dict.fromkeys(newly_run(), trace.now_ns / 1e6))
+
     try:
         pulse()
         layout = describe(config).layout
         subject_for(config).check(config, layout)
         simulation = Simulation(config, layout, inline_items(config), trace.hear, trace.tap)
-        result = simulation.run(Observer(pulse=pulse))
+        result = _run(simulation, Observer(None, trace.note, after_turn))
     except InputError as error:
         return Trial(refusal=str(error))
+    after_turn()
     steps, coverage = trace.steps, result.counters
     coverage.update([f"fault.{fired.kind}.{fired.when}" for fired in result.faults])
     coverage.update([f"requests.{record.status}" for record in result.records if record.status])
@@ -92,12 +117,40 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
     trial = Trial(
         coverage=coverage, fired=tuple((f.index, f.request) for f in result.faults), steps=len(steps)
     )
+    trial.lines = lines
+    trial.hit_tokens = sum(r.prefix_hit + r.offload_hit + r.decode_prefix_hit for r in result.records)
+    trial.loads = sum(count for key, count in coverage.items() if key.startswith("loads."))
     if result.violations:
-        trial.violation, trial.finding = result.violations[0], finding_id(result, steps, layout)
-        trial.story = tell(config, layout, steps, trial.violation)
+        trial.failures = _failures(config, layout, result, trace)
+        first = trial.failures[0]
+        trial.violation, trial.finding, trial.story = first.violation, first.id, first.story
     else:
         trial.reached = moments(config, steps, coverage)
     return trial
+
+
+def _run(simulation: Simulation, observer: Observer) -> RunResult:
+    try:
+        return simulation.run(observer)
+    except RunError:
+        result = simulation.result("violation")
+        if not result.violations or simulation.config.on_violation == "stop":
+            raise
+        return result  # past a violation, the engine may be in a state that the adapter cannot follow
+
+
+def _failures(config: Config, layout: Layout, result: RunResult, trace: Trace) -> list[Failure]:
+    """The first of each rule for each request."""
+    firsts: dict[object, Violation] = {}
+    for violation in result.violations:
+        firsts.setdefault((violation.check, violation.rule, violation.request), violation)
+    failures = []
+    for violation in list(firsts.values())[: None if config.on_violation == "continue" else 1]:
+        steps = trace.steps_before(violation)
+        name = finding_id(replace(result, violations=[violation]), steps, layout)
+        ended = sum(step.what == "ended" for step in steps)
+        failures.append(Failure(name, violation, tell(config, layout, steps, violation), len(steps), ended))
+    return failures
 
 
 def _simulated_prompts(items: list[WorkItem]) -> list[list[int]]:

@@ -16,6 +16,7 @@ _MOST_CHUNKS = 24
 
 
 class SglangSpace(SearchSpace):
+    folders = ("srt/managers", "srt/mem_cache", "srt/disaggregation")
     shrink_trials = 150
 
     def nearest_supported(self, config: Config, rng: Random) -> Config:

@@ -31,6 +31,7 @@ _CALLS_SHARE = 0.1  # of the scenarios have a request with several prompts or ch
 
 
 class VllmSpace(SearchSpace):
+    folders = ("v1/core", "v1/kv_offload", "v1/simple_kv_offload", "distributed/kv_transfer")
     shrink_trials = 200
     busy_opening = 0  # a busy scenario would spend those trials, and minutes, and still not be small
 

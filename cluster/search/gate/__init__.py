@@ -1,0 +1,1 @@
+"""The merge gate: runs the same scenarios before and after a change, and says what the change made worse."""

@@ -1,0 +1,63 @@
+"""Says in what one tree's run of a scenario is worse than the other's."""
+
+from collections.abc import Iterator
+from random import Random
+
+from msgspec.structs import replace
+
+from cluster.protocol.config import Config
+from cluster.protocol.results import Violation
+from cluster.search.edits import with_engine
+from cluster.search.trial import Failure, Trial
+from cluster.subjects.registry import contract_for
+
+LESS_REUSE = "reuse/less-than-the-base"
+
+
+def worse(this: Trial, other: Trial) -> list[Failure]:
+    """The failures that `other` lacks or has later; if neither has any, fewer hits or loads."""
+    if this.failures or other.failures or this.refusal is not None or other.refusal is not None:
+        return [each for each in this.failures if not any(_covers(theirs, each) for theirs in other.failures)]
+    if (this.hit_tokens, this.loads) >= (other.hit_tokens, other.loads):
+        return []
+    message = (
+        f"its requests hit {this.hit_tokens:,} cached tokens, and got KV from a connector {this.loads:,} "
+        f"times; on the base it is {other.hit_tokens:,} tokens, and {other.loads:,} times"
+    )
+    note = "Every check holds, so `kvrig run` passes. To see it again, hunt the repro with the same --base."
+    violation = Violation("reuse", message, note=note, rule=LESS_REUSE.partition("/")[2])
+    return [Failure(LESS_REUSE, violation, [f"1. {message}"])]
+
+
+def _covers(theirs: Failure, mine: Failure) -> bool:
+    """A crash is known by how far the run got, since moving a line changes its id."""
+    if theirs.violation.check == mine.violation.check == "crash":
+        return mine.ended >= theirs.ended if mine.id == theirs.id else mine.steps == theirs.steps
+    return (theirs.id, theirs.violation.request) == (mine.id, mine.violation.request)
+
+
+def is_past_the_end(failure: Failure, other: Trial) -> bool:
+    """Whether the other run stopped before it could have had this one."""
+    stops = [each for each in other.failures if each.violation.check in ("crash", "progress")]
+    at_the_end = failure.violation.check == "leak"
+    return any(at_the_end or each.steps <= failure.steps for each in stops)
+
+
+def variants(config: Config) -> Iterator[Config]:
+    """Endless. The same requests and faults, with what a harmless change may shift shifted."""
+    rng, cost = Random(0), config.cost
+
+    def shifted(value: float, spread: float) -> float:
+        return round(value * spread ** rng.uniform(-1, 1), 4)
+
+    while True:
+        spread = rng.choice([1.1, 1.3, 2])
+        speeds = replace(
+            cost,
+            prefill_ms=(shifted(cost.prefill_ms[0], spread), *cost.prefill_ms[1:]),
+            decode_ms=(shifted(cost.decode_ms[0], spread), *cost.decode_ms[1:]),
+            latency_ms=shifted(cost.latency_ms, spread),
+        )
+        order = rng.randrange(1000) if contract_for(config).runs_on_standins else 0
+        changed = replace(config, cost=speeds, thread_order=order)
+        yield with_engine(changed, blocks=config.engine.blocks + rng.choice([0, 0, 0, 1, 2]))

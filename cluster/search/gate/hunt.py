@@ -1,0 +1,222 @@
+"""A hunt with a base: each scenario that could differ runs on both trees."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from cluster.interrupts import uninterrupted
+from cluster.protocol.config import Config
+from cluster.protocol.errors import RunError
+from cluster.protocol.results import Finding, Hunt
+from cluster.runtime.isolation.child import watch
+from cluster.search.gate.aim import AimedPlanner
+from cluster.search.gate.change import Change
+from cluster.search.gate.compare import LESS_REUSE, is_past_the_end, worse
+from cluster.search.gate.judge import Judge
+from cluster.search.gate.other_process import OtherProcess
+from cluster.search.gate.trees import trees_for
+from cluster.search.hunt import Search, count_scenario, shrink_finding
+from cluster.search.isolated import IsolatedTrial, try_isolated
+from cluster.search.plan import Planner
+from cluster.search.probes import probes_in
+from cluster.search.shipped_corpus import shipped_repros
+from cluster.search.sources import engine_files
+from cluster.search.trial import Failure, Trial
+from cluster.search.watchdog import OutOfTime
+from cluster.subjects.registry import subject_for
+
+_SHRINK_SHARE = 8  # of the usual trials, one in so many: about as long as a fresh process takes to start
+
+
+@contextmanager
+def gate_for(base: str | Path, config: Config, jobs: int) -> Iterator["Gate"]:
+    """The base's process starts at once, and imports its engine while this one does."""
+    with ExitStack() as stack:
+        trees = stack.enter_context(trees_for(base, config))
+        with uninterrupted():
+            process = stack.enter_context(closing(OtherProcess(config, trees.folder, jobs)))
+        change = Change(trees)
+        if not change.targets:
+            names = ", ".join(home.name for home in trees.homes)
+            raise RunError(f"nothing to test: no Python statement of {names} differs from {base}")
+        yield Gate(config, change, process, jobs)
+
+
+@dataclass
+class _Pending:
+    number: int
+    config: Config
+    changed: Trial
+    ticket: int | None  # None if it ran no changed line and passed, so that the base would do the same
+
+
+class Gate(Search):
+    def __init__(self, config: Config, change: Change, base: OtherProcess, jobs: int) -> None:
+        self._config, self._change, self._base, self._jobs = config, change, base, jobs
+        self._take_turns = False  # once a scenario creates files, which the other tree's would see
+        self._pending: deque[_Pending] = deque()
+        self._arrived = 0
+        self._names: dict[int, str] = {}
+        self._doubted_fixes: set[tuple[str, str | None]] = set()
+        self._only_refused_now: list[str] = []
+        known = [each.fails.finding for each in shipped_repros(config.subject).values() if each.fails]
+        self._judge = Judge(self._pair, known)
+
+    @contextmanager
+    def planner(self, base: Config) -> Iterator[Planner]:
+        """Every scenario goes on past a violation, so that a bug of the base hides nothing."""
+        planner = AimedPlanner(replace(base, on_violation="continue"), self._change)
+        self._names = planner.repro_names
+        files, near = self._change.files, engine_files(base)
+        engine = f"{subject_for(base).package}/"
+        likely = {name: path for name, path in files.items() if name in near or not name.startswith(engine)}
+        with probes_in(likely, if_imported=files):
+            yield planner
+
+    def findings(self, hunt: Hunt, results: Iterator[tuple[Config, Trial]]) -> Iterator[Finding | None]:
+        for config, trial in results:
+            matters = trial.failures or trial.refusal is not None or self._change.may_matter_anywhere
+            compared = not trial.cut and (matters or self._change.reached_by(trial.lines))
+            ticket = self._base.start(config, alone=self._take_turns) if compared else None
+            self._pending.append(_Pending(self._arrived, config, trial, ticket))
+            self._arrived += 1
+            while self._pending and self._is_due(self._pending[0]):
+                yield self._judged(hunt, self._pending.popleft())
+        while self._pending:
+            yield self._judged(hunt, self._pending.popleft())
+
+    def refine(self, finding: Finding, deadline: float | None, save: Callable[[], None]) -> None:
+        """A fresh process starts while it is shrunk."""
+        with ExitStack() as stack:
+            with uninterrupted():
+                fresh = stack.enter_context(closing(OtherProcess(self._config, None)))
+            attempt = partial(self._attempt, finding.id, try_isolated)
+            plain = replace(finding.repro, on_violation="stop")
+            trial = attempt(plain, None)
+            if trial.finding:
+                finding.repro = plain
+            else:
+                trial = attempt(finding.repro, None)
+            trials = subject_for(plain).space.shrink_trials // _SHRINK_SHARE
+            with suppress(OutOfTime):
+                if trial.finding:
+                    shrink_finding(finding, trial, deadline, save, attempt, trials)
+            if finding.id == LESS_REUSE:
+                finding.repro = replace(finding.repro, search=replace(plain.search, vary=()))
+            again = self._attempt(finding.id, lambda config, _: fresh.try_alone(config), finding.repro, None)
+            finding.replayed = again.finding is not None
+
+    def finish(self, hunt: Hunt) -> None:
+        hunt.changed_lines = self._change.lines()
+        blamed = {finding.id for finding in hunt.findings.values() if not finding.on_base}
+        if not blamed:
+            hunt.notices += [
+                f"{name} was worse after the change in {count:,} scenarios and better in "
+                f"{self._judge.better[name]:,}, but not steadily, so it is put down to timing"
+                for name, count in self._judge.worse.items()
+            ]
+        if refusals := self._only_refused_now:
+            hunt.warnings.append(
+                f"{len(refusals):,} scenarios that the base runs are refused after the change: {refusals[0]}"
+            )
+
+    def _is_due(self, first: _Pending) -> bool:
+        if first.ticket is None or self._take_turns or len(self._pending) > 2 * self._jobs:
+            return True
+        return self._base.has_ended(first.ticket)
+
+    def _judged(self, hunt: Hunt, pending: _Pending) -> Finding | None:
+        config, changed = pending.config, pending.changed
+        if (number := count_scenario(hunt, changed)) is None:
+            return None
+        for target in self._change.reached_by(changed.lines):
+            target.runs += 1
+        name = self._names.get(pending.number)
+        if not any(each.violation.check in ("crash", "progress") for each in changed.failures):
+            hunt.good_loads.update({k: n for k, n in changed.coverage.items() if k.startswith("loads.")})
+        elif not name:
+            hunt.ended_early += 1
+        if pending.ticket is None:
+            return None
+        base = self._on_base(config, pending.ticket)
+        hunt.coverage["gate.compared"] += 1
+        if changed.refusal is not None and base.refusal is None:
+            self._only_refused_now.append(changed.refusal)
+
+        def finding(failure: Failure, on_base: bool) -> Finding:
+            known = failure.id in hunt.expected
+            return Finding(
+                failure.id, number, config, failure.violation, failure.story,
+                known=known, on_base=on_base, shipped_repro=name,
+            )  # fmt: skip
+
+        its_own = worse(changed, base)
+        for failure in changed.failures[:1]:
+            if failure not in its_own:
+                _add(hunt.findings, f"{failure.id} on the base", finding(failure, True))
+        for failure in base.failures[:1] if changed.refusal is None else ():
+            if not (is_past_the_end(failure, changed) or failure not in worse(base, changed)):
+                self._note_fix(hunt, finding(failure, True))
+        for each in {failure.id for failure in its_own} & hunt.findings.keys():
+            hunt.findings[each].count += 1
+        for failure in self._judge.suspects(changed, base):
+            if failure.id in hunt.findings:
+                continue
+            if failure.id in hunt.expected or self._judge.is_to_blame(config, failure.id):
+                hunt.findings[failure.id] = finding(failure, False)
+                # The scenario's other failures may be its effects.
+                return None if failure.id in hunt.expected else hunt.findings[failure.id]
+        return None
+
+    def _note_fix(self, hunt: Hunt, finding: Finding) -> None:
+        """One id can have several causes, so each shipped repro is a finding of its own."""
+        key = f"{finding.id} {finding.shipped_repro}"
+        if (finding.id, finding.shipped_repro) in self._doubted_fixes:
+            return
+        if key in hunt.fixed or self._judge.is_fixed(finding.repro, finding.id):
+            _add(hunt.fixed, key, finding)
+        else:
+            self._doubted_fixes.add((finding.id, finding.shipped_repro))
+
+    def _on_base(self, config: Config, ticket: int) -> Trial:
+        if trial := self._base.result(ticket):
+            return trial
+        self._take_turns = True
+        return self._base.try_alone(config)
+
+    def _pair(self, config: Config) -> tuple[Trial, Trial]:
+        if not self._take_turns:
+            ticket = self._base.start(config, alone=False)
+            with ExitStack() as stack:
+                with uninterrupted():
+                    running = stack.enter_context(closing(IsolatedTrial(config, None, alone=False)))
+                while not running.has_ended():
+                    watch([running.child])
+                changed, base = running.result(), self._base.result(ticket)
+            if changed and base:
+                return changed, base
+            self._take_turns = True
+        return try_isolated(config), self._base.try_alone(config)
+
+    def _attempt(
+        self, name: str, run: Callable[[Config, float | None], Trial], config: Config, deadline: float | None
+    ) -> Trial:
+        """A trial that fails only if this scenario is worse after the change in that way."""
+        changed = run(config, deadline)
+        if name == LESS_REUSE or any(each.id == name for each in changed.failures):
+            for each in worse(changed, self._base.try_alone(config)):
+                if each.id == name:
+                    return Trial(
+                        violation=each.violation, finding=name, story=each.story, fired=changed.fired
+                    )
+        return Trial(refusal=changed.refusal)
+
+
+def _add(findings: dict[str, Finding], key: str, finding: Finding) -> None:
+    if findings.setdefault(key, finding) is not finding:
+        findings[key].count += 1

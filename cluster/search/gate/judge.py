@@ -1,0 +1,82 @@
+"""Decides whether a difference between the trees is the change's doing, or luck.
+
+A harmless change can shift timing or thread order, and so let a bug of the base strike in another scenario.
+Such a difference goes both ways among a scenario's variants. One that the change causes goes one way.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from itertools import islice
+
+from cluster.protocol.config import Config
+from cluster.search.gate.compare import LESS_REUSE, is_past_the_end, variants, worse
+from cluster.search.trial import Failure, Trial
+
+Pair = Callable[[Config], tuple[Trial, Trial]]
+"""Runs a scenario after the change, and on the base."""
+
+_VARIANTS = 12
+_ENOUGH_IF_NEW = 2  # variants that are worse, for a failure that the base has never shown
+_ENOUGH = 5  # for one that it shows in other scenarios
+_ENOUGH_IF_SHARED = 8  # and for one that it shows in these
+_A_PATTERN = 5  # scenarios that are worse in one way, for each that is better
+_VARIANTS_OF_A_FIX = 3
+
+
+class Judge:
+    def __init__(self, pair: Pair, ids_of_base: Collection[str]) -> None:
+        self._pair = pair
+        self._of_base = {*ids_of_base, LESS_REUSE}  # an eviction order gives some scenarios fewer hits
+        self.worse: Counter[str] = Counter()  # scenarios, by id
+        self.better: Counter[str] = Counter()
+
+    def suspects(self, changed: Trial, base: Trial) -> list[Failure]:
+        """Counts a scenario's differences, and gives those that are worth a closer look."""
+        found = {each.id: each for each in reversed(self._worse(changed, base))}
+        self.worse.update(found.keys())
+        self.better.update({each.id for each in worse(base, changed)})
+        return [
+            each
+            for each in reversed(found.values())
+            if (count := self.worse[each.id]) <= _A_PATTERN or count & (count - 1) == 0
+            if each.id != LESS_REUSE or self._is_a_pattern(each.id)
+        ]
+
+    def is_to_blame(self, config: Config, name: str) -> bool:
+        struck, shared = 0, False
+        for left, variant in zip(range(_VARIANTS - 1, -1, -1), variants(config), strict=False):
+            changed, base = self._pair(variant)
+            struck += any(each.id == name for each in self._worse(changed, base))
+            if any(each.id == name for each in worse(base, changed)):
+                return False
+            shared |= any(each.id == name for each in base.failures)
+            if name not in self._of_base or (self._is_a_pattern(name) and not shared and name != LESS_REUSE):
+                enough = _ENOUGH_IF_NEW
+            else:
+                enough = _ENOUGH_IF_SHARED if shared else _ENOUGH
+            if struck >= enough:
+                return True
+            if struck + left < enough and name in self._of_base:
+                return False
+        return name not in self._of_base
+
+    def is_fixed(self, config: Config, name: str) -> bool:
+        """For a failure that only the base had in this scenario."""
+        pairs = (self._pair(variant) for variant in islice(variants(config), _VARIANTS_OF_A_FIX))
+        return not any(each.id == name for changed, _ in pairs for each in changed.failures)
+
+    def _worse(self, changed: Trial, base: Trial) -> list[Failure]:
+        """A fix can uncover another of the base's bugs, or let one show in another way."""
+        self._of_base |= {each.id for each in base.failures}
+        found = worse(changed, base)
+        self._of_base |= {each.id for each in changed.failures if each not in found}
+        base_differs = [each for each in worse(base, changed) if not is_past_the_end(each, changed)]
+        return [
+            each
+            for each in found
+            if each.id not in self._of_base
+            or not (is_past_the_end(each, base) or any(other.steps <= each.steps for other in base_differs))
+        ]
+
+    def _is_a_pattern(self, name: str) -> bool:
+        return self.worse[name] >= _A_PATTERN * (1 + 2 * self.better[name])

@@ -1,0 +1,216 @@
+"""`hunt --base`, on changes to the example connector."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cluster import api
+from cluster.protocol.results import Violation
+from cluster.search.gate.change import Change
+from cluster.search.gate.judge import Judge
+from cluster.search.gate.trees import Trees, overlay
+from cluster.search.trial import Failure, Trial
+from tests.support.command import kvrig, read_summary
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+SOURCE = (EXAMPLES / "my_parts.py").read_text()
+LEFT = "    def left(self, seq: Sequence) -> None:\n"
+
+KEEPS_TOO_MUCH = (
+    "return min(seq.computed, len(seq.request.prompt)) // self.kv.block_size",
+    "return len(seq.tokens) // self.kv.block_size if seq.finish == 'length' else 0",
+)
+CRASHES_ON_ABORT = (LEFT, f"{LEFT}        assert seq.finish != 'abort'\n")
+CRASHES_IN_A_HELPER = (
+    LEFT,
+    f"    def check(self, seq):\n        assert seq.finish != 'abort'\n\n{LEFT}        self.check(seq)\n",
+)
+CRASHES_ON_ARRIVAL = (LEFT, f"    def arrived(self, seq):\n        assert len(seq.tokens) % 2\n\n{LEFT}")
+CRASHES_AT_THE_END = (LEFT, f"{LEFT}        assert self.node.scheduler.live\n")
+LEAKS_A_SOURCE = ("            self.kv.pool.release(source)\n", "")
+NEVER_OFFERS = ("hit < count < len(seq.tokens)", "hit < count < 0")
+NEVER_RUNS = (
+    "        count = len(self.tokens)\n",
+    "        count = len(self.tokens)\n" + " " * 8 + "if count < 0:\n" + " " * 12 + "count = 0\n",
+)
+
+
+def edited(*edits):
+    source = SOURCE
+    for old, new in edits:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    return source
+
+
+def write(folder, *edits):
+    folder.mkdir(exist_ok=True)
+    (folder / "my_parts.py").write_text(edited(*edits))
+    return folder
+
+
+def hunt(tmp_path, base, *options, scenarios=40, out="out"):
+    path = os.pathsep.join([str(tmp_path / "change"), os.environ.get("PYTHONPATH", "")])
+    done = kvrig(
+        *["hunt", EXAMPLES / "my_parts.yaml", "--base", base, "--out", tmp_path / out],
+        *["--scenarios", scenarios, *options],
+        env=os.environ | {"PYTHONPATH": path},
+    )
+    return done, read_summary(tmp_path / out) if (tmp_path / out).exists() else None
+
+
+def gate(tmp_path, before, after, *options, **limits):
+    write(tmp_path / "change", *after)
+    return hunt(tmp_path, write(tmp_path / "base", *before), *options, **limits)
+
+
+def ids(summary, on_base):
+    return [finding["id"] for finding in summary["findings"] if finding["on_base"] == on_base]
+
+
+def test_a_new_bug_fails_with_a_repro_that_only_the_change_fails_whatever_the_jobs(tmp_path):
+    done, summary = gate(tmp_path, [], [LEAKS_A_SOURCE], "--jobs", 1)
+    assert done.returncode == 1 and "worse than its base" in done.stdout
+    (finding,) = summary["findings"]
+    assert finding["id"].startswith("leak/") and finding["replayed"] and finding["on_base"] is False
+    for tree, status in ("base", 0), ("change", 1):
+        path = os.pathsep.join([str(tmp_path / tree), os.environ.get("PYTHONPATH", "")])
+        replay = kvrig(
+            "run", tmp_path / "out/repro.yaml", cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}
+        )
+        assert replay.returncode == status
+    _, again = hunt(tmp_path, tmp_path / "base", "--jobs", 3, out="again")
+    assert (again["findings"], again["coverage"]) == (summary["findings"], summary["coverage"])
+
+
+def test_a_refactor_that_changes_a_crashs_id_passes(tmp_path):
+    done, summary = gate(tmp_path, [CRASHES_ON_ABORT], [CRASHES_IN_A_HELPER])
+    assert done.returncode == 0, done.stdout
+    assert ids(summary, on_base=True) == ["crash/AssertionError-in-my_parts.check"]
+    assert summary["fixed"] == [] and summary["changed_lines"] == {"total": 2, "ran": 2, "missed": []}
+
+
+def test_an_earlier_crash_is_the_changes_though_the_base_crashes_in_every_scenario(tmp_path):
+    done, summary = gate(tmp_path, [CRASHES_AT_THE_END], [CRASHES_AT_THE_END, CRASHES_ON_ARRIVAL])
+    assert done.returncode == 1
+    assert ids(summary, on_base=False) == ["crash/AssertionError-in-my_parts.arrived"]
+
+
+def test_a_change_that_loses_hits_fails(tmp_path):
+    done, summary = gate(tmp_path, [], [NEVER_OFFERS], scenarios=200)
+    assert done.returncode == 1 and ids(summary, on_base=False) == ["reuse/less-than-the-base"]
+    assert summary["findings"][0]["replayed"]
+
+
+def test_a_fix_passes_and_is_named(tmp_path):
+    done, summary = gate(tmp_path, [LEAKS_A_SOURCE], [])
+    assert done.returncode == 0 and "Fixed by the change: leak/" in done.stdout
+    assert (tmp_path / "out" / summary["fixed"][0]["repro"]).exists()
+
+
+def test_a_change_none_of_whose_lines_run_is_no_pass(tmp_path):
+    done, summary = gate(tmp_path, [NEVER_RUNS], [NEVER_RUNS, ("count = 0", "count = 1")], scenarios=5)
+    line = edited(NEVER_RUNS).splitlines().index("            count = 0") + 1
+    assert done.returncode == 3 and f"not run: my_parts.py:{line}" in done.stdout
+    assert summary["changed_lines"] == {
+        "total": 1,
+        "ran": 0,
+        "missed": [{"file": "my_parts.py", "line": line}],
+    }
+
+
+def test_the_base_may_be_a_git_revision(tmp_path):
+    folder = write(tmp_path / "change")
+    for command in "init -q", "add .", "-c user.name=a -c user.email=a@localhost commit -qm first":
+        subprocess.run(["git", *command.split()], cwd=folder, check=True)
+    write(folder, CRASHES_ON_ARRIVAL)
+    assert hunt(tmp_path, "HEAD")[0].returncode == 1
+    assert (folder / "my_parts.py").read_text() == edited(CRASHES_ON_ARRIVAL)
+    done, _ = hunt(tmp_path, "no-such-branch", out="other")
+    assert (
+        done.returncode == 2 and "'no-such-branch' is neither a folder that holds my_parts.py" in done.stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [
+        (
+            ("from collections", "# A comment.\nfrom collections"),
+            "no Python statement of my_parts.py differs",
+        ),
+        (("class ShortestFirst", "class Older"), "the base cannot run: parts: cannot load"),
+    ],
+)
+def test_trees_that_cannot_be_compared_are_no_pass(tmp_path, before, message):
+    done, _ = gate(tmp_path, [before], [])
+    assert done.returncode == 3 and message in " ".join((done.stderr + done.stdout).split())
+
+
+def test_kvrigs_own_engine_alone_has_no_base(tmp_path):
+    with pytest.raises(api.InputError, match="names no code to compare"):
+        api.hunt("everything", base=tmp_path, out=tmp_path / "out")
+
+
+BEFORE = """\
+LIMIT = 3
+def f(a, b=1):
+    "Words."
+    if a:
+        b += 1
+        a -= 1
+    return g(a, b)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lines"),
+    [
+        ("g(a, b)", "g(\n        a,  # why\n        b,\n    )", []),
+        ("Words.", "Other words.", []),
+        ("b += 1", "b += 2", [5]),
+        ("        a -= 1", "    a -= 1", [6]),
+        ("        a -= 1\n", "", [5]),
+        ("        b += 1\n", "", [5]),
+        ("b=1", "b=2", [4]),
+        ("LIMIT = 3", "import os\nLIMIT = 4", [2]),
+    ],
+)
+def test_changed_lines_are_statements_that_differ_or_are_beside_one_that_is_gone(tmp_path, old, new, lines):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/m.py").write_text(BEFORE)
+    (tmp_path / "m.py").write_text(BEFORE.replace(old, new))
+    assert [target.line for target in Change(Trees(tmp_path / "base", [tmp_path / "m.py"])).targets] == lines
+
+
+def test_an_overlay_never_writes_into_its_source(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "target"
+    for name in "p/a.py", "p/b.py", "p/gone.py", "p/__pycache__/a.pyc", "q/c.so":
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text("new")
+    target.mkdir()
+    overlay(source, target, {"p/a.py": b"old", "p/gone.py": None, "p/r/d.py": b"old"})
+    assert [(target / name).read_text() for name in ("p/a.py", "p/b.py", "q/c.so")] == ["old", "new", "new"]
+    assert not (target / "p/gone.py").exists() and not (target / "p/__pycache__/a.pyc").exists()
+    assert {path.read_text() for path in source.rglob("*.*")} == {"new"}
+
+
+def failing(*requests):
+    return Trial(failures=[Failure("race/x", Violation("race", "", request=each), []) for each in requests])
+
+
+@pytest.mark.parametrize(
+    ("pairs", "blamed"),
+    [
+        ([([0], [])], True),
+        ([([0, 1], [0])], True),  # behind the base's own, and under the same id
+        ([([0], []), ([0], [0]), ([], [0])], False),  # it strikes by luck, on either tree
+        ([([0], []), ([], []), ([], []), ([], [])], False),
+    ],
+)
+def test_a_failure_that_the_base_has_too_is_blamed_only_if_it_goes_one_way(pairs, blamed):
+    results = iter(pairs * 12)
+    judge = Judge(lambda _: tuple(failing(*each) for each in next(results)), ["race/x"])
+    assert judge.is_to_blame(api.load_config("everything"), "race/x") == blamed
