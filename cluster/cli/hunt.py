@@ -14,7 +14,7 @@ def hunt(
     out: OutOption = None,
     scenarios: Annotated[
         int | None,
-        typer.Option(min=1, help="Try this many. Without it or --seconds: 2,000, or 100 s with --base."),
+        typer.Option(min=1, help="Try this many. With no limit: 2,000, or 100 s with --base."),
     ] = None,
     seconds: Annotated[
         float | None, typer.Option(min=0.001, help="Stop after this long, even in mid-shrink.")

@@ -71,12 +71,19 @@ def print_verdict(summary: Summary) -> None:
 
 
 def print_details(summary: Summary) -> None:
+    on_base = [finding for finding in summary.get("findings", ()) if finding.get("on_base")]
     for finding in summary.get("findings", ()):
+        if finding in on_base:
+            continue
         say(f"\n{finding_title(finding)}", "bold" if is_new(finding) else "")
         if is_new(finding):
             say("\n".join(finding["story"]))
-    for finding in summary.get("fixed", ()):
-        say(f"\n{finding_title(finding, is_fixed=True)}", "green")
+    if fixed := summary.get("fixed"):
+        say("".join(f"\n{finding_title(finding, is_fixed=True)}" for finding in fixed), "green")
+    if on_base:
+        names = [finding["id"] for finding in on_base[:_VIOLATIONS_SHOWN]]
+        more = f", and {len(on_base) - len(names)} more in summary.json" * (len(on_base) > len(names))
+        say(f"\nAlso on the base, and so not the change's: {', '.join(names)}{more}")
     for warning in summary.get("warnings", ()):
         say(f"warning: {warning}", "yellow")
     for notice in summary.get("notices", ()):

@@ -1,0 +1,102 @@
+"""Measures the merge gate on the changes of `edits.py` that are for the installed engine.
+
+python -m tests.search.changes [NAME ...]
+
+Each is made in a folder of links, so the installed engine stays as it is. A hunt has one job for each tree,
+and is interrupted once all of its processes together have used 120 s of CPU.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from cluster.search.gate.trees import overlay
+from cluster.search.sources import home_of
+from tests.search.changes.edits import CHANGES
+from tests.support.command import KVRIG
+
+CPU_S = float(os.environ.get("CPU_S", 120))
+
+
+def trees(change, folder):
+    """The base and the changed tree."""
+    home = home_of(change.engine)
+    source = (home / change.file).read_text()
+    for old, new in change.edits:
+        assert source.count(old) == 1, f"{change.file} has {old!r} {source.count(old)} times"
+        source = source.replace(old, new)
+    for tree, files in ("base", {}), ("change", {change.file: source.encode()}):
+        (folder / tree / home.name).mkdir(parents=True)
+        overlay(home, folder / tree / home.name, files)
+        for metadata in home.parent.glob(f"{home.name}-*.dist-info"):
+            (folder / tree / metadata.name).symlink_to(metadata)
+    return folder / "base", folder / "change"
+
+
+def start_hunt(change, folder, *options):
+    base, changed = trees(change, folder)
+    command = [
+        *KVRIG,
+        "hunt",
+        change.engine,
+        "--base",
+        base,
+        "--out",
+        folder / "out",
+        "--jobs",
+        "1",
+        *options,
+    ]
+    path = os.pathsep.join([str(changed), *filter(None, [os.environ.get("PYTHONPATH")])])
+    with open(folder / "log", "w") as log:
+        return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, stdout=log, stderr=log)
+
+
+def cpu_s(process):
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for each in process, *process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                total += sum(each.cpu_times()[:4])
+    return total
+
+
+def measure(name, folder):
+    started, before = time.monotonic(), sum(os.times()[2:4])
+    hunt = start_hunt(CHANGES[name], folder, "--seconds", "3600")
+    process, found_s, interrupted = psutil.Process(hunt.pid), None, False
+    while hunt.poll() is None:
+        time.sleep(0.5)
+        used_s = cpu_s(process)
+        if found_s is None and "Found " in (folder / "log").read_text():
+            found_s = used_s
+        if used_s > CPU_S and not interrupted:
+            hunt.send_signal(signal.SIGINT)
+            interrupted = True
+    if not (folder / "out/summary.json").exists():
+        return f"{name}: status {hunt.returncode}: {(folder / 'log').read_text()}"
+    summary = json.loads((folder / "out/summary.json").read_text())
+    found = [each["id"] for each in summary["findings"] if not each["on_base"]]
+    lines = summary.get("changed_lines", {})
+    return (
+        f"{name} ({CHANGES[name].kind}): status {hunt.returncode} {found}; "
+        f"CPU {found_s or 0:.0f} s to the finding, {sum(os.times()[2:4]) - before:.0f} s to the end; "
+        f"wall {time.monotonic() - started:.0f} s; {summary['scenarios']} scenarios; "
+        f"{lines.get('ran')} of {lines.get('total')} lines ran; "
+        f"{sum('to timing' in each for each in summary['notices'])} put down to timing, "
+        f"{len(summary.get('fixed', ()))} fixed"
+    )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [name for name, change in CHANGES.items() if home_of(change.engine)]:
+        folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
+        print(f"{measure(name, folder)}; see {folder}", flush=True)
