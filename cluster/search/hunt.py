@@ -26,6 +26,8 @@ _SAVE_EVERY_S = 1
 class Search:
     """What a hunt runs, and what it makes of the results. The merge gate has its own."""
 
+    _last: Trial  # of the latest scenario, for the shrinker
+
     @contextmanager
     def planner(self, base: Config) -> Iterator[Planner]:
         with ExitStack() as stack:

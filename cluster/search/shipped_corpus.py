@@ -32,8 +32,8 @@ class LineMap(msgspec.Struct):
     sets: list[str] = []  # of those, as bits in hexadecimal
     files: dict[str, dict[str, str]] = {}  # by file and function: `key:set` of each statement
 
-    def reaching(self, file: str, function: str, statements: Sequence[Statement]) -> set[str] | None:
-        """The seeds that run the last of these, which begin the function. None if it has no such function."""
+    def reaching(self, file: str, function: str, statements: Sequence[Statement]) -> set[str]:
+        """The seeds that run the last of these, which begin the function."""
         entries = [each.split(":") for each in self.files.get(file, {}).get(function, "").split()]
         found = None
         for statement in statements:
@@ -41,7 +41,7 @@ class LineMap(msgspec.Struct):
             if statement.key in keys[:3]:  # or it only looks like a later one
                 place = keys.index(statement.key)
                 found, entries = entries[place][1], entries[place + 1 :]
-        return None if found is None else self._names(int(self.sets[int(found)], 16))
+        return set() if found is None else self._names(int(self.sets[int(found)], 16))
 
     def reaching_file(self, file: str) -> set[str]:
         bits = 0

@@ -6,7 +6,7 @@ import pytest
 from cluster import api
 from cluster.engine.kv.pool import Pool
 from cluster.plugin import Connector, Copy, CopyDone, Memory, Router
-from cluster.search import isolated
+from cluster.search import isolated, plan
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 CONFIG = EXAMPLES / "my_parts.yaml"
@@ -101,3 +101,10 @@ def test_a_connector_that_copies_for_ever_is_reported_however_quick_its_copies_a
 def test_the_example_connector_keeps_within_the_stored_routed_experts(tmp_path, in_one_process):
     settings = ["model=tiny-moe", "groups=[{kind: full}]", "capture_experts=true"]
     assert api.hunt(CONFIG, settings, out=tmp_path, scenarios=300).ok
+
+
+def test_the_lines_of_a_part_guide_its_hunt_whatever_the_jobs(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "_BEFORE_PROBES", 2)
+    monkeypatch.setattr(plan, "_EARLY", ("swarm", "guided"))
+    one, three = (api.hunt(CONFIG, out=tmp_path / str(n), scenarios=24, jobs=n).summary for n in (1, 3))
+    assert one["coverage"]["phase.lines"] and one["coverage"] == three["coverage"]

@@ -1,6 +1,7 @@
 """Plans the scenarios of a hunt with a base, toward the lines that changed."""
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from random import Random
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from cluster.search.shipped_corpus import Seed, corpus_for, line_map, repros_for
 _WITH_SEEDS = ("seed", "seed", "seed", "aimed")
 _AFTER_SEEDS = ("aimed", "aimed", "other", "aimed", "aimed", "usual")
 _MOST_LOOKED_UP = 2000  # changed statements; more than that reach every seed anyway
+_AROUND = 40  # statements on each side
 _TRAFFIC: tuple[Dimension, ...] = ("workload", "faults", "timing", "pool", "proxy")
 _REDRAWN: tuple[tuple[Dimension, ...], ...] = (
     _TRAFFIC,
@@ -66,17 +68,18 @@ class AimedPlanner(Planner):
     def _nearest(self, target: Target, rng: Random) -> tuple[int, Place] | None:
         """With how many scenarios have run the target."""
         seen, file = self.lines.seen, target.file
-        if own := [(file, line) for line in target.lines if (file, line) in seen]:
-            place: Place = rng.choice(own)
+
+        def reached(lines: Iterable[int]) -> list[Place]:
+            return [(file, line) for line in lines if (file, line) in seen]
+
+        if own := reached(target.lines):
+            choices = [rng.choice(own)]
             if rng.random() < 0.5:  # a rare way through its function is a rare state for it to meet
-                around = [(file, each.lines[0]) for each in target.earlier[-40:] + target.later[:40]]
-                place = min(
-                    [place, *[each for each in rng.sample(around, len(around) // 2) if each in seen]],
-                    key=seen.__getitem__,
-                )
+                around = target.earlier[-_AROUND:] + target.later[:_AROUND]
+                choices += reached(each.lines[0] for each in rng.sample(around, len(around) // 2))
+            place = min(choices, key=seen.__getitem__)
             return seen[place], place
-        before = [(file, line) for each in reversed(target.earlier) for line in each.lines]
-        before = [place for place in before if place in seen][:3]
+        before = reached(line for each in reversed(target.earlier) for line in each.lines)[:3]
         in_file = before or [place for place in seen if place[0] == file]
         return (0, min(rng.choices(in_file, k=4), key=seen.__getitem__)) if in_file else None
 
@@ -84,19 +87,15 @@ class AimedPlanner(Planner):
 def _ranked(base: Config, change: Change) -> tuple[deque[Seed], deque[Seed]]:
     """The seeds that get near the change on the base, those for its rarest lines first; and the others."""
     seeds = [*corpus_for(base), *repros_for(base)]
-    shipped = line_map(base.subject) if seeds else None
-    weights: dict[str, float] = {}
-    for target in change.targets[:_MOST_LOOKED_UP] if shipped else ():
-        assert shipped
-        names: set[str] | None = None
-        statements = target.on_base
+    shipped = line_map(base.subject)
+    weights: defaultdict[str, float] = defaultdict(float)
+    for target in change.targets[:_MOST_LOOKED_UP] if seeds else ():
+        names, statements = set[str](), target.on_base
         while statements and not names:  # no seed may get as far as the place itself
-            names, statements = shipped.reaching(target.file, target.function, statements), statements[:-3]
+            names, statements = shipped.reaching(target.file, target.function, statements), statements[:-1]
         names = names or shipped.reaching_file(target.file) or set(shipped.scenarios)
         for name in names:
-            weights[name] = weights.get(name, 0) + 1 / len(names)
-    near = [
-        seed for seed in seeds if seed.name in weights or (shipped and seed.name not in shipped.scenarios)
-    ]
-    near.sort(key=lambda seed: -weights.get(seed.name, 0))
+            weights[name] += 1 / len(names)
+    near = [seed for seed in seeds if seed.name in weights or seed.name not in shipped.scenarios]
+    near.sort(key=lambda seed: -weights[seed.name])
     return deque(near), deque(seed for seed in seeds if seed.name.isdigit() and seed not in near)

@@ -1,5 +1,6 @@
 """Says in what one tree's run of a scenario is worse than the other's."""
 
+import math
 from collections.abc import Iterator
 from random import Random
 
@@ -48,7 +49,7 @@ def variants(config: Config) -> Iterator[Config]:
     rng, cost = Random(0), config.cost
 
     def shifted(value: float, spread: float) -> float:
-        return round(value * spread ** rng.uniform(-1, 1), 4)
+        return round(value * math.pow(spread, rng.uniform(-1, 1)), 4)
 
     while True:
         spread = rng.choice([1.1, 1.3, 2])

@@ -1,6 +1,6 @@
 """Measures the merge gate on the changes of `edits.py` that are for the installed engine.
 
-python -m tests.search.changes [NAME ...]
+python -m tests.search.changes.measure [NAME ...]
 
 Each is made in a folder of links, so the installed engine stays as it is. A hunt has one job for each tree,
 and is interrupted once all of its processes together have used 120 s of CPU.
@@ -8,7 +8,6 @@ and is interrupted once all of its processes together have used 120 s of CPU.
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -79,7 +78,7 @@ def measure(name, folder):
         if found_s is None and "Found " in (folder / "log").read_text():
             found_s = used_s
         if used_s > CPU_S and not interrupted:
-            hunt.send_signal(signal.SIGINT)
+            hunt.terminate()
             interrupted = True
     if not (folder / "out/summary.json").exists():
         return f"{name}: status {hunt.returncode}: {(folder / 'log').read_text()}"
