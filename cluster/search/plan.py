@@ -21,7 +21,7 @@ _EARLY_SCENARIOS = 100
 _MOST_AHEAD = 1024
 _TOLERATED_WASTE = 0.05
 _CHOICES = 6
-_BEFORE_PROBES = 40  # scenarios; a whole engine's take seconds to put in, which a short hunt is spared
+_BEFORE_PROBES = 100  # scenarios; a whole engine's take seconds to put in, which a short hunt is spared
 
 
 def ahead(number: int) -> int:

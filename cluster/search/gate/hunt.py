@@ -30,6 +30,7 @@ from cluster.search.trial import Failure, Trial
 from cluster.search.watchdog import OutOfTime
 from cluster.subjects.registry import subject_for
 
+_SAMPLED = 3  # of the scenarios that pass, one in so many runs on the base, until the trees have differed
 _SHRINK_SHARE = 8  # of the usual trials, one in so many: about as long as a fresh process takes to start
 
 
@@ -52,7 +53,7 @@ class _Pending:
     number: int
     config: Config
     changed: Trial
-    ticket: int | None  # None if it ran no changed line and passed, so that the base would do the same
+    ticket: int | None  # of its run on the base, if that has started
 
 
 class Gate(Search):
@@ -80,8 +81,8 @@ class Gate(Search):
 
     def findings(self, hunt: Hunt, results: Iterator[tuple[Config, Trial]]) -> Iterator[Finding | None]:
         for config, trial in results:
-            matters = trial.failures or trial.refusal is not None or self._change.may_matter_anywhere
-            compared = not trial.cut and (matters or self._change.reached_by(trial.lines))
+            is_sampled = self._arrived % _SAMPLED == 0 or self._arrived in self._names
+            compared = trial.failures or trial.refusal is not None or (is_sampled and self._may_differ(trial))
             ticket = self._base.start(config, alone=self._take_turns) if compared else None
             self._pending.append(_Pending(self._arrived, config, trial, ticket))
             self._arrived += 1
@@ -125,6 +126,11 @@ class Gate(Search):
                 f"{len(refusals):,} scenarios that the base runs are refused after the change: {refusals[0]}"
             )
 
+    def _may_differ(self, trial: Trial) -> bool:
+        return not trial.cut and bool(
+            self._change.may_matter_anywhere or self._change.reached_by(trial.lines)
+        )
+
     def _is_due(self, first: _Pending) -> bool:
         if first.ticket is None or self._take_turns or len(self._pending) > 2 * self._jobs:
             return True
@@ -141,9 +147,12 @@ class Gate(Search):
             hunt.good_loads.update({k: n for k, n in changed.coverage.items() if k.startswith("loads.")})
         elif not name:
             hunt.ended_early += 1
-        if pending.ticket is None:
+        ticket = pending.ticket
+        if ticket is None and (self._judge.worse or self._judge.better) and self._may_differ(changed):
+            ticket = self._base.start(config, alone=self._take_turns)
+        if ticket is None:
             return None
-        base = self._on_base(config, pending.ticket)
+        base = self._on_base(config, ticket)
         hunt.coverage["gate.compared"] += 1
         if changed.refusal is not None and base.refusal is None:
             self._only_refused_now.append(changed.refusal)

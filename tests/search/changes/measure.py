@@ -1,9 +1,10 @@
 """Measures the merge gate on the changes of `edits.py` that are for the installed engine.
 
-python -m tests.search.changes.measure [NAME ...]
+python -m tests.search.changes.measure [--quick] [NAME ...]
 
 Each is made in a folder of links, so the installed engine stays as it is. A hunt has one job for each tree,
-and is interrupted once all of its processes together have used 120 s of CPU.
+and is interrupted once all of its processes together have used 120 s of CPU. With `--quick` it is also
+interrupted at its finding, which is then neither shrunk nor replayed.
 """
 
 import json
@@ -22,7 +23,7 @@ from cluster.search.sources import home_of
 from tests.search.changes.edits import CHANGES
 from tests.support.command import KVRIG
 
-CPU_S = float(os.environ.get("CPU_S", 120))
+CPU_S = 120
 
 
 def trees(change, folder):
@@ -68,7 +69,7 @@ def cpu_s(process):
     return total
 
 
-def measure(name, folder):
+def measure(name, folder, quick):
     started, before = time.monotonic(), sum(os.times()[2:4])
     hunt = start_hunt(CHANGES[name], folder, "--seconds", "3600")
     process, found_s, interrupted = psutil.Process(hunt.pid), None, False
@@ -77,7 +78,7 @@ def measure(name, folder):
         used_s = cpu_s(process)
         if found_s is None and "Found " in (folder / "log").read_text():
             found_s = used_s
-        if used_s > CPU_S and not interrupted:
+        if (quick if found_s else used_s > CPU_S) and not interrupted:
             hunt.terminate()
             interrupted = True
     if not (folder / "out/summary.json").exists():
@@ -96,6 +97,7 @@ def measure(name, folder):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [name for name, change in CHANGES.items() if home_of(change.engine)]:
+    names = [each for each in sys.argv[1:] if each != "--quick"]
+    for name in names or [name for name, change in CHANGES.items() if home_of(change.engine)]:
         folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
-        print(f"{measure(name, folder)}; see {folder}", flush=True)
+        print(f"{measure(name, folder, '--quick' in sys.argv)}; see {folder}", flush=True)
