@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
@@ -32,6 +33,17 @@ from cluster.workload.items import inline_items
 _ALLOCATIONS_PER_COLLECTION = 200_000  # by default, looking for cycles takes a sixth of a hunt
 
 
+class Reuse(NamedTuple):
+    """In order of weight, since a hit in the pool saves a load."""
+
+    hit_tokens: int = 0
+    in_pool: int = 0  # of those
+    loads: int = 0  # from a connector: hand-offs, and hits in a store
+
+    def __str__(self) -> str:
+        return f"{self.hit_tokens:,} tokens hit, {self.in_pool:,} of them in a pool, and {self.loads:,} loads"
+
+
 @dataclass
 class Failure:
     id: str
@@ -56,8 +68,7 @@ class Trial:
     steps: int = 0  # a measure of its cost that is the same on every machine
     failures: list[Failure] = field(default_factory=list)  # the first, and more if the run went on
     lines: dict[Place, float] = field(default_factory=dict)  # of the files with probes: when each first ran
-    hit_tokens: int = 0
-    loads: int = 0  # from a connector: hand-offs, and hits in a store
+    reuse: Reuse = field(default_factory=Reuse)
 
 
 def run_scenario(config: Config, listener: Listener | None = None) -> RunResult:
@@ -118,8 +129,9 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
         coverage=coverage, fired=tuple((f.index, f.request) for f in result.faults), steps=len(steps)
     )
     trial.lines = lines
-    trial.hit_tokens = sum(r.prefix_hit + r.offload_hit + r.decode_prefix_hit for r in result.records)
-    trial.loads = sum(count for key, count in coverage.items() if key.startswith("loads."))
+    in_pool = sum(record.prefix_hit + record.decode_prefix_hit for record in result.records)
+    loads = sum(count for key, count in coverage.items() if key.startswith("loads."))
+    trial.reuse = Reuse(in_pool + sum(record.offload_hit for record in result.records), in_pool, loads)
     if result.violations:
         trial.failures = _failures(config, layout, result, trace)
         first = trial.failures[0]

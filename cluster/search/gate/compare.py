@@ -2,29 +2,29 @@
 
 import math
 from collections.abc import Iterator
+from itertools import cycle
 from random import Random
 
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config
 from cluster.protocol.results import Violation
-from cluster.search.edits import with_engine
+from cluster.search.edits import least_blocks, with_engine
 from cluster.search.trial import Failure, Trial
 from cluster.subjects.registry import contract_for
 
 LESS_REUSE = "reuse/less-than-the-base"
+# A factor and a number of blocks. In another pool, a stale block is reused at another moment.
+_POOLS = ((1, 0), (0, 0), (1, 1), (1, 0), (0.75, 0), (1, -1))
 
 
 def worse(this: Trial, other: Trial) -> list[Failure]:
     """The failures that `other` lacks or has later; if neither has any, fewer hits or loads."""
     if this.failures or other.failures or this.refusal is not None or other.refusal is not None:
         return [each for each in this.failures if not any(_covers(theirs, each) for theirs in other.failures)]
-    if (this.hit_tokens, this.loads) >= (other.hit_tokens, other.loads):
+    if this.reuse >= other.reuse:
         return []
-    message = (
-        f"its requests hit {this.hit_tokens:,} cached tokens, and got KV from a connector {this.loads:,} "
-        f"times; on the base it is {other.hit_tokens:,} tokens, and {other.loads:,} times"
-    )
+    message = f"less KV is reused or handed off: {this.reuse}, where the base has {other.reuse}"
     note = "Every check holds, so `kvrig run` passes. To see it again, hunt the repro with the same --base."
     violation = Violation("reuse", message, note=note, rule=LESS_REUSE.partition("/")[2])
     return [Failure(LESS_REUSE, violation, [f"1. {message}"])]
@@ -46,12 +46,13 @@ def is_past_the_end(failure: Failure, other: Trial) -> bool:
 
 def variants(config: Config) -> Iterator[Config]:
     """Endless. The same requests and faults, with what a harmless change may shift shifted."""
-    rng, cost = Random(0), config.cost
+    rng, cost, blocks = Random(0), config.cost, config.engine.blocks
+    least = min(blocks, least_blocks(config))
 
     def shifted(value: float, spread: float) -> float:
         return round(value * math.pow(spread, rng.uniform(-1, 1)), 4)
 
-    while True:
+    for factor, more in cycle(_POOLS):
         spread = rng.choice([1.1, 1.3, 2])
         speeds = replace(
             cost,
@@ -61,4 +62,4 @@ def variants(config: Config) -> Iterator[Config]:
         )
         order = rng.randrange(1000) if contract_for(config).runs_on_standins else 0
         changed = replace(config, cost=speeds, thread_order=order)
-        yield with_engine(changed, blocks=config.engine.blocks + rng.choice([0, 0, 0, 1, 2]))
+        yield with_engine(changed, blocks=max(least, round(blocks * factor) + more))

@@ -43,6 +43,8 @@ class Judge:
         ]
 
     def is_to_blame(self, config: Config, name: str) -> bool:
+        if name in self._of_base and self.worse[name] < 2 * self.better[name]:
+            return False
         struck, shared = 0, False
         for left, variant in zip(range(_VARIANTS - 1, -1, -1), variants(config), strict=False):
             changed, base = self._pair(variant)
