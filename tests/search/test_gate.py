@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 from cluster import api
+from cluster.config.file import load_config
 from cluster.protocol.results import Violation
 from cluster.search.gate.change import Change
 from cluster.search.gate.judge import Judge
 from cluster.search.gate.trees import Trees, overlay
+from cluster.search.scenarios import scenario
 from cluster.search.trial import Failure, Trial
 from tests.support.command import kvrig, read_summary
 
@@ -213,4 +215,4 @@ def failing(*requests):
 def test_a_failure_that_the_base_has_too_is_blamed_only_if_it_goes_one_way(pairs, blamed):
     results = iter(pairs * 12)
     judge = Judge(lambda _: tuple(failing(*each) for each in next(results)), ["race/x"])
-    assert judge.is_to_blame(api.load_config("everything"), "race/x") == blamed
+    assert judge.is_to_blame(scenario(load_config("everything"), 0), "race/x") == blamed

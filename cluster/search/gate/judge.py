@@ -18,7 +18,8 @@ Pair = Callable[[Config], tuple[Trial, Trial]]
 _VARIANTS = 12
 _ENOUGH_IF_NEW = 2  # variants that are worse, for a failure that the base has never shown
 _ENOUGH = 5  # for one that it shows in other scenarios
-_ENOUGH_IF_SHARED = 8  # and for one that it shows in these
+_ENOUGH_IN_DOUBT = 8  # and for one that it shows in these, or that may be luck
+_BY_LUCK = ("content/", "race/", "zeroing/")
 _A_PATTERN = 5  # scenarios that are worse in one way, for each that is better
 _VARIANTS_OF_A_FIX = 3
 
@@ -45,17 +46,16 @@ class Judge:
     def is_to_blame(self, config: Config, name: str) -> bool:
         if name in self._of_base and self.worse[name] < 2 * self.better[name]:
             return False
+        # Whether a stale block shows depends on who is given it next, which a harmless change may decide.
+        may_be_luck = name.startswith(_BY_LUCK) and self.worse[name] == 1
         struck, shared = 0, False
         for left, variant in zip(range(_VARIANTS - 1, -1, -1), variants(config), strict=False):
             changed, base = self._pair(variant)
             struck += any(each.id == name for each in self._worse(changed, base))
-            if any(each.id == name for each in worse(base, changed)):
-                return False
             shared |= any(each.id == name for each in base.failures)
-            if name not in self._of_base or (self._is_a_pattern(name) and not shared and name != LESS_REUSE):
-                enough = _ENOUGH_IF_NEW
-            else:
-                enough = _ENOUGH_IF_SHARED if shared else _ENOUGH
+            if (shared and may_be_luck) or any(each.id == name for each in worse(base, changed)):
+                return False
+            enough = self._enough(name, shared or may_be_luck)
             if struck >= enough:
                 return True
             if struck + left < enough and name in self._of_base:
@@ -79,6 +79,13 @@ class Judge:
             if each.id not in self._of_base
             or not (is_past_the_end(each, base) or any(other.steps <= each.steps for other in base_differs))
         ]
+
+    def _enough(self, name: str, in_doubt: bool) -> int:
+        if name not in self._of_base:
+            return _ENOUGH_IF_NEW
+        if in_doubt:
+            return _ENOUGH_IN_DOUBT
+        return _ENOUGH_IF_NEW if self._is_a_pattern(name) and name != LESS_REUSE else _ENOUGH
 
     def _is_a_pattern(self, name: str) -> bool:
         return self.worse[name] >= _A_PATTERN * (1 + 2 * self.better[name])
