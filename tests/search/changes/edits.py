@@ -96,6 +96,84 @@ PRACTICE = {
     ),
 }
 
+# These were written after the gate was finished, and played no part in its design.
+HELD_OUT = {
+    "window-clipped-from-its-start": bug(
+        f"{V1}/nixl/base_scheduler.py", "blocks = blocks[-n_sw:]", "blocks = blocks[:n_sw]"
+    ),
+    "read-ignores-the-lease": bug(
+        f"{V1}/nixl/pull_worker.py", "or clock_offset is None\n", "or clock_offset is not None\n"
+    ),
+    "mooncake-refusal-keeps-blocks": bug(
+        f"{V1}/mooncake/mooncake_connector.py",
+        "self._reqs_need_recv[request.request_id] = (request, [], 0)",
+        "pass",
+    ),
+    "simple-offload-keeps-loaded-blocks": bug(
+        "v1/simple_kv_offload/manager.py",
+        "for bid in state.transfer_meta.gpu_block_ids\n",
+        "for bid in state.transfer_meta.gpu_block_ids[1:]\n",
+    ),
+    "tier-evicts-under-a-load": bug(
+        "v1/kv_offload/cpu/manager.py",
+        "self._policy.mark_non_evictable(key)\n                self._num_evictable_cache_chunks -= 1  "
+        "# ref_cnt 0",
+        "self._num_evictable_cache_chunks -= 1  # ref_cnt 0",
+    ),
+    "blocks-freed-a-step-early": bug(
+        SCHEDULER,
+        "request.last_sched_seq <= self.processed_step_seq\n",
+        "request.last_sched_seq <= self.processed_step_seq + 1\n",
+    ),
+    "hit-is-a-token-shorter": bug(
+        "v1/core/kv_cache_manager.py",
+        "request.block_hashes, max_cache_hit_length, request.num_tokens\n            )\n        )\n\n",
+        "request.block_hashes, max(0, max_cache_hit_length - 1), request.num_tokens))\n\n",
+    ),
+    "aborted-prefill-keeps-pages": bug(
+        PREFILL,
+        "abort_sender=True)\n        self.request_retirer.release(req, checkpoint=False)\n        return True",
+        "abort_sender=True)\n        return True",
+    ),
+    "window-sent-without-its-last-token": bug(
+        PREFILL, "token_boundary=seq_len,", "token_boundary=seq_len - 1,"
+    ),
+    "deferred-release-keeps-its-slot": bug(
+        DECODE,
+        "clear_slot(idx)\n        self.req_to_metadata_buffer_idx_allocator.free(idx)\n"
+        "        if not self._is_host",
+        "clear_slot(idx)\n        if not self._is_host",
+    ),
+    "lease-test-reworded": harmless(  # where `vllm-heartbeat-assumed` is
+        f"{V1}/nixl/pull_worker.py",
+        "return time.perf_counter() + self._lease_safety_margin >= deadline",
+        "now = time.perf_counter()\n        return not now + self._lease_safety_margin < deadline",
+    ),
+    "assertion-becomes-an-error": harmless(  # the one of `vllm-offload-hit-trimmed`
+        "v1/kv_offload/cpu/manager.py",
+        'assert chunk is not None, f"Chunk {key!r} not found in cache"',
+        "if chunk is None:\n                raise KeyError(key)",
+    ),
+    "stop-test-reworded": harmless(  # where `vllm-mooncake-stop-token` is
+        f"{V1}/mooncake/mooncake_connector.py",
+        "if request.status != RequestStatus.FINISHED_LENGTH_CAPPED:",
+        "by_length = request.status == RequestStatus.FINISHED_LENGTH_CAPPED\n        if not by_length:",
+    ),
+    "pages-freed-in-another-order": harmless(
+        "srt/mem_cache/allocator/paged.py",
+        "self._release_page_ids(torch.unique(free_index // self.page_size))",
+        "self._release_page_ids(torch.unique(free_index // self.page_size).flip(0))",
+    ),
+    "sender-cleared-first": harmless(
+        PREFILL,
+        "engine\n        req.disagg_kv_sender.clear()\n",
+        "engine\n",
+        "self._apply_deferred_frees(req)\n        self.request_retirer.release(req, checkpoint=True)",
+        "req.disagg_kv_sender.clear()\n        self._apply_deferred_frees(req)\n"
+        "        self.request_retirer.release(req, checkpoint=True)",
+    ),
+}
+
 # No scenario has MLA, so the gate can only say that this line did not run.
 UNREACHED = {
     "raises-with-mla": _change(
@@ -106,4 +184,4 @@ UNREACHED = {
     )
 }
 
-CHANGES = PRACTICE | UNREACHED
+CHANGES = PRACTICE | HELD_OUT | UNREACHED
