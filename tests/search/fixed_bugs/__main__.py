@@ -13,14 +13,14 @@ from contextlib import closing
 from pathlib import Path
 
 import yaml
-from cluster.search.gate.other_process import OtherProcess
-from cluster.search.gate.trees import overlay
-from cluster.search.sources import home_of
 
 from cluster.config.file import dump_config, load_config
 from cluster.driver.experiment import prepare
 from cluster.search import runner
+from cluster.search.gate.other_process import OtherProcess
+from cluster.search.gate.trees import overlay
 from cluster.search.hunt import Search
+from cluster.search.sources import home_of
 from cluster.search.trial import with_inline_requests
 from cluster.search.warm_up import warm_up
 
