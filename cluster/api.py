@@ -26,6 +26,7 @@ from cluster.search.export import export_finding
 from cluster.search.gate.hunt import gate_for
 from cluster.search.hunt import hunt as search
 from cluster.search.known import read_known
+from cluster.search.logs import record_logs
 from cluster.search.replay import replay
 from cluster.search.trial import with_inline_requests
 
@@ -192,6 +193,7 @@ def hunt(
         found = search(hunted, scenarios, seconds, jobs, keep_going, on_progress, known_ids, on_finding, gate)
     found.warnings += warnings
     replay(found)
+    record_logs(found)
     return Outcome(folder, write_hunt(folder, experiment, found, time.monotonic() - started))
 
 

@@ -22,6 +22,9 @@ OutOption = Annotated[
 AddressOption = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray cluster instead of starting one.")
 ]
+JunitOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write the verdict as JUnit XML, for CI.")
+]
 
 # A process that is forked while the bar is drawn would inherit the terminal's locks, held for good.
 _drawing = threading.Lock()
@@ -63,8 +66,13 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
             drawer.join()
 
 
-def finish(folder: Path, summary: dict[str, Any], verdict_shown: bool = False) -> NoReturn:
-    """Prints the summary and exits with its status."""
+def finish(
+    folder: Path,
+    summary: dict[str, Any],
+    verdict_shown: bool = False,
+    then: Callable[[dict[str, Any]], None] = lambda summary: None,
+) -> NoReturn:
+    """Prints the summary, gives it to `then`, and exits with its status."""
     from cluster.report.summary import exit_status
     from cluster.report.terminal import print_details, print_verdict, say
 
@@ -72,4 +80,5 @@ def finish(folder: Path, summary: dict[str, Any], verdict_shown: bool = False) -
         print_verdict(summary)
     print_details(summary)
     say(f"Results: {folder}")
+    then(summary)
     raise typer.Exit(exit_status(summary))

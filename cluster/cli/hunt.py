@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli.common import ConfigArgument, OutOption, SetOption, finish, progress_bar
+from cluster.cli.common import ConfigArgument, JunitOption, OutOption, SetOption, finish, progress_bar
 
 
 def hunt(
@@ -36,12 +36,14 @@ def hunt(
             help="The code before a change, as a folder or a git revision. Fail only for what got worse.",
         ),
     ] = None,
+    junit: JunitOption = None,
 ) -> None:
     """Search simulated scenarios for a violation, shrink it, and write repro.yaml."""
     from cluster import api
+    from cluster.cli.ci import CiReports
     from cluster.report.terminal import say
 
-    with progress_bar("scenarios") as on_progress:
+    with CiReports(f"kvrig hunt {config}", junit, out) as reports, progress_bar("scenarios") as on_progress:
         outcome = api.hunt(
             config,
             overrides or (),
@@ -55,4 +57,4 @@ def hunt(
             on_progress=on_progress,
             on_status=say,
         )
-    finish(outcome.folder, outcome.summary)
+    finish(outcome.folder, outcome.summary, then=reports.write)

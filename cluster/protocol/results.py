@@ -144,6 +144,7 @@ class Finding(Struct):
     saved: Config | None = None  # the repro that is on disk; a large one takes seconds to write
     shrunk: bool = False  # as far as the shrinker could take it
     replayed: bool | None = None  # whether its repro failed in a fresh process too, if that was tried
+    log: str | None = None  # what the code under test logged and printed in its repro
 
     @property
     def is_new(self) -> bool:

@@ -84,6 +84,12 @@ def _write_repros(folder: Path, hunt: Hunt) -> None:
             write_file(folder / repro, dump_config(finding.repro, defaults=False))
             finding.saved = finding.repro
         write_file(folder / story, "".join(f"{line}\n" for line in finding.story))
+        if finding.log:
+            write_file(folder / _log_name(repro), finding.log)
+
+
+def _log_name(repro: str) -> str:
+    return f"{repro.removesuffix('.yaml')}.log"
 
 
 def _totals(hunt: Hunt) -> dict[str, Any]:
@@ -130,6 +136,7 @@ def _entry(finding: Finding, repro: str) -> dict[str, Any]:
         "first_scenario": finding.number,
         "scenarios": finding.count,
         "repro": repro,
+        "log": _log_name(repro) if finding.log else None,
         "shrunk": finding.shrunk,
         "replayed": finding.replayed,
         "confirmed": None,  # a key of the format, from when a worker could be modelled

@@ -30,10 +30,14 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
+def printable(text: object) -> str:
+    escaped = (c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text))
+    return "".join(escaped)
+
+
 def plain(text: object, style: str = "") -> Text:
     """Text that neither rich nor the terminal will act on, whatever a user's file put in it."""
-    escaped = (c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text))
-    return Text("".join(escaped), style)
+    return Text(printable(text), style)
 
 
 def say(text: object, style: str = "", stderr: bool = False) -> None:

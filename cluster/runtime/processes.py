@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future, as_completed
@@ -11,6 +10,7 @@ from itertools import islice
 from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
+import loky
 from pebble import ProcessExpired, ProcessPool
 
 from cluster.protocol.errors import RunError
@@ -22,7 +22,8 @@ _AHEAD = 4  # inputs under way, for each process
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Within the process's affinity and its container's quota."""
+    return int(loky.cpu_count())
 
 
 def map_in_processes(

@@ -81,6 +81,11 @@ class Monitor:
         if contract.shows_leases and config.transfer.mode == "pull" and not config.workers.colocated:
             self._leases = LeaseCheck(config.transfer.lease_ns)
 
+    @property
+    def checks(self) -> list[WorkerCheck | LeaseCheck]:
+        """Each that judges commands."""
+        return [*self._checks, *filter(None, [self._leases])]
+
     def handle(self, now_ns: int, events: Sequence[Event], skew_ns: int = 0) -> list[Command]:
         """The node's commands, less those that only tell the checkers something."""
         commands: list[Command] = []

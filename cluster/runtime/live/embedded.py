@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 
 import psutil
-from ray._private.utils import get_num_cpus
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from cluster.runtime.live.connection import connected, environment, loopback_only
@@ -23,7 +22,7 @@ _LONGEST_TEMP_ROOT = 20  # Ray's socket paths add about 85 characters, and the l
 
 def this_machine() -> RayNode:
     gpus, trouble = _usable_gpus()
-    return RayNode("local", "this machine", _usable_cores(), gpus, psutil.virtual_memory().available, trouble)
+    return RayNode("local", "this machine", usable_cores(), gpus, psutil.virtual_memory().available, trouble)
 
 
 @contextmanager
@@ -44,7 +43,7 @@ def embedded_ray(
             address = stack.enter_context(
                 connected(
                     address="local",
-                    num_cpus=_usable_cores(),
+                    num_cpus=usable_cores(),
                     num_gpus=gpus,
                     object_store_memory=store_bytes,
                     include_dashboard=False,
@@ -71,11 +70,6 @@ def _private_token() -> Iterator[None]:
             yield
         finally:
             AuthenticationTokenLoader.instance().reset_cache()
-
-
-def _usable_cores() -> int:
-    """Ray's count honours a container's quota, but not the process's affinity."""
-    return min(max(1, int(get_num_cpus())), usable_cores())
 
 
 def _usable_gpus() -> tuple[int, str]:

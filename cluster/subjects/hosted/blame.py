@@ -34,6 +34,11 @@ def _is_kvrigs(module: str) -> bool:
     return module.startswith("cluster.") and module not in _EXAMPLES
 
 
+def is_under_test(frame: FrameType) -> bool:
+    """Whether it is an engine's or a user's, and neither kvrig's nor a library's."""
+    return not _is_kvrigs(_module(frame)) and _module(frame).partition(".")[0] not in _LIBRARIES
+
+
 def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """Down to the one that is to blame."""
     frames = list(traceback.walk_tb(error.__traceback__))

@@ -1,0 +1,1 @@
+"""Tells a CI system how a run or a hunt ended, from its summary alone."""
