@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from cluster.config.file import load_config
 from cluster.driver.experiment import Experiment, prepare, prepare_model
 from cluster.experiments.sweep.runner import run_sweep
 from cluster.parts import catalogue
-from cluster.protocol.config import Search
+from cluster.protocol.config import Config, Search
 from cluster.protocol.errors import InputError, RunError, cause_in_words
 from cluster.protocol.results import CutShort, Finding, Hunt, Progress, RunResult
 from cluster.protocol.workload import Synthetic, Workload
@@ -22,12 +22,14 @@ from cluster.report.findings import save_findings, write_hunt
 from cluster.report.folder import new_run_folder, save_violations, write_report, write_run
 from cluster.report.summary import Summary, exit_status
 from cluster.runtime.launch import launch
+from cluster.runtime.processes import usable_cores
 from cluster.search.export import export_finding
 from cluster.search.gate.hunt import gate_for
 from cluster.search.hunt import hunt as search
 from cluster.search.known import read_known
 from cluster.search.logs import record_logs
 from cluster.search.replay import replay
+from cluster.search.spread.hunt import SpreadSearch
 from cluster.search.trial import with_inline_requests
 
 __all__ = [
@@ -163,16 +165,20 @@ def hunt(
     out: str | Path | None = None,
     scenarios: int | None = None,
     seconds: float | None = None,
-    jobs: int = 1,
+    jobs: int | None = None,
     keep_going: bool = False,
     known: str | Path | None = None,
     base: str | Path | None = None,
+    address: str | None = None,
     on_progress: Progress | None = None,
     on_status: Callable[[str], None] | None = None,
 ) -> Outcome:
-    """`kvrig hunt`. With several `jobs`, a script needs the usual `if __name__ == "__main__":` guard."""
+    """`kvrig hunt`. `jobs=0` uses every core. With several, a script needs the usual `__main__` guard."""
+    if address and base is not None:
+        raise InputError("--base compares two trees on one machine, so it cannot be used with --address")
+    most_on_cluster, jobs = jobs, 1 if jobs is None else jobs
     loaded = replace(load_config(config, overrides), runtime="sim", checks=True)
-    with nullcontext() if base is None else gate_for(base, loaded, jobs) as gate:
+    with nullcontext() if base is None else gate_for(base, loaded, jobs or usable_cores()) as gate:
         experiment = prepare(loaded)
         known_ids, warnings = (
             (frozenset[str](), []) if known is None else read_known(Path(known), experiment.config)
@@ -190,11 +196,34 @@ def hunt(
 
         if not (scenarios or seconds):
             scenarios, seconds = (None, _DEFAULT_GATE_S) if gate else (_DEFAULT_SCENARIOS, None)
-        found = search(hunted, scenarios, seconds, jobs, keep_going, on_progress, known_ids, on_finding, gate)
+        with _spread(address, hunted, most_on_cluster, experiment, folder) as spread:
+            how = gate or spread
+            found = search(
+                hunted, scenarios, seconds, jobs, keep_going, on_progress, known_ids, on_finding, how
+            )
     found.warnings += warnings
     replay(found)
     record_logs(found)
     return Outcome(folder, write_hunt(folder, experiment, found, time.monotonic() - started))
+
+
+@contextmanager
+def _spread(
+    address: str | None, hunted: Config, cores: int | None, experiment: Experiment, folder: Path
+) -> Iterator[SpreadSearch | None]:
+    if not address:
+        yield None
+        return
+    from cluster.spread import search_on  # imports Ray, which the simulator does without
+
+    with ExitStack() as stack:
+        try:
+            spread = stack.enter_context(search_on(address, hunted, cores))
+        except (Exception, KeyboardInterrupt) as error:
+            cause = cause_in_words(error) if isinstance(error, Exception) else "interrupted"
+            write_run(folder, experiment, RunResult.empty(cause), 0)
+            raise
+        yield spread
 
 
 def export(

@@ -19,7 +19,12 @@ def hunt(
     seconds: Annotated[
         float | None, typer.Option(min=0.001, help="Stop after this long, even in mid-shrink.")
     ] = None,
-    jobs: Annotated[int, typer.Option(min=1, max=256, help="Processes. They do not change the result.")] = 1,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=256, help="Processes: by default, one a core. They do not change the result."
+        ),
+    ] = None,
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Go on past a violation, and group the findings by cause.")
     ] = False,
@@ -36,6 +41,9 @@ def hunt(
             help="The code before a change, as a folder or a git revision. Fail only for what got worse.",
         ),
     ] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Run the scenarios on this Ray cluster.")
+    ] = None,
     junit: JunitOption = None,
 ) -> None:
     """Search simulated scenarios for a violation, shrink it, and write repro.yaml."""
@@ -50,10 +58,11 @@ def hunt(
             out=out,
             scenarios=scenarios,
             seconds=seconds,
-            jobs=jobs,
+            jobs=jobs or 0,
             keep_going=keep_going,
             known=known,
             base=base,
+            address=address,
             on_progress=on_progress,
             on_status=say,
         )

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import heapq
+import json
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -64,7 +65,10 @@ def read_summary(folder: Path) -> Summary:
     path = folder / "summary.json"
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no summary.json")
-    summary: Summary = _decode(path.read_bytes(), str(path))
+    try:  # unlike msgspec, it reads a lone surrogate, which an error's message may hold
+        summary: Summary = msgspec.convert(json.loads(path.read_bytes()), dict)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {error}") from None
     if summary.get("format") != FORMAT:
         raise InputError(f"{path} has format {summary.get('format')}, but this kvrig reads format {FORMAT}")
     return summary

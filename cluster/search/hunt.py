@@ -38,6 +38,9 @@ class Search:
 
             yield Planner(base, put_probes_in)
 
+    def trials(self, planner: Planner, limit: float, jobs: int, end: float | None) -> runner.Results:
+        return runner.trials(planner, limit, jobs, end)
+
     def findings(self, hunt: Hunt, results: Iterator[tuple[Config, Trial]]) -> Iterator[Finding | None]:
         """For each scenario that is counted, its finding if that is new."""
         for config, trial in results:
@@ -74,7 +77,7 @@ def hunt(
     try:
         with (
             search.planner(base) as planner,
-            closing(runner.trials(planner, scenarios or math.inf, jobs, end)) as results,
+            closing(search.trials(planner, scenarios or math.inf, jobs, end)) as results,
         ):
             for finding in search.findings(result, results):
                 if finding:

@@ -1,5 +1,6 @@
 """Runs a planner's scenarios in order: here, in helper processes, or each in a process of its own."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -9,35 +10,49 @@ from functools import partial
 from cluster.interrupts import uninterrupted
 from cluster.protocol.config import Config
 from cluster.runtime.isolation.child import watch
-from cluster.runtime.processes import map_in_processes
+from cluster.runtime.processes import map_in_processes, usable_cores
 from cluster.search.isolated import IsolatedTrial, is_isolated
 from cluster.search.plan import Planner, ahead
 from cluster.search.trial import Trial, try_scenario
 from cluster.search.watchdog import OutOfTime
 
 GRACE_S = 1  # past a hunt's `end`, for the scenario or the shrinking under way
+_SHORT_HUNT_S = 3
 _LARGEST_BATCH = 16
 _WAITING_PER_JOB = 4  # results that came before their turn
 
 Results = Generator[tuple[Config, Trial], None, None]
 
 
+def has_more(planner: Planner, limit: float, end: float | None) -> bool:
+    in_time = end is None or time.monotonic() < end or not planner.planned
+    return in_time and planner.ready and planner.planned < limit
+
+
 def trials(planner: Planner, limit: float, jobs: int, end: float | None) -> Results:
-    """None but the first starts after `end`, by `time.monotonic`. Each that has started gives a result."""
+    """None but the first starts after `end`, by `time.monotonic`. Each that has started gives a result.
+    With `jobs` of 0 it uses every core."""
     deadline = None if end is None else end + GRACE_S
-
-    def may_plan() -> bool:
-        in_time = end is None or time.monotonic() < end or not planner.planned
-        return in_time and planner.ready and planner.planned < limit
-
+    may_plan, started = partial(has_more, planner, limit, end), time.monotonic()
     if is_isolated(planner.base):
-        yield from _each_in_a_child(planner, may_plan, jobs, deadline)
-    elif jobs > 1:
-        yield from _in_helpers(planner, may_plan, jobs, deadline)
-    else:
-        while may_plan():
-            trial = _try_until(planner.plan(), deadline)
-            yield planner.ended(trial), trial
+        yield from _each_in_a_child(planner, may_plan, jobs or usable_cores(), deadline)
+        return
+    cores = jobs or usable_cores()
+    while may_plan() and (cores == 1 or not (jobs or _is_long(started, planner.planned, limit, end))):
+        trial = _try_until(planner.plan(), deadline)
+        yield planner.ended(trial), trial
+    if may_plan():
+        yield from _in_helpers(planner, may_plan, cores, deadline)
+
+
+def _is_long(started: float, done: int, limit: float, end: float | None) -> bool:
+    """Whether helpers will make up for the time that they take to start."""
+    now = time.monotonic()
+    if not done or now - started < _SHORT_HUNT_S:
+        return False
+    return (
+        min((limit - done) * (now - started) / done, math.inf if end is None else end - now) > _SHORT_HUNT_S
+    )
 
 
 def _each_in_a_child(

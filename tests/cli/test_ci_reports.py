@@ -116,4 +116,4 @@ def test_annotations_point_at_the_crash_and_at_changed_lines_that_never_ran(on_g
         "warning title=t,file=python/pkg/a%2Cb.py,line=11,endLine=12",
         "warning title=t,file=python/pkg/a%2Cb.py,line=20,endLine=20",
     ]
-    assert all(text in on_github.read_text() for text in ("2 of 5 changed", "b.py:11-12", "on the base too"))
+    assert all(text in on_github.read_text() for text in ("2 of 5 ran", "b.py:11, 12, 20", "on the base too"))

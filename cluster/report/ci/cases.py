@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal, NamedTuple
 
-from cluster.report.facts import finding_title, violation_place
+from cluster.report.facts import finding_title, is_new, violation_place
 from cluster.report.summary import Summary, exit_status, verdict
 
 Result = Literal["passed", "failure", "error", "skipped"]
@@ -24,6 +24,7 @@ def cases_of(summary: Summary) -> list[Case]:
     status, violations = exit_status(summary), summary["violations"]
     result: Result = "passed" if status == 0 else "failure" if status == 1 else "error"
     remarks = [f"warning: {each}" for each in summary.get("warnings", ())]
+    remarks += [finding_title(each, is_fixed=True) for each in summary.get("fixed", ())]
     remarks += [f"note: {each}" for each in summary.get("notices", ())]
     if "findings" not in summary:
         details = "\n\n".join([*map(_in_words, violations), *remarks])
@@ -42,7 +43,7 @@ def stopped_by(cause: str) -> list[Case]:
 def _finding(finding: dict[str, Any], violation: dict[str, Any] | None) -> Case:
     """One that the summary does not list among its violations did not fail the hunt."""
     details = "\n".join([finding_title(finding), *finding["story"]])
-    if violation and not finding["known"] and finding["replayed"] is not False:
+    if violation and is_new(finding) and finding["replayed"] is not False:
         details += f"\n\n{_in_words(violation)}"
         return Case(finding["id"], "failure", finding["cause"], details, _stack(violation))
     why = "on the base too" if finding.get("on_base") else "known" if finding["known"] else "does not replay"

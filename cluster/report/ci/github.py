@@ -52,7 +52,8 @@ def annotations(title: str, cases: Sequence[Case], summary: Summary, checkout: C
         yield _command("error", text, title=f"{title}: {case.name}", **(places[0] if places else {}))
     for file, first, last in _missed(summary)[:_MOST_ANNOTATIONS]:
         place = {"file": name, "line": first, "endLine": last} if (name := checkout.place(file)) else {}
-        text = f"No scenario ran {_lines(file, first, last)}, so that change is untested."
+        lines = f"{first}-{last}" if last > first else first
+        text = f"No scenario ran {file}:{lines}, so that change is untested."
         yield _command("warning", text, title=title, **place)
 
 
@@ -69,13 +70,10 @@ def step_summary(title: str, cases: Sequence[Case], summary: Summary) -> str:
         )
     if more := findings[_MOST_SECTIONS:]:
         parts.append(f"<p>{len(more):,} more findings are in summary.json.</p>")
-    if missed := _missed(summary):
-        changed, lines = summary["changed_lines"], "\n".join(_lines(*each) for each in missed)
-        parts.append(f"<p>{changed['ran']:,} of {changed['total']:,} changed lines ran. These did not:</p>")
-        parts.append(f"<pre>{_text(lines)}</pre>")
     if rows := facts(summary) if summary else {}:
         cells = [
-            f"<tr><td>{_text(label)}</td><td>{_text(text, 1000)}</td></tr>" for label, text in rows.items()
+            f"<tr><td>{_text(label)}</td><td><pre>{_text(text)}</pre></td></tr>"
+            for label, text in rows.items()
         ]
         parts.append(f"<table>{''.join(cells)}</table>")
     return "\n".join(["", *parts, "", ""])
@@ -89,10 +87,6 @@ def _missed(summary: Summary) -> list[tuple[str, int, int]]:
         goes_on = stretches and stretches[-1][::2] == (file, line - 1)
         stretches.append((file, stretches.pop()[1] if goes_on else line, line))
     return stretches
-
-
-def _lines(file: str, first: int, last: int) -> str:
-    return f"{file}:{first}" + f"-{last}" * (last > first)
 
 
 def _command(level: str, message: str, **properties: object) -> str:

@@ -1,0 +1,1 @@
+"""`hunt --address`: runs the scenarios on other machines, and plans, counts and shrinks here."""

@@ -1,0 +1,81 @@
+"""Hands a planner's scenarios to other machines, and takes their results in order."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import count
+from typing import Protocol
+
+from cluster.protocol.config import Config
+from cluster.protocol.results import Hunt
+from cluster.search import runner
+from cluster.search.hunt import Search
+from cluster.search.isolated import is_isolated
+from cluster.search.plan import Planner
+from cluster.search.sources import files_for_feedback
+from cluster.search.spread.node import Job
+from cluster.search.trial import Trial
+
+
+class Nodes(Protocol):
+    """Machines that each have a `NodeRunner`. A job whose machine is lost is run by another."""
+
+    @property
+    def room(self) -> int:
+        """For how many more jobs."""
+
+    def start(self, number: int, job: Job) -> None: ...
+
+    def ended(self) -> dict[int, Trial | None]:
+        """Waits a moment. Raises `RunError` once no machine is left."""
+
+    def notices(self) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+class SpreadSearch(Search):
+    """The planner sees what it would see on one machine, so it plans the same hunt."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+        self._probed: tuple[str, ...] = ()
+        self._take_turns = False  # once a scenario creates files, since the machines may share a disk
+
+    @contextmanager
+    def planner(self, base: Config) -> Iterator[Planner]:
+        def put_probes_in() -> None:
+            self._probed = tuple(files_for_feedback(base)) if is_isolated(base) else ()
+
+        yield Planner(base, put_probes_in)
+
+    def trials(self, planner: Planner, limit: float, jobs: int, end: float | None) -> runner.Results:
+        tickets, in_order = count(), deque[int]()
+        running, ended = dict[int, Config](), dict[int, Trial]()
+        again: dict[int, Config] = {}  # to be run alone
+        with closing(self._nodes) as nodes:
+            while in_order or runner.has_more(planner, limit, end):
+                while nodes.room and not (self._take_turns and running):
+                    if again:
+                        config = again.pop(number := min(again))
+                    elif runner.has_more(planner, limit, end):
+                        config = planner.plan()
+                        in_order.append(number := next(tickets))
+                    else:
+                        break
+                    running[number] = config
+                    left_s = None if end is None else end + runner.GRACE_S - time.monotonic()
+                    nodes.start(number, Job(config, self._take_turns, self._probed, left_s))
+                for number, trial in nodes.ended().items():
+                    config = running.pop(number)
+                    if trial:
+                        ended[number] = trial
+                    else:
+                        again[number], self._take_turns = config, True
+                while in_order and in_order[0] in ended:
+                    trial = ended.pop(in_order.popleft())
+                    yield planner.ended(trial), trial
+
+    def finish(self, hunt: Hunt) -> None:
+        hunt.notices += self._nodes.notices()
