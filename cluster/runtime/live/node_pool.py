@@ -144,9 +144,9 @@ class NodePool:
             self._lose(member, error)
             return {}
         member.is_ready = True
-        for number in results:
+        for number, result in results.items():
             del member.jobs[number]
-            self._done[member.node] += 1
+            self._done[member.node] += result is not None
         return results
 
     def _lose(self, member: _Member, error: RayError) -> None:

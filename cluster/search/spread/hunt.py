@@ -41,7 +41,6 @@ class SpreadSearch(Search):
     def __init__(self, nodes: Nodes) -> None:
         self._nodes = nodes
         self._probed: tuple[str, ...] = ()
-        self._take_turns = False  # once a scenario creates files, since the machines may share a disk
 
     @contextmanager
     def planner(self, base: Config) -> Iterator[Planner]:
@@ -51,28 +50,30 @@ class SpreadSearch(Search):
         yield Planner(base, put_probes_in)
 
     def trials(self, planner: Planner, limit: float, jobs: int, end: float | None) -> runner.Results:
+        """A scenario that would create files is run again while no other runs: machines may share a disk."""
         tickets, in_order = count(), deque[int]()
-        running, ended = dict[int, Config](), dict[int, Trial]()
-        again: dict[int, Config] = {}  # to be run alone
+        jobs_out, ended = dict[int, Job](), dict[int, Trial]()
+        again: dict[int, Config] = {}
+
+        def start(number: int, config: Config, alone: bool) -> None:
+            left_s = None if end is None else end + runner.GRACE_S - time.monotonic()
+            jobs_out[number] = Job(config, alone, self._probed, left_s)
+            nodes.start(number, jobs_out[number])
+
         with closing(self._nodes) as nodes:
             while in_order or runner.has_more(planner, limit, end):
-                while nodes.room and not (self._take_turns and running):
-                    if again:
-                        config = again.pop(number := min(again))
-                    elif runner.has_more(planner, limit, end):
-                        config = planner.plan()
-                        in_order.append(number := next(tickets))
-                    else:
-                        break
-                    running[number] = config
-                    left_s = None if end is None else end + runner.GRACE_S - time.monotonic()
-                    nodes.start(number, Job(config, self._take_turns, self._probed, left_s))
+                if again and not jobs_out:
+                    start(min(again), again[min(again)], alone=True)
+                while not again and nodes.room and runner.has_more(planner, limit, end):
+                    in_order.append(next(tickets))
+                    start(in_order[-1], planner.plan(), alone=False)
                 for number, trial in nodes.ended().items():
-                    config = running.pop(number)
+                    job = jobs_out.pop(number)
                     if trial:
                         ended[number] = trial
+                        again.pop(number, None)
                     else:
-                        again[number], self._take_turns = config, True
+                        again[number] = job.config
                 while in_order and in_order[0] in ended:
                     trial = ended.pop(in_order.popleft())
                     yield planner.ended(trial), trial
