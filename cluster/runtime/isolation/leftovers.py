@@ -20,7 +20,7 @@ _NOT_ALONE = b"null\n"
 
 class Leftovers:
     """Made in the parent. A child that is not `alone` shares the disk with others, so it is stopped before it
-    creates anything outside its own temporary folder."""
+    creates anything outside its own temporary folder, other than shared memory with its id in the name."""
 
     def __init__(self, alone: bool = True) -> None:
         self._alone = alone
@@ -105,7 +105,8 @@ class Leftovers:
         is_new = not os.path.lexists(path)
         if "__pycache__" in path.parts or not (is_new or source):
             return
-        if not self._alone and not path.is_relative_to(self._temp):
+        is_private = path.is_relative_to(self._temp) or path.match(f"/dev/shm/*_{os.getpid()}_*")
+        if not (self._alone or is_private):
             self._journal.write(_NOT_ALONE)
             os.killpg(0, signal.SIGKILL)
         self._journal.write(

@@ -85,6 +85,7 @@ def install_device() -> None:
         }
     )
     wrap({"vllm.v1.worker.gpu.model_runner:copy_kv_cache_blocks_inplace": _in_stream_order})
+    wrap({"vllm.v1.kv_offload.cpu.shared_offload_region:SharedOffloadRegion.__init__": _named_by_process})
     # These two would be most of the cost of building an engine.
     simulate({"gc:collect": lambda *_: 0, "importlib.metadata:entry_points": cache(metadata.entry_points)})
 
@@ -110,6 +111,11 @@ def set_up_process(
 
 def _as_device_tensors(real: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return {name: tensor.as_subclass(DeviceTensor) for name, tensor in real(*arguments, **keywords).items()}
+
+
+def _named_by_process(init: Any, region: Any, engine_id: str, *arguments: Any, **keywords: Any) -> None:
+    """Its file in /dev/shm is named after the engine, and every scenario's engines have the same names."""
+    init(region, f"{os.getpid()}_{engine_id}", *arguments, **keywords)
 
 
 def _in_stream_order(operation: Any, *arguments: Any) -> None:
