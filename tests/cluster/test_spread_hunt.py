@@ -20,7 +20,9 @@ MINE = """
 import os, sys, time
 from pathlib import Path
 from cluster.plugin import Policy
+from cluster.protocol.subject import SearchSpace
 
+SearchSpace.shrink_trials = 10  # shrinking is not spread, and would be most of the test's time
 IS_ON_A_NODE = "RAY_JOB_ID" in os.environ
 while IS_ON_A_NODE and os.path.exists("/tmp/hold-import"):
     time.sleep(0.05)

@@ -30,7 +30,7 @@ class Parcel(Struct, frozen=True):
 
     config: Config
     engine_digest: str | None
-    variables: dict[str, str]  # the engine's own, from the environment
+    variables: dict[str, str]  # vLLM's, from the environment. SGLang's are in the config
 
     def unpack(self) -> None:
         """On a node. Raises `RunError` if its engine is not the one under test."""
@@ -77,7 +77,7 @@ def pack(config: Config, folder: Path) -> Parcel:
         (record := folder / f"code/{package}-0.dist-info").mkdir()
         (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
     (folder / "__init__.py").touch()
-    variables = {key: value for key, value in os.environ.items() if key.startswith(f"{package.upper()}_")}
+    variables = {key: value for key, value in os.environ.items() if key.startswith("VLLM_")}
     return Parcel(config, _engine_digest(config), variables)
 
 
