@@ -103,7 +103,8 @@ def test_two_nodes_give_the_result_of_one_machine(hosts, on_one_machine):
     result, notices = finished(hosts, hunt, "two")
     assert result == on_one_machine
     assert f"on {WORKER}" in notices and "lost" not in notices
-    assert not any(list(hosts.path(host, "/tmp").glob("kvrig*")) for host in ("head", "worker"))
+    for host in "head", "worker":
+        wait_for(lambda host=host: not list(hosts.path(host, "/tmp").glob("kvrig*")), "its folders to go")
 
 
 def test_a_node_that_is_killed_in_mid_scenario_loses_no_result(hosts, on_one_machine):

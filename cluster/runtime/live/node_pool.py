@@ -1,11 +1,13 @@
 """Spreads numbered jobs over a Ray cluster, with one actor on each node. A lost node's jobs run elsewhere."""
 
 import os
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,6 +19,7 @@ from cluster.protocol.errors import InputError, RunError
 from cluster.runtime.live.connection import joined_ray
 from cluster.runtime.live.placement import RayNode
 from cluster.runtime.live.reservations import free_nodes
+from cluster.transport.janitor import Janitor
 
 Build = Callable[[int], Any]
 """Given a node's cores, builds there an object with `exchange(jobs) -> results`, by number, and `close()`."""
@@ -31,6 +34,8 @@ _MOST_LOSSES = 3  # of the actors on one node
 
 class HuntActor:
     def start(self, build: Build, cores: int) -> dict[int, Any]:
+        tempfile.tempdir = tempfile.mkdtemp(prefix="kvrig-")  # an actor is killed, and runs no `atexit`
+        self._janitor = Janitor(Path(tempfile.tempdir))
         self._runner = build(cores)
         return {}
 
@@ -39,7 +44,7 @@ class HuntActor:
 
     def close(self) -> None:
         self._runner.close()
-        ray.actor.exit_actor()  # unlike a kill, this runs what the engine has left for `atexit`
+        self._janitor.close()
 
 
 @dataclass(eq=False)
@@ -100,8 +105,7 @@ class NodePool:
             if calls := [each.actor.close.remote() for each in members if each.is_ready]:
                 ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_S)
             for each in members:
-                if not each.is_ready:
-                    ray.kill(each.actor)
+                ray.kill(each.actor)
 
     def _scan(self) -> None:
         self._scanned = time.monotonic()
