@@ -104,6 +104,13 @@ def test_a_users_text_stays_text_in_every_report(on_github):
     assert spelled in page.find("details/pre").text and not page.findall(".//a")
 
 
+def test_a_crash_with_no_stack_is_annotated_where_its_message_says(on_github, capsys):
+    summary = api.run("zero-by-token-range").summary
+    summary["violations"][0] |= {"message": "decode-0 died: KeyError at a,b.py:6 in f: 1", "history": []}
+    CiReports("t", None, None).write(summary)
+    assert ",file=python/pkg/a%2Cb.py,line=6::FAILED" in capsys.readouterr().out
+
+
 def test_annotations_point_at_the_crash_and_at_changed_lines_that_never_ran(on_github, capsys):
     summary = api.hunt(BUG[0], BUG[2:]).summary
     summary["violations"][0]["history"] = ["pkg/a,b.py:3 in f", "pkg/a,b.py:7 in g", "other/c.py:9 in h"]

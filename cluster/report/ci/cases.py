@@ -9,6 +9,7 @@ from cluster.report.summary import Summary, exit_status, verdict
 Result = Literal["passed", "failure", "error", "skipped"]
 
 _FRAME = re.compile(r"(.+):(\d+) in \S+")
+_RAISED_AT = re.compile(r" at (\S+):(\d+) in ")
 
 
 class Case(NamedTuple):
@@ -58,5 +59,6 @@ def _in_words(violation: dict[str, Any]) -> str:
 
 
 def _stack(violation: dict[str, Any]) -> tuple[tuple[str, int], ...]:
-    frames = filter(None, map(_FRAME.fullmatch, reversed(violation["history"])))
-    return tuple((frame[1], int(frame[2])) for frame in frames)
+    """A crash in a worker of the built-in engine has its place in its message alone."""
+    frames = [*map(_FRAME.fullmatch, reversed(violation["history"])), _RAISED_AT.search(violation["message"])]
+    return tuple((frame[1], int(frame[2])) for frame in frames if frame)
