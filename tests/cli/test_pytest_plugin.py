@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 
 import pytest
 
@@ -22,11 +21,8 @@ def test_it_has_its_own_cluster_and_nothing_of_kvrigs():
 
 @pytest.fixture
 def run_pytest(tmp_path):
-    (plugin,) = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["entry-points"][
-        "pytest11"
-    ].values()
-    environment = os.environ | {"PYTHONPATH": str(CHECKOUT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, "-m", "pytest", "-p", plugin, "-v"]
+    environment = os.environ | {"PYTHONPATH": str(CHECKOUT)}
+    command = [sys.executable, "-m", "pytest", "-v"]  # it finds the plug-in as installed
     return lambda: (
         subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
     )

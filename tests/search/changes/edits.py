@@ -132,7 +132,8 @@ HELD_OUT = {
     ),
     "aborted-prefill-keeps-pages": bug(
         PREFILL,
-        "abort_sender=True)\n        self.request_retirer.release(req, checkpoint=False)\n        return True",
+        "abort_sender=True)\n        self.request_retirer.release(req, checkpoint=False)\n"
+        "        return True",
         "abort_sender=True)\n        return True",
     ),
     "window-sent-without-its-last-token": bug(
