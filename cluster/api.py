@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from cluster.config.file import load_config
 from cluster.driver.experiment import Experiment, prepare, prepare_model
 from cluster.experiments.sweep.runner import run_sweep
 from cluster.parts import catalogue
-from cluster.protocol.config import Search
+from cluster.protocol.config import Config, Search
 from cluster.protocol.errors import InputError, RunError, cause_in_words
 from cluster.protocol.results import CutShort, Finding, Hunt, Progress, RunResult
 from cluster.protocol.workload import Synthetic, Workload
@@ -70,7 +71,10 @@ def run(
     on_verdict: Callable[[Summary], None] | None = None,
 ) -> Outcome:
     """`kvrig run`. A violation or a Ctrl-C is an outcome; `InputError` and `RunError` are raised."""
-    experiment = prepare(load_config(config, overrides))
+    loaded = load_config(config, overrides)
+    if loaded.router:
+        return _run_router(loaded, config, out, address, on_progress, on_verdict)
+    experiment = prepare(loaded)
     if address and experiment.config.runtime == "sim":
         raise InputError("--address names a Ray cluster, but the config has `runtime: sim`")
     if experiment.config.sweep or experiment.config.repeats > 1:
@@ -79,6 +83,28 @@ def run(
 
     def work(folder: Path) -> RunResult:
         return launch(experiment, address, on_progress, partial(save_violations, folder), folder / "files")
+
+    return _recorded(experiment, config, out, work, on_verdict)
+
+
+def _run_router(
+    loaded: Config,
+    config: str | Path,
+    out: str | Path | None,
+    address: str | None,
+    on_progress: Progress | None,
+    on_verdict: Callable[[Summary], None] | None,
+) -> Outcome:
+    if address:
+        raise InputError("--address: a router and its servers run on this machine's loopback")
+    if not find_spec("aiohttp"):
+        raise InputError("router: needs aiohttp, which comes with vLLM; see docs/routers.md")
+    from cluster.routers.launch import prepare_router, run_router
+
+    experiment = prepare_router(loaded)
+
+    def work(folder: Path) -> RunResult:
+        return run_router(experiment, folder, on_progress, partial(save_violations, folder))
 
     return _recorded(experiment, config, out, work, on_verdict)
 

@@ -113,6 +113,11 @@ def _absolute_paths(value: Any, path: KeyPath, base: Path) -> Any:
         return {key: _absolute_paths(inner, ("sweep", *split_key(key)), base) for key, inner in value.items()}
     if path[:1] == ("sweep",) and isinstance(value, list):
         return [_absolute_paths(option, path[1:], base) for option in value]
+    if path == ("router", "command") and isinstance(value, list):  # a word that names a file beside it
+        return [
+            os.path.abspath(base / word) if "." in str(word) and os.path.isfile(base / str(word)) else word
+            for word in value
+        ]
     if isinstance(value, dict):
         return {key: _absolute_paths(inner, (*path, key), base) for key, inner in value.items()}
     if isinstance(value, str) and value and dotted(path) in _FILES + _NAMES_OR_PATHS:

@@ -60,6 +60,10 @@ class Experiment(Struct, frozen=True):
 
 def prepare_model(config: Config) -> Experiment:
     """For a run whose requests come later, and so with no items."""
+    if config.router:
+        raise InputError(
+            "router: only `kvrig run` tests a real router; to leave it out, add --set router=null"
+        )
     _check_parts(config)
     info = describe(config)
     layout, tokenizer = as_deployed(config, info.layout), load_tokenizer(info)

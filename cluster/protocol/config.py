@@ -9,6 +9,7 @@ from cluster.protocol.faults import CALL_KINDS, KINDS, Fault, FaultKind
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
 from cluster.protocol.proxy import Proxy
+from cluster.protocol.router import RealRouter
 from cluster.protocol.workload import Count, Section, Workload
 
 WorkerCount = Annotated[int, Meta(ge=0, le=1024)]
@@ -146,6 +147,7 @@ class Config(Section, frozen=True, kw_only=True):
     engine: Engine = Engine()
     transfer: Transfer = Transfer()
     proxy: Proxy = Proxy()
+    router: RealRouter | None = None
     offload: Offload = Offload()
     capture_experts: bool = False
     checks: bool = True

@@ -38,6 +38,29 @@ class Violation(Struct, frozen=True):
     rule: str = ""  # which of its check's rules broke, in words that never change: findings are named by it
 
 
+class CaseViolation(Violation, frozen=True, kw_only=True):
+    """One in a case that a real router was put through."""
+
+    case: str
+    at_fault: Literal["router", "engine"]
+    matches: str | None = None  # the shipped repro that shows it with no router
+
+    @property
+    def id(self) -> str:
+        return f"{self.check}/{self.rule}"
+
+
+class CaseResult(Struct):
+    name: str
+    ok: bool | None  # None if it could not run
+    findings: list[str] = field(default_factory=list)  # their ids
+    known: list[str] = field(default_factory=list)  # those among them that `router.known` names
+    at_fault: list[str] = field(default_factory=list)
+    not_run: str | None = None  # why
+    calls: int = 0
+    seconds: float = 0  # without the wait for its leases
+
+
 class RequestRecord(Struct, kw_only=True):
     """One request in one pass. Times are on the driver's clock, from the start of the run."""
 
@@ -122,6 +145,7 @@ class RunResult(Struct, kw_only=True):
     digest: str | None = None
     wrong: set[int] | None = None  # the requests whose output is wrong; None if outputs were not compared
     findings: int | None = None  # of a hunt, the known ones included
+    cases: list[CaseResult] = field(default_factory=list)  # with a `router`
 
     @classmethod
     def empty(cls, stopped: str | None) -> Self:

@@ -23,7 +23,7 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def violation_place(violation: dict[str, Any]) -> str:
-    keys = ("request", "worker", "group", "block", "position")
+    keys = ("case", "request", "worker", "group", "block", "position")
     return ", ".join(f"{key} {violation[key]}" for key in keys if violation.get(key) is not None)
 
 
@@ -184,5 +184,7 @@ def like_violations(violations: list[dict[str, Any]]) -> list[list[dict[str, Any
 
 
 def more_like_it(alike: list[dict[str, Any]]) -> str:
+    if cases := [each["case"] for each in alike if "case" in each]:
+        return f"Also in {', '.join(cases)}"
     requests = dict.fromkeys(str(each["request"]) for each in alike if each.get("request") is not None)
     return f"{len(alike)} more like it" + (f", on request {', '.join(requests)}" if requests else "")

@@ -12,7 +12,7 @@ import jinja2
 import msgspec
 
 from cluster.protocol.errors import InputError
-from cluster.report import facts
+from cluster.report import cases, facts
 from cluster.report.charts import RequestRow, measured, run_charts
 from cluster.report.comparison import comparison_charts, comparison_table, has_intervals
 from cluster.report.headline import headline
@@ -38,6 +38,7 @@ def render_report(folder: Path) -> str:
             for first, *alike in facts.like_violations(summary["violations"])
         ],
         facts=facts.facts(summary),
+        cases=(cases.HEADER, cases.case_rows(summary)),
         latencies=facts.latency_rows(summary),
         comparison=comparison_table(summary) if swept else None,
         intervals=swept and has_intervals(summary),

@@ -76,6 +76,7 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
         "transports": result.transports,
         **timings,
         "digest": result.digest,
+        **({"cases": msgspec.to_builtins(result.cases)} if config.router else {}),
     }
 
 
@@ -139,6 +140,9 @@ def verdict(summary: Summary) -> str:
         return f"FAILED: {len(violations)} violation{'s' * (len(violations) > 1)} ({checks})"
     if summary.get("stopped"):
         return f"INCOMPLETE: {summary['stopped']}"
+    if cases := [case for case in summary.get("cases", ()) if case["ok"]]:
+        what = "only known findings" if any(case["known"] for case in cases) else "no violation"
+        return f"PASSED: {what} in {len(cases)} cases"
     if "scenarios" in summary:
         what = "only known findings" if summary.get("findings") else "no violation"
         return f"PASSED: {what} in {summary['scenarios'] - summary.get('refused', 0):,} scenarios"

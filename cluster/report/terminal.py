@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from cluster.report.cases import HEADER, case_rows
 from cluster.report.comparison import comparison_table
 from cluster.report.facts import (
     facts,
@@ -40,10 +41,10 @@ def say(text: object, style: str = "", stderr: bool = False) -> None:
     _Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], figures: bool = True) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for position, name in enumerate(header):
-        table.add_column(plain(name), justify="right" if position else "left", overflow="fold")
+        table.add_column(plain(name), justify="right" if position and figures else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
     _Console().print("", table, "", sep="")
@@ -84,6 +85,8 @@ def print_details(summary: Summary) -> None:
         grid.add_row(plain(label, "bold"), plain(text))
     if grid.rows:
         _Console().print("", grid, sep="")
+    if rows := case_rows(summary):
+        print_table(HEADER, rows, figures=False)
     if summary.get("points"):
         print_table(*comparison_table(summary))
     if rows := latency_rows(summary):

@@ -79,9 +79,7 @@ class Nixl(Harness):
             extra_config(settings).setdefault("decoder_kv_blocks_ttl", LEASE_S)
 
     def set_up_live(self, settings: Settings, config: Config, sabotage: Sabotage) -> None:
-        os.environ.update(VLLM_NIXL_SIDE_CHANNEL_HOST=HOST, VLLM_NIXL_SIDE_CHANNEL_PORT=str(reserve_port()))
-        os.environ.setdefault("UCX_TLS", "tcp,self,sm")
-        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        use_loopback(reserve_port())
         extra_config(settings).setdefault("kv_lease_duration", round(config.transfer.lease_s))
 
         def prepare(real: Any, *arguments: Any, notif_msg: bytes = b"", **keywords: Any) -> Any:
@@ -138,6 +136,13 @@ class NixlPush(Nixl):
     def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
         """The watchdog's default is eight minutes, and a wait of two lease times counts as a hang."""
         extra_config(settings).setdefault("push_registration_timeout", 1.5 * LEASE_S)
+
+
+def use_loopback(side_channel_port: int) -> None:
+    """For the real library, in this process."""
+    os.environ.update(VLLM_NIXL_SIDE_CHANNEL_HOST=HOST, VLLM_NIXL_SIDE_CHANNEL_PORT=str(side_channel_port))
+    os.environ.setdefault("UCX_TLS", "tcp,self,sm")
+    os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
 
 def _has_plain_kv(config: Config) -> bool:

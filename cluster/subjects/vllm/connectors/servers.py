@@ -51,7 +51,7 @@ def running(name: str, command: Sequence[str], port: int, environment: dict[str,
         )
         try:
             deadline = time.monotonic() + _START_S
-            while not _listens(port):
+            while not listens(port):
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise RunError(f"{name} did not start: {log.read().strip()[-600:]}")
@@ -62,6 +62,6 @@ def running(name: str, command: Sequence[str], port: int, environment: dict[str,
             server.wait()
 
 
-def _listens(port: int) -> bool:
+def listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0

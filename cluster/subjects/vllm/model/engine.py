@@ -19,15 +19,18 @@ from cluster.protocol.tags import Images
 from cluster.subjects.vllm.model.images import features_of
 from cluster.subjects.vllm.model.worker import TagWorker
 
+TAG_MODEL_ARGUMENTS: dict[str, Any] = {
+    "load_format": "dummy",
+    "enforce_eager": True,
+    "enable_chunked_prefill": True,
+    "worker_cls": f"{TagWorker.__module__}.{TagWorker.__name__}",
+}
+
 
 def build_engine(arguments: dict[str, Any]) -> Any:
     transfer = arguments.get("kv_transfer_config")
-    fixed = {
+    fixed = TAG_MODEL_ARGUMENTS | {
         "skip_tokenizer_init": True,
-        "load_format": "dummy",
-        "enforce_eager": True,
-        "enable_chunked_prefill": True,
-        "worker_cls": f"{TagWorker.__module__}.{TagWorker.__name__}",
         "kv_transfer_config": transfer and KVTransferConfig(**transfer),
     }
     vllm_config = EngineArgs(

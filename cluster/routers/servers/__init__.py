@@ -1,0 +1,1 @@
+"""The `vllm serve` workers behind the router. Only `model`, `watch` and `serve` import vLLM."""
