@@ -16,7 +16,7 @@ from cluster.routers.servers.model import ServedTagModel
 from cluster.routers.servers.watch import EngineWatch
 from cluster.routers.words import MODEL_NAME, WRONG_KV
 from cluster.standins.net.tcp import HOST
-from cluster.standins.patching import wrap
+from cluster.standins.patching import value_of, wrap
 from cluster.subjects.vllm.arguments import engine_arguments
 from cluster.subjects.vllm.connectors.harness import extra_config
 from cluster.subjects.vllm.connectors.nixl import use_loopback
@@ -25,6 +25,7 @@ from cluster.subjects.vllm.model.engine import TAG_MODEL_ARGUMENTS
 from cluster.subjects.vllm.model.fast_kernels import install_fast_kernels
 from cluster.subjects.vllm.transfer_config import settings_for
 
+_NIXL_REST_US = 50_000
 _LEASE_S = 86_400  # the suite says when one expires, so that a slow machine changes no verdict
 
 for _module in "vllm.entrypoints.cli.serve", "vllm.v1.engine.async_llm":
@@ -41,9 +42,17 @@ def serve(job: Job) -> None:
 
     wrap({"vllm.v1.engine.core:EngineCoreProc.run_busy_loop": watched})
     use_loopback(job.side_channel_port)
+    value_of("vllm.distributed.nixl_utils:NixlWrapper")  # vLLM must be the first to import NIXL
+    wrap({"nixl._bindings:nixlAgent": _resting_agent})
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # so that the engine has all of the above
     sys.argv = ["vllm", "serve", *_flags(_arguments(job))]
     main()
+
+
+def _resting_agent(agent: Callable[[str, Any], Any], name: str, settings: Any) -> Any:
+    """Left alone, NIXL's progress thread takes a whole core. With a delay it sleeps until UCX has news."""
+    settings.pthrDelay = _NIXL_REST_US
+    return agent(name, settings)
 
 
 def _arguments(job: Job) -> dict[str, Any]:
