@@ -104,7 +104,7 @@ async def prompt_too_long(stage: Stage) -> None:
 @case
 async def output_too_long(stage: Stage) -> None:
     """Only the decode worker refuses it, and by then there is a lease."""
-    await stage.ask(completion(stage.text(), max_tokens=stage.experiment.layout.max_context))
+    await stage.ask(completion(stage.text(), max_tokens=stage.experiment.layout.max_context + 1))
 
 
 @case

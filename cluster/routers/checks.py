@@ -150,9 +150,8 @@ class Judge:
             else:
                 message = "The client's reply never came to an end, though the router waited for no server."
                 yield Problem("progress", "no-answer", "router", message)
-        elif call.end == "replied" and call.reference:
-            answer = call.reply.answer
-            if answer.error and call.may_fail:
+        elif call.end == "replied":
+            if call.reply.answer.error and call.may_fail:
                 self._excuse("failed-after-a-fault")
             elif not any(each.misread for each in call.requests) and (difference := _difference(call)):
                 rule, message = difference

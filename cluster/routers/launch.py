@@ -17,7 +17,7 @@ from cluster.protocol.errors import InputError
 from cluster.protocol.results import CutShort, Progress, RunResult, Violation
 from cluster.routers.isolation import in_namespace
 from cluster.routers.logs import last_words
-from cluster.routers.selection import case_names, check_config, check_workload
+from cluster.routers.selection import case_names, check_config, check_installed, check_workload
 from cluster.subjects.vllm.installed import OFFLINE
 
 _STOP_S = 60
@@ -27,6 +27,7 @@ def prepare_router(config: Config) -> Experiment:
     check_config(config)
     experiment = replace(prepare(replace(config, router=None)), config=config)
     check_workload(experiment)
+    check_installed()
     return experiment
 
 

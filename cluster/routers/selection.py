@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from msgspec.structs import asdict
 
@@ -20,6 +21,12 @@ from cluster.subjects.vllm.transfer_config import connectors_of, harness_for
 WORKLOAD, HEALED = "workload", "healed"
 
 _FEWEST_BLOCKS = 128  # for each group
+_SERVING_NEEDS = {  # beyond what the engine does
+    "model_hosting_container_standards": "model-hosting-container-standards",
+    "prometheus_fastapi_instrumentator": "prometheus-fastapi-instrumentator",
+    "python_multipart": "python-multipart",
+    "watchfiles": "watchfiles",
+}
 _MOST_WORKERS = 16
 _MOST_REQUESTS = 10_000
 # What the servers, the taps or the client would leave out in silence.
@@ -50,6 +57,11 @@ def check_config(config: Config) -> None:
     for message in _mistakes(config):
         raise InputError(message)
     check_command(config.router)
+
+
+def check_installed() -> None:
+    if missing := [package for module, package in _SERVING_NEEDS.items() if not find_spec(module)]:
+        raise InputError(f"router: `vllm serve` needs {', '.join(missing)}; see docs/routers.md")
 
 
 def check_workload(experiment: Experiment) -> None:

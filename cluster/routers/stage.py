@@ -51,6 +51,7 @@ class Stage:
         self.calls: list[Call] = []  # of the current case
         self.killed: set[str] = set()
         self.troubled = False  # a fault has struck, and the router has not been seen to recover
+        self._restarted: set[str] = set()
         self._gates: dict[Call, tuple[Gate, ...]] = {}
         self._clients: dict[Call, asyncio.Task[None]] = {}
         self._progress_at = 0.0
@@ -157,6 +158,7 @@ class Stage:
         await self.shake_hands([server])
         await self.taps[worker].open()
         self.killed.discard(worker)
+        self._restarted.add(worker)
         self._progress()
 
     async def shake_hands(self, servers: Iterable[Server]) -> None:
@@ -178,6 +180,7 @@ class Stage:
         """Sends plain requests until the router serves them again, from every worker that a fault struck.
         Returns the last one, and the workers that it still avoids."""
         struck = {leg.worker for call in self.calls for leg in call.legs if leg.trouble}
+        struck, self._restarted = struck | self._restarted, set()
         deadline, in_a_row = time.monotonic() + self.patience_s, 0
         enough = max(len(self.fleet.of("prefill")), len(self.fleet.of("decode")))
         while True:

@@ -13,6 +13,7 @@ MODEL_NAME = "tag-model"
 VOCABULARY = 257  # as the built-in models have
 WRONG_KV = VOCABULARY  # one more token, which the model says when a slot that it read was wrong
 
+_FIRST_SAID = 3  # the token before it would end the sequence
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 
@@ -31,7 +32,7 @@ def stamps_of(tokens: Sequence[int]) -> list[int]:
 
 
 def token_after(stamp: int) -> int:
-    return digest_of(stamp) % VOCABULARY
+    return _FIRST_SAID + digest_of(stamp) % (VOCABULARY - _FIRST_SAID)
 
 
 def answer_to(prompt: Sequence[int], count: int) -> list[int]:

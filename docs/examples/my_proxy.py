@@ -30,7 +30,9 @@ class Proxy:
         if prefill.status != 200:
             return await self.prefill_failed(prefill)
         url = next(self.decode_urls) + request.path
-        async with session.post(url, json=self.decode_body(request, body, json.loads(prefill.body))) as decode:
+        async with session.post(
+            url, json=self.decode_body(request, body, json.loads(prefill.body))
+        ) as decode:
             first_piece = await decode.content.readany()
             return await self.relay(request, decode, first_piece)
 
@@ -70,7 +72,9 @@ def main(proxy_class=Proxy, **server_options):
     parser.add_argument("--decode", nargs="+", required=True)
     options = parser.parse_args()
     proxy, app = proxy_class(options.prefill, options.decode), web.Application()
-    app.add_routes([web.post("/v1/completions", proxy.handle), web.post("/v1/chat/completions", proxy.handle)])
+    app.add_routes(
+        [web.post("/v1/completions", proxy.handle), web.post("/v1/chat/completions", proxy.handle)]
+    )
     web.run_app(app, host="127.0.0.1", port=options.port, **server_options)
 
 

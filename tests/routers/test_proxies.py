@@ -93,7 +93,9 @@ def test_a_planted_bug_is_caught_and_blamed_on_the_router(suite, bug, case, find
 def test_a_finding_shows_both_legs_as_commands(suite):
     result = suite(*SHORT, "router.cases=[plain]", command=buggy("ReversesBlocks"))
     commands = [shlex.split(line) for line in result.violations[0].history if "curl" in line]
-    assert [words[1] for words in commands] == [f"${to}/v1/completions" for to in ("ROUTER", "PREFILL", "DECODE")]
+    assert [words[1] for words in commands] == [
+        f"${to}/v1/completions" for to in ("ROUTER", "PREFILL", "DECODE")
+    ]
     client, prefill, decode = (json.loads(words[-1]) for words in commands)
     assert client["prompt"] == prefill["prompt"] == decode["prompt"]
     assert prefill["max_tokens"] == 1 and decode["kv_transfer_params"]["remote_block_ids"]
@@ -115,7 +117,9 @@ def test_a_workload_and_its_faults_go_through_the_router(suite):
 
 
 def test_a_workload_shows_a_bug_at_its_request(suite):
-    requests = "[{prompt_token_ids: [1, 2, 3], max_tokens: 2}, {prompts: [[4, 5, 6], [7, 8, 9]], max_tokens: 2}]"
+    requests = (
+        "[{prompt_token_ids: [1, 2, 3], max_tokens: 2}, {prompts: [[4, 5, 6], [7, 8, 9]], max_tokens: 2}]"
+    )
     result = suite(*SHORT, "router.cases=[workload]", f"workload.requests={requests}")
     assert findings(result) == {"workload": VLLMS_OWN["two-prompts"]}
     assert {each.request for each in result.violations} == {1}

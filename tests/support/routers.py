@@ -27,4 +27,6 @@ VLLMS_OWN = {
 
 
 def needs_program(name):
-    return pytest.mark.skipif(not shutil.which(name, path=Path(sys.executable).parent), reason=f"needs {name}")
+    return pytest.mark.skipif(
+        not shutil.which(name, path=Path(sys.executable).parent), reason=f"needs {name}"
+    )

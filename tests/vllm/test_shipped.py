@@ -11,7 +11,9 @@ from cluster.search.trial import try_scenario
 from cluster.subjects.registry import subject_for
 from tests.support.vllm import REPROS, needs_vllm, release, run
 
-CONNECTORS = sorted({name for name in shipped_configs() if name.startswith("vllm-")} - {*REPROS, "vllm-real"})
+CONNECTORS = sorted(
+    {name for name in shipped_configs() if name.startswith("vllm-")} - {*REPROS, "vllm-real", "vllm-router"}
+)
 
 
 def prepared(name):
