@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from cluster.protocol.workload import Section
 
@@ -20,6 +20,8 @@ class RealRouter(Section, frozen=True, kw_only=True):
     command: Annotated[tuple[str | int | float, ...], Meta(min_length=1)]
     ready: UrlPath | None = None  # it answers 200 once the router is ready
     register: Registration | None = None
+    worker: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None  # a module, for `vllm serve`
+    env: dict[str, str] = field(default_factory=dict)  # of the router, and of such workers
     cases: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None  # unset: all of them
     known: tuple[str, ...] = ()  # the ids of findings that do not fail the run
     patience_s: Annotated[float, Meta(ge=1, le=3600)] = 60

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from cluster.protocol.ids import Role
 from cluster.routers.history import Call
-from cluster.routers.stage import NotReached, Stage, chat, completion
+from cluster.routers.stage import LONGEST_PROMPT_BLOCKS, NotReached, Stage, chat, completion
 from cluster.routers.tap import Gate, Verdict
 from cluster.routers.words import answer_to, text_of
 
@@ -51,7 +51,7 @@ async def token_ids(stage: Stage) -> None:
 @case
 async def prompt_lengths(stage: Stage) -> None:
     size, chunk = stage.block_size, stage.experiment.config.engine.max_batched_tokens
-    lengths = 1, size - 1, size, size + 1, 2 * size, min(chunk + 1, 32 * size)
+    lengths = 1, size - 1, size, size + 1, 2 * size, min(chunk + 1, LONGEST_PROMPT_BLOCKS * size)
     await stage.ask(*[completion(stage.text(length), max_tokens=2) for length in lengths])
 
 
@@ -164,10 +164,9 @@ async def _hang_up_in_queue(stage: Stage, role: Role) -> None:
         f"nothing came to a {role} engine",
         lambda: any(each.worker in workers for each in call.requests),
     )
-    leg = next(leg for leg in reversed(call.legs) if leg.role == role)
-    await stage.hang_up(call, leg)
-    if not leg.is_open:
-        await stage.until(lambda: all(each.ended for each in call.requests))
+    await stage.hang_up(call, lambda: call.is_quiet)
+    if call.legs and not any(leg.is_open for leg in call.legs):
+        await stage.until(lambda: call.is_quiet)
 
 
 @case
@@ -177,8 +176,8 @@ async def hang_up_in_prefill(stage: Stage) -> None:
 
 @case
 async def hang_up_between_legs(stage: Stage) -> None:
-    call = completion(stage.text(), stream=True)
-    await stage.hang_up(call, await stage.stop_at(call, Gate("decode", "request")))
+    leg = await stage.stop_at(call := completion(stage.text(), stream=True), Gate("decode", "request"))
+    await stage.hang_up(call, lambda: not leg.is_open)
 
 
 @case

@@ -116,9 +116,12 @@ class Judge:
         """Where a fault or a hang-up hides a hand-off from the router or from decode, the timer is the
         designed way out."""
         replies = [leg for leg in call.legs if leg.role == "prefill" and leg.delivered]
-        was_returned = any(leg.returned_hand_off.get("remote_request_id") == lease.name for leg in replies)
+        returned = {leg.returned_hand_off.get("remote_request_id") for leg in replies} - {None}
+        if not call.legs:  # the router has workers of its own, which get every hand-off from their engines
+            returned = {each.arrival.lease for each in call.requests} - {None} or {lease.name}
+        was_returned = lease.name in returned
         legs, held = call.legs_with(lease.name), "Prefill held blocks until their lease expired."
-        if not was_returned and call.fans_out and any(leg.returned_hand_off for leg in replies):
+        if not was_returned and call.fans_out and returned:
             message = f"{held} It leases blocks for each prompt and choice, and returns only one hand-off."
             yield Problem("leak", "unexplained-expiry-of-a-choice", "engine", message, lease.holder)
         elif any(leg.reply.streamed for leg in replies) and not was_returned:
@@ -144,7 +147,7 @@ class Judge:
     def _outcome(self, call: Call) -> Iterator[Problem]:
         stuck = [each for each in call.requests if not each.ended]
         if call.end == "no-progress" or not call.is_quiet:
-            if stuck or call.waited_for_a_server:
+            if call.waited_for_a_server or not call.is_quiet:
                 message = "A server never answered its leg."
                 yield Problem("progress", "leg-never-ends", "engine", message, next(iter(stuck), None))
             else:
@@ -177,10 +180,10 @@ def _read_late(request: EngineRequest, lease: Lease) -> bool:
 
 def _why_shared(call: Call, lease: Lease) -> tuple[str, Party, str]:
     legs = [leg for leg in call.legs_with(lease.name) if leg.forwarded]
-    if len(legs) > 1:
-        return "sent-again", "router", "The router sent it again, after a decode worker had had it."
-    if any(leg.repeated for leg in legs):
+    if len(legs) == 1 and legs[0].repeated:
         return "of-a-repeated-leg", "engine", "The leg was repeated on the way, and decode cannot tell."
+    if len(legs) > 1 or not call.fans_out:
+        return "sent-again", "router", "The router sent it again, after a decode worker had had it."
     return "of-another-choice", "engine", "Decode gives one hand-off to every prompt and choice of a call."
 
 
@@ -209,7 +212,7 @@ def _difference(call: Call) -> tuple[str, str] | None:
         ("other-usage", "the prompt and completion tokens", expected.usage and got.usage, expected.usage),
     ):
         if mine != theirs:
-            return rule, f"The client got {what} {mine}. One server gives {theirs}."
+            return rule, f"The client got {what} {str(mine)[:200]}. One server gives {str(theirs)[:200]}."
     if reference.streamed and not reply.has_done_mark:
         return "no-done-mark", "The stream did not end with [DONE]."
     return None

@@ -5,15 +5,16 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Role
 from cluster.protocol.router import RealRouter
+from cluster.routers.ports import unused_port
 from cluster.routers.words import MODEL_NAME
 from cluster.standins.net.tcp import HOST
-from cluster.subjects.vllm.connectors.servers import free_port
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PER_WORKER = re.compile(r"\{(prefill|decode)_(url|host|port)(s?)\}")
@@ -33,22 +34,20 @@ def check_command(router: RealRouter) -> None:
         raise InputError('router.command: nothing tells the router where to listen; put "{port}" into it')
     if router.register:
         registration(router.register.body, "prefill", 0)
+    environment(router, 0, Path())
+    if (module := worker_line(router, "prefill")[:1]) and not find_spec(module[0].partition(".")[0]):
+        raise InputError(f"router.worker: the module `{module[0]}` is not installed; see docs/routers.md")
 
 
 def command_line(
-    router: RealRouter, port: int, workers: Mapping[Role, Sequence[int]], model: Path
+    router: RealRouter, port: int, workers: Mapping[Role, Sequence[int]], folder: Path
 ) -> list[str]:
     """A word with `{prefill_url}` comes once for each worker, with the option before it. With
     `{prefill_urls}`, only the word is repeated."""
     line: list[str] = []
     for word in map(str, router.command):
-        values = {
-            "host": HOST,
-            "port": port,
-            "free_port": free_port(),
-            "model": MODEL_NAME,
-            "tokenizer": model,
-        }
+        values = {"host": HOST, "port": port, "model": MODEL_NAME, "model_folder": folder / MODEL_NAME}
+        values |= {"free_port": unused_port()} if "{free_port}" in word else {}
         if not (found := _PER_WORKER.search(word)):
             line.append(_filled(word, values, "router.command"))
             continue
@@ -59,6 +58,15 @@ def command_line(
             own = {f"{role}_{key}{found[3]}": value for key, value in _address(worker_port).items()}
             line += [*option, _filled(word, values | own, "router.command")]
     return line
+
+
+def worker_line(router: RealRouter, role: Role) -> tuple[str, ...]:
+    return tuple(_filled(word, {"role": role}, "router.worker") for word in router.worker or ())
+
+
+def environment(router: RealRouter, port: int, folder: Path) -> dict[str, str]:
+    values = {"host": HOST, "health_port": port, "scratch": folder / "scratch"}
+    return {name: _filled(value, values, "router.env") for name, value in router.env.items()}
 
 
 def registration(body: Any, role: Role, port: int) -> Any:

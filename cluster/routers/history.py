@@ -95,9 +95,12 @@ class Call:
         return len(self.prompts) * self.body.get("n", 1) > 1
 
     @property
+    def is_with_a_server(self) -> bool:
+        return any(leg.is_open for leg in self.legs) or not all(each.ended for each in self.requests)
+
+    @property
     def is_quiet(self) -> bool:
-        busy = any(leg.is_open for leg in self.legs) or not all(each.ended for each in self.requests)
-        return self.end is not None and not busy
+        return self.end is not None and not self.is_with_a_server
 
     def legs_with(self, lease: str) -> list[Leg]:
         return [leg for leg in self.legs if leg.hand_off.get("remote_request_id") == lease]

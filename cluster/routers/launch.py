@@ -18,9 +18,11 @@ from cluster.protocol.results import CutShort, Progress, RunResult, Violation
 from cluster.routers.isolation import in_namespace
 from cluster.routers.logs import last_words
 from cluster.routers.selection import case_names, check_config, check_installed, check_workload
+from cluster.routers.stage import LONGEST_PROMPT_BLOCKS
 from cluster.subjects.vllm.installed import OFFLINE
 
 _STOP_S = 60
+_ROOM_FOR_OUTPUT = 16
 
 
 def prepare_router(config: Config) -> Experiment:
@@ -28,7 +30,10 @@ def prepare_router(config: Config) -> Experiment:
     experiment = replace(prepare(replace(config, router=None)), config=config)
     check_workload(experiment)
     check_installed()
-    return experiment
+    # As short as may be, since a router that loses `max_tokens` has a server fill the whole context.
+    longest = max(len(item.prompt) + item.max_tokens for item in experiment.items)
+    context = max(longest, LONGEST_PROMPT_BLOCKS * config.engine.block_size + _ROOM_FOR_OUTPUT)
+    return replace(experiment, layout=replace(experiment.layout, max_context=context))
 
 
 def run_router(

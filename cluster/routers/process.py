@@ -13,19 +13,20 @@ from cluster.protocol.errors import RunError
 from cluster.protocol.ids import Role
 from cluster.protocol.router import RealRouter
 from cluster.routers.client import is_ok, post
-from cluster.routers.command import command_line, registration, search_path
+from cluster.routers.command import command_line, environment, registration, search_path
 from cluster.routers.isolation import refuse_outside_listeners
 from cluster.routers.logs import last_words
+from cluster.routers.ports import unused_port
 from cluster.standins.net.tcp import HOST
-from cluster.subjects.vllm.connectors.servers import free_port, listens
+from cluster.subjects.vllm.connectors.servers import listens
 
 
 class RouterProcess:
     def __init__(
-        self, router: RealRouter, workers: Mapping[Role, Sequence[int]], tokenizer: Path, log: Path
+        self, router: RealRouter, workers: Mapping[Role, Sequence[int]], folder: Path, log: Path
     ) -> None:
         """`workers` has the ports of each role."""
-        self._router, self._workers, self._tokenizer, self.log = router, workers, tokenizer, log
+        self._router, self._workers, self._folder, self.log = router, workers, folder, log
         self._process: subprocess.Popen[bytes] | None = None
         self._port = 0
 
@@ -41,15 +42,15 @@ class RouterProcess:
         return f"ended by signal {-status}" if status < 0 else f"exited with status {status}"
 
     async def start(self) -> None:
-        router, self._port = self._router, free_port()
-        command = command_line(router, self._port, self._workers, self._tokenizer)
+        router, self._port = self._router, unused_port()
+        command = command_line(router, self._port, self._workers, self._folder)
+        usual = {"PATH": search_path(), "no_proxy": "*", "NO_PROXY": "*", "NO_COLOR": "1"}
         with self.log.open("a") as log:
             print(f"$ {shlex.join(command)}", file=log, flush=True)
             try:
                 self._process = subprocess.Popen(
                     command,
-                    env=os.environ
-                    | {"PATH": search_path(), "no_proxy": "*", "NO_PROXY": "*", "NO_COLOR": "1"},
+                    env=os.environ | usual | environment(router, unused_port(), self._folder),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

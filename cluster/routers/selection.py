@@ -102,6 +102,8 @@ def _mistakes(config: Config) -> Iterator[str]:
         if name not in names:
             nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
             yield f"router.cases: there is no case {name!r}; did you mean `{nearest}`?"
+    if config.faults and config.router.worker:
+        yield "faults: they strike at the taps, and with `router.worker` no leg passes a tap"
     for index, fault in enumerate(config.faults):
         if fault.kind not in KINDS:
             yield f"faults.{index}.kind: with a `router` it must be one of {', '.join(KINDS)}"
@@ -109,6 +111,6 @@ def _mistakes(config: Config) -> Iterator[str]:
             points = "handoff" if fault.kind == "retry" else f"one of {', '.join(GATES)}"
             yield f"faults.{index}.when: with a `router` it must be {points}"
         if fault.after_others or fault.target or (fault.after and fault.point != "decode"):
-            yield f"faults.{index}: a `router` takes no `after_others` or `target`, and `after` only at decode"
+            yield f"faults.{index}: a `router` takes no `after_others`, `target`, or `after` before decode"
         if fault.worker and fault.kind != "kill":
             yield f"faults.{index}.worker: with a `router`, only a `kill` takes one"

@@ -21,10 +21,10 @@ from cluster.routers.tap import Gate, Tap, Verdict
 from cluster.routers.words import MODEL_NAME, VOCABULARY, text_of
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+LONGEST_PROMPT_BLOCKS = 32  # of any case
 
 _NOTICE_S = 3  # for a router to pass a hang-up on. One that means to finish the leg never does
 _RETRY_S = 0.25
-_CHURN_BLOCKS = 32  # in each request
 _numbers = count()  # so that no prompt or id comes twice, even where routers share a fleet
 
 
@@ -89,6 +89,7 @@ class Stage:
 
     async def stop_at(self, call: Call, gate: Gate) -> Leg:
         """Sends the call, and returns its leg that stands at the gate."""
+        self._need_http()
         self.send(call, gate)
         await self.reach(call, f"no {gate.role} leg got as far as its {gate.point}", lambda: gate.leg)
         assert gate.leg
@@ -102,14 +103,13 @@ class Stage:
         gate.verdict = gate.verdict or verdict
         self._progress()
 
-    async def hang_up(self, call: Call, held: Leg | None = None) -> None:
-        """The router is given time to close the `held` leg."""
+    async def hang_up(self, call: Call, is_passed_on: Callable[[], object] = lambda: True) -> None:
+        """The router is given time to pass it on."""
         if not call.end:
             call.end = "hung-up"
             self._clients[call].cancel()
             self._progress()
-        if held:
-            await self.history.until(lambda: not held.is_open, _NOTICE_S)
+        await self.history.until(is_passed_on, _NOTICE_S)
 
     async def repeat(self, leg: Leg) -> None:
         """As a service mesh does that loses the first reply."""
@@ -126,11 +126,12 @@ class Stage:
     async def reuse_blocks(self, call: Call) -> None:
         """Other users fill every free block of the workers that prefilled the call. If a read of its KV has
         ended, they come after the release."""
+        self._need_http()
         read = {each.arrival.lease for each in call.requests if each.read_ns and each.ended}
         await self.until(lambda: all(each.state != "held" for each in call.leases if each.name in read))
         for worker in {lease.holder.worker for lease in call.leases}:
-            for _ in range(0, self.experiment.config.engine.blocks, _CHURN_BLOCKS):
-                other = completion(self.tokens(_CHURN_BLOCKS * self.block_size), max_tokens=1)
+            for _ in range(0, self.experiment.config.engine.blocks, LONGEST_PROMPT_BLOCKS):
+                other = completion(self.tokens(LONGEST_PROMPT_BLOCKS * self.block_size), max_tokens=1)
                 await self.ask_directly(self.fleet.servers[worker], other)
 
     async def ask_directly(self, server: Server, call: Call, **fields: Any) -> Reply:
@@ -164,7 +165,7 @@ class Stage:
     async def shake_hands(self, servers: Iterable[Server]) -> None:
         """One hand-off for each pair, with no router. It shows that the servers work, and no case then
         depends on whether its pair has met before."""
-        wanted = set(servers)
+        wanted = set(servers) if self.fleet.speaks_http else set()
         for prefill, decode in product(self.fleet.of("prefill"), self.fleet.of("decode")):
             if wanted & {prefill, decode} and prefill.is_up and decode.is_up:
                 call, params = completion(self.tokens(), max_tokens=1), {"do_remote_decode": True}
@@ -209,6 +210,10 @@ class Stage:
         for client in self._clients.values():
             client.cancel()
 
+    def _need_http(self) -> None:
+        if not self.fleet.speaks_http:
+            raise NotReached("the router has workers of its own, whose legs no tap sees")
+
     def _gates_of(self, call: Call) -> tuple[Gate, ...]:
         return self._gates.get(call, ())
 
@@ -233,7 +238,7 @@ class Stage:
                     self._progress()
                 if time.monotonic() > self._progress_at + self.patience_s:
                     call.end = call.end or "no-progress"
-                    call.waited_for_a_server = any(leg.is_open for leg in call.legs)
+                    call.waited_for_a_server = call.is_with_a_server
                     return self.history.changed()
             call.end = call.end or "replied"
             self._progress()

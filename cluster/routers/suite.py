@@ -37,7 +37,7 @@ class Suite:
         ports: dict[Role, list[int]] = {"prefill": [], "decode": []}
         for tap in self._stage.taps.values():
             ports[tap.server.role].append(tap.port)
-        self._router = RouterProcess(self._settings, ports, fleet.tokenizer, folder / "logs" / "router.log")
+        self._router = RouterProcess(self._settings, ports, fleet.folder, folder / "logs" / "router.log")
         self._workload = WorkloadCase()
         self._cases: Mapping[str, Case] = chosen_cases(self._config, self._workload)
         self._result = RunResult(records=[], violations=[], faults=self._workload.fired, counters=Counter())
@@ -130,8 +130,7 @@ class Suite:
         return []
 
     async def _ask_for_references(self, calls: list[Call]) -> None:
-        """From a prefill worker, whose cache holds only what it computed. It serves whole requests too."""
-        server = self._fleet.of("prefill")[0]
+        server = self._fleet.reference
         for call in calls:
             if call.end == "replied" and not (call.may_fail and call.reply.answer.error):
                 call.reference = await self._stage.ask_directly(server, call)

@@ -10,9 +10,9 @@ from aiohttp import ClientResponse, web
 from cluster.protocol.ids import Role
 from cluster.routers.client import BROKEN, http_request, object_in
 from cluster.routers.history import Call, History, Leg
+from cluster.routers.ports import unused_port
 from cluster.routers.servers.server import Server
 from cluster.standins.net.tcp import HOST
-from cluster.subjects.vllm.connectors.servers import reserve_port
 
 Verdict = Literal["pass", "reset"] | int
 """What happens to a leg at a gate. A number is the status with which it is refused."""
@@ -45,7 +45,7 @@ class _Stopped(Exception):
 class Tap:
     def __init__(self, server: Server, history: History, gates_of: Callable[[Call], Iterable[Gate]]) -> None:
         self.server, self._history, self._gates_of = server, history, gates_of
-        self.port = reserve_port()
+        self.port = unused_port()
         self._runner: web.AppRunner | None = None
 
     async def open(self) -> None:

@@ -8,12 +8,14 @@ from pathlib import Path
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from cluster.protocol.tags import digest_of, extend_stamps
+from cluster.subjects.vllm import model as tag_model
 
 MODEL_NAME = "tag-model"
 VOCABULARY = 257  # as the built-in models have
 WRONG_KV = VOCABULARY  # one more token, which the model says when a slot that it read was wrong
 
-_FIRST_SAID = 3  # the token before it would end the sequence
+_END_TOKEN = 2
+_FIRST_SAID = _END_TOKEN + 1  # so that no answer ends by chance
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 
@@ -43,11 +45,14 @@ def answer_to(prompt: Sequence[int], count: int) -> list[int]:
     return answer
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_model(folder: Path, max_context: int) -> None:
+    """With all that a router reads which tokenizes for itself."""
     folder.mkdir()
     words = Tokenizer(models.WordLevel({text_of([token]): token for token in range(WRONG_KV + 1)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     words.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))  # or vLLM waits, and tries again
+    model = json.loads((Path(tag_model.__file__).parent / "config.json").read_text())
+    model |= {"max_position_embeddings": max_context, "vocab_size": WRONG_KV + 1, "eos_token_id": _END_TOKEN}
+    (folder / "config.json").write_text(json.dumps(model))

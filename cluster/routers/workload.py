@@ -82,7 +82,7 @@ class WorkloadCase:
     async def _strike(self, stage: Stage, call: Call, fault: Fault, gate: Gate, leg: Leg) -> None:
         match fault.kind:
             case "abort":
-                await stage.hang_up(call, None if leg.reply.streamed else leg)
+                await stage.hang_up(call, lambda: leg.reply.streamed or not leg.is_open)
             case "reject":
                 stage.open(gate, 503)
             case "error":

@@ -4,7 +4,7 @@ runtime: ray
 subject: vllm
 model: tiny-dense
 workers: {prefill: 2, decode: 2}
-engine: {blocks: 256}
+engine: {blocks: 256, max_batched_tokens: 256}
 transfer: {lease_s: 10}
 router:
   command: [

@@ -15,14 +15,15 @@ import ray
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError
 from cluster.protocol.layout import Layout
+from cluster.routers.command import environment, worker_line
 from cluster.routers.history import History
 from cluster.routers.logs import last_words
+from cluster.routers.ports import unused_port
 from cluster.routers.servers.actor import ServerActor
 from cluster.routers.servers.job import Job
-from cluster.routers.servers.server import Fleet, Server
-from cluster.routers.words import write_tokenizer
+from cluster.routers.servers.server import REFERENCE, Fleet, Server
+from cluster.routers.words import MODEL_NAME, write_model
 from cluster.runtime.live.embedded import embedded_ray
-from cluster.subjects.vllm.connectors.servers import reserve_port
 from cluster.subjects.vllm.options import options_of
 from cluster.transport.janitor import Janitor
 
@@ -31,22 +32,29 @@ _LONGEST_NOTE = 1 << 24
 
 @asynccontextmanager
 async def running_fleet(config: Config, layout: Layout, logs: Path) -> AsyncIterator[Fleet]:
+    router = config.router
+    assert router
     async with AsyncExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="kvrig-", dir="/tmp"))  # a socket's path must be short
         stack.enter_context(closing(Janitor(folder)))
-        write_tokenizer(folder / "tokenizer")
+        write_model(folder / MODEL_NAME, layout.max_context)
         fork_server = stack.enter_context(_fork_server(config, folder, logs / "import.log"))
         stack.callback(fork_server.kill)
         stack.enter_context(embedded_ray())
         history, servers = History(), []
-        for name, role in config.workers.roles().items():
+        for name, role in (
+            config.workers.roles() | ({REFERENCE: "prefill"} if router.worker else {})
+        ).items():
+            port = unused_port()
             job = Job(
                 config=config,
                 layout=layout,
                 role=role,
-                port=reserve_port(),
-                side_channel_port=reserve_port(),
-                tokenizer=str(folder / "tokenizer"),
+                port=port,
+                side_channel_port=unused_port(),
+                model=str(folder / MODEL_NAME),
+                worker=() if name == REFERENCE else worker_line(router, role),
+                env=environment(router, port, folder) if router.worker else {},
                 notes_socket=str(folder / name),
                 log=str(logs / f"{name}.log"),
             )
@@ -59,7 +67,7 @@ async def running_fleet(config: Config, layout: Layout, logs: Path) -> AsyncIter
             await asyncio.gather(*(server.start() for server in servers))
         except ray.exceptions.RayTaskError:
             raise RunError(f"vLLM could not be imported. {last_words(logs / 'import.log')}") from None
-        yield Fleet(servers, history, folder / "tokenizer")
+        yield Fleet(servers, history, folder)
 
 
 def _fork_server(config: Config, folder: Path, log_path: Path) -> subprocess.Popen[bytes]:

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from multiprocessing.connection import Connection, wait
 
 from cluster.protocol.errors import InputError, RunError
@@ -34,7 +35,11 @@ def main() -> None:
             os.dup2(log.fileno(), stream.fileno())
     owner.send(os.getpid())
     threading.Thread(target=_end_with, args=[owner], daemon=True).start()
-    serve(job)
+    try:
+        serve(job)
+    except BaseException:
+        traceback.print_exc()
+    os.killpg(0, signal.SIGKILL)  # an orderly exit would bury the cause under Triton's report of leaks
 
 
 def _fork_for_each(listener: socket.socket) -> Connection:

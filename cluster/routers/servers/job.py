@@ -13,6 +13,8 @@ class Job(Struct, frozen=True, kw_only=True):
     role: Role
     port: int
     side_channel_port: int
-    tokenizer: str  # its folder
+    model: str  # its folder
+    worker: tuple[str, ...] = ()  # the module to run, with its own arguments; empty for `vllm serve`
+    env: dict[str, str]
     notes_socket: str
     log: str

@@ -3,9 +3,12 @@
 import copy
 import json
 import os
+import runpy
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from importlib.util import find_spec
+from multiprocessing import get_context
 from typing import Any
 
 from vllm import ModelRegistry
@@ -16,7 +19,7 @@ from cluster.routers.servers.model import ServedTagModel
 from cluster.routers.servers.watch import EngineWatch
 from cluster.routers.words import MODEL_NAME, WRONG_KV
 from cluster.standins.net.tcp import HOST
-from cluster.standins.patching import value_of, wrap
+from cluster.standins.patching import assign, provide, value_of, wrap
 from cluster.subjects.vllm.arguments import engine_arguments
 from cluster.subjects.vllm.connectors.harness import extra_config
 from cluster.subjects.vllm.connectors.nixl import use_loopback
@@ -44,9 +47,18 @@ def serve(job: Job) -> None:
     use_loopback(job.side_channel_port)
     value_of("vllm.distributed.nixl_utils:NixlWrapper")  # vLLM must be the first to import NIXL
     wrap({"nixl._bindings:nixlAgent": _resting_agent})
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # so that the engine has all of the above
-    sys.argv = ["vllm", "serve", *_flags(_arguments(job))]
-    main()
+    assign({"vllm.v1.engine.utils:get_mp_context": lambda: get_context("fork")})  # so it keeps all of this
+    os.environ.update(job.env)
+    if job.worker:
+        if not find_spec("torchvision"):  # Dynamo's worker imports this, which only images need
+            package = import_module("transformers.models.qwen2_vl").__name__
+            provide(f"{package}.image_processing_qwen2_vl", smart_resize=None)
+        sys.argv = [*job.worker, "--model", job.model, *_flags(_arguments(job))]
+        runpy.run_module(job.worker[0], run_name="__main__")
+    else:
+        address = {"host": HOST, "port": job.port}
+        sys.argv = ["vllm", "serve", job.model, *_flags(_arguments(job) | address)]
+        main()
 
 
 def _resting_agent(agent: Callable[[str, Any], Any], name: str, settings: Any) -> Any:
@@ -61,19 +73,16 @@ def _arguments(job: Job) -> dict[str, Any]:
     extra_config(transfer)["kv_lease_duration"] = _LEASE_S
     extra_config(transfer).setdefault("num_threads", 0)
     arguments = engine_arguments(job.config, job.layout) | TAG_MODEL_ARGUMENTS
+    del arguments["model"]
     arguments["hf_overrides"] |= {"architectures": ["ServedTagModel"], "vocab_size": WRONG_KV + 1}
     return arguments | {
-        "tokenizer": job.tokenizer,
         "served_model_name": MODEL_NAME,
-        "host": HOST,
-        "port": job.port,
         "distributed_executor_backend": "uni",
         "kv_transfer_config": transfer,
     }
 
 
 def _flags(arguments: dict[str, Any]) -> Iterator[str]:
-    yield arguments.pop("model")
     for key, value in arguments.items():
         name = key.replace("_", "-")
         if isinstance(value, bool):

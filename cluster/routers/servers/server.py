@@ -17,6 +17,9 @@ from cluster.routers.servers.job import Job
 from cluster.routers.servers.notes import Holdings, Note, Order, Report
 from cluster.standins.net.tcp import HOST
 
+REFERENCE = "reference"
+"""A `vllm serve` beside a router's own workers, which gives the answers of one server."""
+
 _START_S = 600
 
 
@@ -74,9 +77,16 @@ class Server:
 
 
 class Fleet:
-    def __init__(self, servers: list[Server], history: History, tokenizer: Path) -> None:
-        self.servers = {server.name: server for server in servers}
-        self.history, self.tokenizer = history, tokenizer
+    def __init__(self, servers: list[Server], history: History, folder: Path) -> None:
+        self.servers = {server.name: server for server in servers if server.name != REFERENCE}
+        self.history, self.folder = history, folder
+        # A prefill worker serves whole requests too, and its cache holds only what it computed.
+        self.reference = next((each for each in servers if each.name == REFERENCE), self.of("prefill")[0])
+
+    @property
+    def speaks_http(self) -> bool:
+        """A router's own workers do not, so no tap sees its legs."""
+        return self.reference.name != REFERENCE
 
     def of(self, role: Role) -> list[Server]:
         return [server for server in self.servers.values() if server.role == role]
