@@ -116,9 +116,9 @@ class Judge:
         """Where a fault or a hang-up hides a hand-off from the router or from decode, the timer is the
         designed way out."""
         replies = [leg for leg in call.legs if leg.role == "prefill" and leg.delivered]
-        returned = {leg.returned_hand_off.get("remote_request_id") for leg in replies} - {None}
+        returned: set[object] = {leg.returned_hand_off.get("remote_request_id") for leg in replies} - {None}
         if not call.legs:  # the router has workers of its own, which get every hand-off from their engines
-            returned = {each.arrival.lease for each in call.requests} - {None} or {lease.name}
+            returned = {each.arrival.lease for each in call.requests if each.arrival.lease} or {lease.name}
         was_returned = lease.name in returned
         legs, held = call.legs_with(lease.name), "Prefill held blocks until their lease expired."
         if not was_returned and call.fans_out and returned:

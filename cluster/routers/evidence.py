@@ -39,7 +39,7 @@ def violation(case: str, problem: Problem, call: Call | None, log: list[str] | N
         worker=request.worker if request else None,
         block=misread.block if misread else None,
         position=misread.position if misread else None,
-        history=(*(story(call) if call else ()), *(log or ())),
+        history=(*(story(call) if call else ()), *(["Its log ends:", *log] if log else ())),
         note=f"The {problem.at_fault} is at fault ({problem.check}/{problem.rule})."
         + (f" `kvrig run {repro}` shows it with no router." if repro else ""),
         rule=problem.rule,

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from cluster.protocol.ids import Role
 from cluster.routers.client import Json, Reply
-from cluster.routers.servers.notes import Arrived, Ended, Misread, Note, Read, Released, Started
+from cluster.routers.notes import Arrived, Ended, Misread, Note, Read, Released, Started
 from cluster.routers.words import tokens_of
 
 Prompt = tuple[int, ...]
@@ -92,7 +92,7 @@ class Call:
 
     @property
     def fans_out(self) -> bool:
-        return len(self.prompts) * self.body.get("n", 1) > 1
+        return len(self.prompts) * int(self.body.get("n", 1)) > 1
 
     @property
     def is_with_a_server(self) -> bool:
@@ -101,6 +101,10 @@ class Call:
     @property
     def is_quiet(self) -> bool:
         return self.end is not None and not self.is_with_a_server
+
+    @property
+    def holds_a_lease(self) -> bool:
+        return any(lease.state == "held" for lease in self.leases)
 
     def legs_with(self, lease: str) -> list[Leg]:
         return [leg for leg in self.legs if leg.hand_off.get("remote_request_id") == lease]

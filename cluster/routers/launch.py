@@ -87,6 +87,9 @@ def _with_remarks(config: Config, result: RunResult) -> RunResult:
     assert config.router
     result.warnings += [f"{case.name} did not run: {case.not_run}" for case in result.cases if case.not_run]
     seen = {finding for case in result.cases for finding in case.known}
+    idle = sum(case.ok is None for case in result.cases)
+    if not (result.stopped or result.violations) and 2 * idle >= len(result.cases):
+        result.stopped = f"{idle} of the {len(result.cases)} cases did not run"
     if not result.stopped:
         result.notices += [
             f"router.known: no case showed {each}" for each in config.router.known if each not in seen

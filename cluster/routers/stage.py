@@ -15,7 +15,7 @@ from cluster.protocol.router import RealRouter
 from cluster.routers.client import Json, Reply, post
 from cluster.routers.history import DIRECT, Call, Leg
 from cluster.routers.logs import last_words
-from cluster.routers.servers.notes import Room
+from cluster.routers.notes import Room
 from cluster.routers.servers.server import Fleet, Server
 from cluster.routers.tap import Gate, Tap, Verdict
 from cluster.routers.words import MODEL_NAME, VOCABULARY, text_of
@@ -204,6 +204,8 @@ class Stage:
         await self.leave_room("prefill", None)
         await self.leave_room("decode", None)
         await self.finish(*self.calls)
+        for server in self.fleet.servers.values():
+            await server.holdings(self.patience_s)  # all of its notes so far come before the answer
         await self.until(lambda: all(call.is_quiet for call in self.calls))
 
     def close(self) -> None:

@@ -17,9 +17,9 @@ from cluster.routers.checks import Judge, Problem
 from cluster.routers.evidence import record, violation
 from cluster.routers.history import Call, Lease
 from cluster.routers.logs import last_lines, last_words
+from cluster.routers.notes import Expire
 from cluster.routers.process import RouterProcess
 from cluster.routers.selection import HEALED, chosen_cases
-from cluster.routers.servers.notes import Expire
 from cluster.routers.servers.server import Fleet
 from cluster.routers.stage import NotReached, Stage
 from cluster.routers.workload import WorkloadCase
@@ -101,7 +101,9 @@ class Suite:
         for server in self._fleet.servers.values():
             if server.name not in self._stage.killed and not server.is_up:
                 problem = Problem("crash", "engine-died", "engine", f"The engine of {server.name} died.")
-                found.append(violation(name, problem, self._stage.calls[0], last_lines(server.log)))
+                found.append(
+                    violation(name, problem, next(iter(self._stage.calls), None), last_lines(server.log))
+                )
                 for call in self._stage.calls:
                     call.may_fail = True
                 await self._stage.kill(server.name)
@@ -120,9 +122,7 @@ class Suite:
         if router.death:
             for call in own:
                 call.may_fail = True
-            problem = Problem(
-                "crash", "router-died", "router", f"The router {router.death}. Its log is last."
-            )
+            problem = Problem("crash", "router-died", "router", f"The router {router.death}.")
             return [violation(name, problem, own[-1] if own else None, last_lines(router.log))]
         if probe and probe.reply.answer.error:
             message = f"With every server healthy, the router still failed after {stage.patience_s:g} s."
@@ -167,7 +167,10 @@ class Suite:
         return found
 
     async def _conclude(self, case: CaseResult, calls: list[Call], found: list[CaseViolation]) -> None:
-        await self._history.until(lambda: all(each.state != "held" for call in calls for each in call.leases))
+        await self._history.until(lambda: not any(call.holds_a_lease for call in calls))
+        await self._stage.until(
+            lambda: all(call.is_quiet for call in calls)
+        )  # after a hang-up, legs come late
         for call in calls:
             found += [violation(case.name, problem, call) for problem in self._judge.problems(call)]
         first = {each.id: each for each in reversed(found)}

@@ -26,6 +26,7 @@ GATES: Mapping[When | str, tuple[Role, Literal["request", "reply"]]] = {
 KINDS: tuple[FaultKind, ...] = ("abort", "reject", "error", "retry", "stall", "kill")
 
 _TICK_S = 0.02
+_MOST_CLIENTS = 128  # each takes a few sockets, and most users may open 1,024 files
 
 
 class WorkloadCase:
@@ -37,11 +38,12 @@ class WorkloadCase:
     async def __call__(self, stage: Stage) -> None:
         items, self._began_ns = stage.experiment.items, time.monotonic_ns()
         arrivals, sending = Arrivals(stage.experiment.config.workload, items), set[asyncio.Task[None]]()
-        left = arrivals.total
+        left, clients = arrivals.total, asyncio.Semaphore(_MOST_CLIENTS)
 
         async def send(pass_number: int, index: int) -> None:
             nonlocal left
-            await self._send(stage, pass_number * len(items) + index, index)
+            async with clients:
+                await self._send(stage, pass_number * len(items) + index, index)
             for each in index, *items[index].other_choices:
                 arrivals.ended(each, self._now_ns())
                 left -= 1
@@ -61,9 +63,7 @@ class WorkloadCase:
         call = _call_for(stage.experiment.items[index], config.workload)
         call.index = index
         # Calls are told apart by their prompts, so two that have the same one take turns.
-        await history.until(
-            lambda: all(each.is_quiet or each.end == "no-progress" for each in _earlier(stage, call))
-        )
+        await history.until(lambda: all(map(_is_over, map(history.calls.get, call.prompts))))
         faults = faults_for(config, request, index)
         gates = [Gate(*GATES[fault.point], after_events=fault.after + 1) for _, fault in faults]
         stage.send(call, *gates)
@@ -101,8 +101,8 @@ class WorkloadCase:
                     await stage.restart(worker)
 
 
-def _earlier(stage: Stage, call: Call) -> list[Call]:
-    return list(filter(None, map(stage.history.calls.get, call.prompts)))
+def _is_over(call: Call | None) -> bool:
+    return not call or call.end == "no-progress" or (call.is_quiet and not call.holds_a_lease)
 
 
 def _call_for(item: WorkItem, workload: Workload) -> Call:

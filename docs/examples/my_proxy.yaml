@@ -1,4 +1,5 @@
 # Puts my_proxy.py through the router suite. It passes, since all that it shows is vLLM's own.
+version: 2
 subject: vllm
 model: tiny-dense
 engine: {blocks: 256}

@@ -5,7 +5,9 @@ All share one prefill and one decode server, which take most of the time to star
 
 import asyncio
 import json
+import os
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -14,8 +16,11 @@ import pytest
 
 from cluster.config.file import load_config
 from cluster.protocol.errors import RunError
+from cluster.routers.cases import CASES
 from cluster.routers.launch import prepare_router
+from cluster.routers.notes import Expire
 from cluster.routers.servers.fleet import running_fleet
+from cluster.routers.stage import completion
 from cluster.routers.suite import Suite
 from tests.support.routers import EXAMPLE, VLLMS_OWN, needs_servers
 
@@ -116,6 +121,20 @@ def test_a_workload_and_its_faults_go_through_the_router(suite):
     assert result.counters["excused.failed-after-a-fault"] == 4
 
 
+def test_a_workload_goes_on_after_a_kill_and_a_repeated_leg_is_vllms_fault(suite):
+    workload = "workload={concurrency: 1, synthetic: {requests: 3, prompt_tokens: 20, output_tokens: 4}}"
+    faults = "faults=[{kind: kill, when: decode, request: 0}, {kind: retry, request: 2}]"
+    result = suite(*SHORT, "router.cases=[workload]", workload, faults)
+    assert [(fault.kind, fault.worker) for fault in result.faults] == [
+        ("kill", "decode-0"),
+        ("retry", "decode-0"),
+    ]
+    assert {(each.id, each.request) for each in result.violations} >= {
+        ("completion/lease-of-a-repeated-leg", 2)
+    }
+    assert {each.at_fault for each in result.violations} == {"engine"}
+
+
 def test_a_workload_shows_a_bug_at_its_request(suite):
     requests = (
         "[{prompt_token_ids: [1, 2, 3], max_tokens: 2}, {prompts: [[4, 5, 6], [7, 8, 9]], max_tokens: 2}]"
@@ -131,6 +150,38 @@ def test_a_router_that_dies_is_a_finding_with_its_log_and_is_started_again(suite
     assert (crash.case, crash.id, crash.at_fault) == ("stream", "crash/router-died", "router")
     assert "exited with status 7" in crash.message and crash.history[-1] == "cannot relay a stream"
     assert [case.name for case in result.cases if case.ok] == ["token-ids"]
+
+
+def test_an_engine_that_dies_is_blamed_and_started_again(suite, monkeypatch):
+    async def dies(stage):
+        server = stage.fleet.of("decode")[0]
+        os.killpg(server.pid, signal.SIGKILL)
+        await stage.until(lambda: not server.is_up)
+        await stage.ask(completion(stage.text()))
+
+    monkeypatch.setitem(CASES, "dies", dies)
+    result = suite(*SHORT, "router.cases=[dies]")
+    assert findings(result) == {"dies": ["crash/engine-died"]} and result.cases[0].at_fault == ["engine"]
+
+
+def test_blocks_that_no_lease_explains_are_a_leak(suite, fleet, monkeypatch):
+    prefill, history = fleet[1].of("prefill")[0], fleet[1].history
+    hidden = []
+
+    async def leaks(stage):
+        await stage.ask_directly(
+            prefill, completion(stage.text()), kv_transfer_params={"do_remote_decode": True}
+        )
+        await prefill.holdings(600)
+        hidden.append(list(history.leases.values())[-1])
+        hidden[0].state = "released"  # as if the engine had said so, and kept the blocks
+
+    monkeypatch.setitem(CASES, "leaks", leaks)
+    result = suite(*SHORT, HASTY, "router.cases=[leaks]")
+    prefill.order(Expire(hidden[0].name))
+    assert [(each.id, each.message) for each in result.violations] == [
+        ("leak/held-at-rest", "At rest, prefill-0 holds 3 blocks and 1 requests.")
+    ]
 
 
 @pytest.mark.parametrize(

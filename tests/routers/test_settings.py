@@ -43,10 +43,10 @@ def test_what_would_not_be_honoured_is_refused(setting, cause, tmp_path):
         api.run(EXAMPLE, [setting], out=tmp_path)
 
 
-@pytest.mark.parametrize("command", [api.hunt, api.serve])
+@pytest.mark.parametrize("command", [api.hunt, api.serve, api.sweep, api.calibrate])
 def test_no_other_command_leaves_the_router_out_in_silence(command, tmp_path):
     with pytest.raises(InputError, match="only `kvrig run` tests a real router"):
-        command(EXAMPLE, out=tmp_path)
+        command(EXAMPLE, ["repeats=2"], out=tmp_path)
 
 
 def test_a_file_in_the_command_is_found_beside_the_config():

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -66,6 +67,15 @@ def test_a_real_router_has_its_findings_and_no_others(router, tmp_path, marked):
     assert len(busy) == 4
     assert "not-to-be-saved" not in str([summary, calls])
     assert "hang-up-between-legs" in done.stdout and "curl" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("dynamo"), reason="docs/routers.md says how to install Dynamo")
+def test_dynamo_has_its_findings_and_no_others(tmp_path, marked):
+    done = kvrig("run", "dynamo", "--out", tmp_path, timeout=1500, env=marked)
+    assert done.returncode == 1, done.stdout + done.stderr
+    found = {case["name"]: case["findings"] for case in read_summary(tmp_path)["cases"] if not case["ok"]}
+    assert found == {"no-max-tokens": ["outcome/other-text"], "two-choices": VLLMS_OWN["two-choices"]}
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])

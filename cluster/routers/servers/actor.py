@@ -18,7 +18,7 @@ class ServerActor:
         """Returns the API server's pid."""
         self._link = Client(self._fork_server_socket)
         self._link.send(job)
-        self._pid: int = self._link.recv()
+        self._pid = int(self._link.recv())
         return self._pid
 
     def kill(self) -> None:

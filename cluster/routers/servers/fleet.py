@@ -42,9 +42,10 @@ async def running_fleet(config: Config, layout: Layout, logs: Path) -> AsyncIter
         stack.callback(fork_server.kill)
         stack.enter_context(embedded_ray())
         history, servers = History(), []
-        for name, role in (
-            config.workers.roles() | ({REFERENCE: "prefill"} if router.worker else {})
-        ).items():
+        roles = config.workers.roles()
+        if router.worker:
+            roles[REFERENCE] = "prefill"
+        for name, role in roles.items():
             port = unused_port()
             job = Job(
                 config=config,

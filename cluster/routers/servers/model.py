@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cluster.protocol.tags import extend_stamps, group_bits
-from cluster.routers.servers.notes import Misread, Note, Started
+from cluster.routers.notes import Misread, Note, Started
 from cluster.routers.words import WRONG_KV, token_after
 from cluster.standins.patching import after, nothing
 from cluster.subjects.vllm.model.engine import runners_of

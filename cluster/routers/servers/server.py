@@ -13,8 +13,8 @@ from cluster.protocol.ids import Role
 from cluster.routers.client import is_ok
 from cluster.routers.history import History
 from cluster.routers.logs import last_words
+from cluster.routers.notes import Holdings, Note, Order, Report
 from cluster.routers.servers.job import Job
-from cluster.routers.servers.notes import Holdings, Note, Order, Report
 from cluster.standins.net.tcp import HOST
 
 REFERENCE = "reference"

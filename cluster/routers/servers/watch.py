@@ -9,8 +9,7 @@ from typing import Any
 from msgspec import json
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-from cluster.routers.servers.model import SlotChecker
-from cluster.routers.servers.notes import (
+from cluster.routers.notes import (
     Arrived,
     Ended,
     Expire,
@@ -22,6 +21,7 @@ from cluster.routers.servers.notes import (
     Report,
     Room,
 )
+from cluster.routers.servers.model import SlotChecker
 from cluster.standins.patching import after, around
 
 _LONGEST_REST_S = 0.1
