@@ -2,16 +2,14 @@
 
 from typing import Any
 
-HEADER = ("Case", "Result", "At fault", "Findings")
+HEADER = ("Case", "Result", "Findings")
 
 
 def case_rows(summary: dict[str, Any]) -> list[list[str]]:
-    return [
-        [
-            case["name"],
-            {True: "known" if case["known"] else "ok", False: "FAILED", None: "not run"}[case["ok"]],
-            ", ".join(case["at_fault"]),
-            "\n".join(case["findings"]),
-        ]
-        for case in summary.get("cases", ())
-    ]
+    return [[case["name"], _result(case), "\n".join(case["findings"])] for case in summary.get("cases", ())]
+
+
+def _result(case: dict[str, Any]) -> str:
+    if not case["findings"]:
+        return "ok" if case["ok"] else "not run"
+    return "\n".join(f"{'known' if case['ok'] else 'FAILED'} ({party})" for party in case["at_fault"])

@@ -9,7 +9,7 @@ from cluster.driver.arrivals import Arrivals, faults_for
 from cluster.protocol.faults import Fault, FaultKind, When
 from cluster.protocol.ids import Role
 from cluster.protocol.results import FiredFault
-from cluster.protocol.workload import WorkItem, Workload
+from cluster.protocol.workload import WorkItem
 from cluster.routers.history import Call, Leg
 from cluster.routers.stage import Stage, completion
 from cluster.routers.tap import Gate
@@ -60,7 +60,7 @@ class WorkloadCase:
 
     async def _send(self, stage: Stage, request: int, index: int) -> None:
         config, history = stage.experiment.config, stage.history
-        call = _call_for(stage.experiment.items[index], config.workload)
+        call = _call_for(stage.experiment.items[index])
         call.index = index
         # Calls are told apart by their prompts, so two that have the same one take turns.
         await history.until(lambda: all(map(_is_over, map(history.calls.get, call.prompts))))
@@ -105,7 +105,7 @@ def _is_over(call: Call | None) -> bool:
     return not call or call.end == "no-progress" or (call.is_quiet and not call.holds_a_lease)
 
 
-def _call_for(item: WorkItem, workload: Workload) -> Call:
+def _call_for(item: WorkItem) -> Call:
     """Streamed, so that a long answer shows its progress."""
     prompts = [text_of(each) for each in (item.choice.prompts if item.choice else [item.prompt])]
     choices = item.choice.n if item.choice else 1
@@ -113,7 +113,7 @@ def _call_for(item: WorkItem, workload: Workload) -> Call:
         prompts if prompts[1:] else prompts[0],
         stream=True,
         max_tokens=item.max_tokens,
-        temperature=workload.temperature or int(choices > 1),  # vLLM refuses several greedy choices
+        temperature=item.sampling.temperature or int(choices > 1),  # vLLM refuses several greedy choices
         n=choices if choices > 1 else None,
         stop_token_ids=list(item.stop_tokens) or None,
         cache_salt=item.tenant.cache_salt,
