@@ -204,8 +204,8 @@ def _difference(call: Call) -> tuple[str, str] | None:
         return None
     if reply.streamed != reference.streamed:
         return "other-form", f"The reply was {'' if reply.streamed else 'not '}a stream, unlike one server's."
-    if expected.finishes.keys() - got.finishes.keys() and reply.streamed:
-        return "cut-short", f"The stream ended after {_texts(got)}, with no finish reason and no error."
+    if reply.streamed and (expected.finishes.keys() - got.finishes.keys() or not reply.has_done_mark):
+        return "cut-short", f"The stream stopped after {_texts(got)}, before its end and with no error."
     for rule, what, mine, theirs in (
         ("other-text", "the text", got.texts, expected.texts),
         ("other-finish", "the finish reasons", got.finishes, expected.finishes),
@@ -213,8 +213,6 @@ def _difference(call: Call) -> tuple[str, str] | None:
     ):
         if mine != theirs:
             return rule, f"The client got {what} {str(mine)[:200]}. One server gives {str(theirs)[:200]}."
-    if reference.streamed and not reply.has_done_mark:
-        return "no-done-mark", "The stream did not end with [DONE]."
     return None
 
 

@@ -108,6 +108,7 @@ class Stage:
         if not call.end:
             call.end = "hung-up"
             self._clients[call].cancel()
+            await asyncio.wait([self._clients[call]])  # so that the router hears of it before anything else
             self._progress()
         await self.history.until(is_passed_on, _NOTICE_S)
 
@@ -246,3 +247,4 @@ class Stage:
             self._progress()
         finally:
             asking.cancel()
+            await asyncio.wait([asking])

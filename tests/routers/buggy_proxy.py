@@ -63,9 +63,8 @@ class HangUpsOpenBreaker(Proxy):
             return web.json_response({"error": {"message": "the circuit is open"}}, status=503)
         try:
             return await super().handle(request)
-        except asyncio.CancelledError:
-            self.failures += 1
-            raise
+        finally:
+            self.failures += not request.transport or request.transport.is_closing()
 
 
 class RetriesWithOldHandOff(Proxy):
