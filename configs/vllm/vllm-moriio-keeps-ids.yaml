@@ -1,0 +1,30 @@
+# Prefill never forgets the transfer id of a request that does not end by length.
+# See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: leak/host-table-MoRIIOConnectorScheduler.request_id_to_transfer_id
+  releases: ['0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+groups:
+- {kind: full}
+engine: {block_size: 4, blocks: 3, steps_in_flight: 1}
+transfer: {lease_s: 0.5}
+proxy: {like: careful}
+workload:
+  requests:
+  - prompt_token_ids: [7, 7, 6, 3, 4, 6, 6, 1, 4, 7]
+    max_tokens: 1
+    stop_token_ids: [2]
+  - prompt_token_ids: [7]
+    max_tokens: 1
+  concurrency: 1
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
+vllm:
+  kv_transfer_config:
+    prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer}
+    decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer}
