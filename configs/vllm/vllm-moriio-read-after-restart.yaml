@@ -2,29 +2,24 @@
 # See docs/vllm-findings.md.
 version: 2
 fails:
-  finding: content/loaded-after-lease-ended
+  finding: content/wrong-load
   releases: ['0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense
-workers: {prefill: 2, decode: 2}
-engine: {block_size: 2, blocks: 3, steps_in_flight: 1, prefix_cache: false}
-transfer: {lease_s: 0.5}
+engine: {block_size: 4, blocks: 24, max_seqs: 1, steps_in_flight: 1}
+transfer: {lease_s: 0.5, on_failure: fail}
 proxy: {like: careful}
 workload:
   requests:
-  - prompt_token_ids: [1]
-    max_tokens: 4
-  - prompt_token_ids: [5, 4, 4, 1]
-    max_tokens: 1
+  - prompt_token_ids: [1]  # it needs no read, and keeps decode busy until prefill is back
+    max_tokens: 50
   - prompt_token_ids: [6, 4, 2, 3, 0, 6]
     max_tokens: 1
-  - prompt_token_ids: [4, 1, 2]
-    max_tokens: 1
-  concurrency: 3
 faults:
-- {kind: kill, when: handoff, request: 2, worker: prefill}
-- {kind: kill, when: prefill, request: 3}
+- {kind: kill, when: handoff, request: 1, worker: prefill}
+groups:
+- {kind: full}
 cost:
   prefill_ms: [3, 0, 0]
   decode_ms: [3, 0, 0]

@@ -3,7 +3,7 @@
 version: 2
 fails:
   finding: publish/cached-too-soon
-  releases: ['0.36']
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -50,7 +50,10 @@ def hunt(name, folder):
         closing(runner.trials(planner, SCENARIOS, 1, None)) as trials,
     ):
         for number, (config, trial) in enumerate(trials, 1):
-            if trial.finding and not unchanged.try_alone(config).finding:
+            if (
+                trial.finding not in (None, BUGS[name].get("uncovers"))
+                and not unchanged.try_alone(config).finding
+            ):
                 (folder / "repro.yaml").write_text(dump_config(config, False))
                 (folder / "story.txt").write_text("\n".join(trial.story))
                 return f"{trial.finding} in scenario {number}: {trial.violation.message}"

@@ -147,6 +147,7 @@
     old: request_id not in self._reqs_to_send
     new: 'False'
 - name: nixl-read-outlasts-lease
+  uncovers: content/block-missing-after-load  # the window hole, in a load that is no longer refused
   fixed_in: '0.35'
   config: vllm-nixl
   bug: When a read starts within its lease but is so slow that it ends after prefill has freed and reused the blocks, decode accepts it and answers from wrong KV.
