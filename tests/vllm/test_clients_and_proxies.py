@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cluster.protocol.errors import InputError
-from tests.support.vllm import first_violation, needs_vllm, run, scenarios, wrap
+from tests.support.vllm import first_violation, needs_vllm, release, run, scenarios, wrap
 
 pytestmark = needs_vllm
 
@@ -60,6 +60,8 @@ def test_a_block_that_is_cached_and_evicted_within_one_step_is_no_finding():
 
 
 def test_a_hand_off_may_run_out_while_the_proxy_waits_for_a_decode_worker():
+    if release() < 35:
+        pytest.skip("it reads without asking whether the lease holds")
     kill = "faults=[{kind: kill, when: queued, request: 0, worker: decode}]"
     slow_restart = "cost.delays=[{message: abort, ms: 700}]"
     result = run("vllm-nixl", SMALL[0], "transfer.lease_s=0.5", kill, slow_restart, requests({}))
