@@ -28,6 +28,7 @@ class Trace:
         self._turn: list[Sequence[object]] = []
         self._over = False
         self.now_ns = 0
+        self.struck_calls: set[tuple[int, str]] = set()  # into a library or a socket, by fault
         self._found_at: dict[Violation, int] = {}  # how long the log was
 
     def tap(self, items: Sequence[Event] | Sequence[Command]) -> None:
@@ -45,6 +46,7 @@ class Trace:
             self._log += [(now_ns, lost.worker, [lost]) for lost in events if isinstance(lost, WorkerLost)]
         elif fired := [message for message in sent if type(message) is Fired]:
             self._log.append((now_ns, who, fired))  # a cause goes before its effects
+            self.struck_calls.update((each.index, each.call) for each in fired if each.call)
         self._log += [(now_ns, who, items) for items in turn]
         if found := [message.violation for message in sent if type(message) is Found]:
             self.note(found)

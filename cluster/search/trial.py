@@ -68,6 +68,7 @@ class Trial:
     steps: int = 0  # a measure of its cost that is the same on every machine
     failures: list[Failure] = field(default_factory=list)  # the first, and more if the run went on
     lines: dict[Place, float] = field(default_factory=dict)  # of the files with probes: when each first ran
+    struck_calls: set[tuple[int, str]] = field(default_factory=set)  # each fault that struck one, by index
     reuse: Reuse = field(default_factory=Reuse)
 
 
@@ -128,7 +129,7 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
     trial = Trial(
         coverage=coverage, fired=tuple((f.index, f.request) for f in result.faults), steps=len(steps)
     )
-    trial.lines = lines
+    trial.lines, trial.struck_calls = lines, trace.struck_calls
     in_pool = sum(record.prefix_hit + record.decode_prefix_hit for record in result.records)
     loads = sum(count for key, count in coverage.items() if key.startswith("loads."))
     trial.reuse = Reuse(in_pool + sum(record.offload_hit for record in result.records), in_pool, loads)

@@ -199,6 +199,13 @@ def test_an_overlay_never_writes_into_its_source(tmp_path):
     assert {path.read_text() for path in source.rglob("*.*")} == {"new"}
 
 
+@pytest.mark.parametrize(("call_on_base", "suspects"), [("poll", 1), ("notify", 0)])
+def test_a_bug_of_the_base_is_not_blamed_when_its_fault_struck_another_call(call_on_base, suspects):
+    changed, base = failing(0), failing()
+    changed.struck_calls, base.struck_calls = {(0, "poll")}, {(0, call_on_base)}
+    assert len(Judge(None, ["race/x"]).suspects(changed, base)) == suspects
+
+
 def failing(*requests):
     return Trial(failures=[Failure("race/x", Violation("race", "", request=each), []) for each in requests])
 

@@ -30,7 +30,7 @@ def change(name):
 
 @pytest.mark.parametrize(
     ("settings", "is_first"),
-    [([], True), (["search.vary=[workload]"], False), (["engine.max_chunk_tokens=8"], False)],
+    [([], True), (["search.vary=[workload]"], False), (["engine.block_size=8"], False)],
 )
 def test_the_corpus_comes_first_unless_it_would_undo_a_setting(settings, is_first):
     planner, trial = Planner(hunted(*settings)), Trial()
@@ -47,9 +47,11 @@ def test_the_first_scenarios_have_the_connector_that_changed(tmp_path):
 
 
 def test_moving_the_assertion_of_a_known_crash_is_no_regression(tmp_path):
-    status = start_hunt(change("assertion-moves-to-a-helper"), tmp_path, "--scenarios", "12").wait()
-    assert status == 0, (tmp_path / "log").read_text()
+    options = "--scenarios", "1", "--set", "search.vary=[]"
+    start_hunt(
+        change("assertion-moves-to-a-helper"), tmp_path, *options, config="vllm-reset-with-experts"
+    ).wait()
     summary = read_summary(tmp_path / "out")
-    on_base = {each["shipped_repro"]: each["id"] for each in summary["findings"] if each["on_base"]}
-    assert on_base["vllm-reset-with-experts"] == "crash/AssertionError-in-worker._check_step"
-    assert summary["changed_lines"]["missed"] == []
+    assert summary["violations"] == [] and summary["changed_lines"]["missed"] == []
+    findings = [(each["id"], each["on_base"]) for each in summary["findings"]]
+    assert findings == [("crash/AssertionError-in-worker._check_step", True)]

@@ -72,6 +72,8 @@ class Judge:
         self._of_base |= {each.id for each in base.failures}
         found = worse(changed, base)
         self._of_base |= {each.id for each in changed.failures if each not in found}
+        if not changed.struck_calls <= base.struck_calls:  # with a call more or fewer, a fault struck another
+            return [each for each in found if each.id not in self._of_base]
         base_differs = [each for each in worse(base, changed) if not is_past_the_end(each, changed)]
         return [
             each

@@ -41,12 +41,12 @@ def trees(change, folder):
     return folder / "base", folder / "change"
 
 
-def start_hunt(change, folder, *options):
+def start_hunt(change, folder, *options, config=None):
     base, changed = trees(change, folder)
     command = [
         *KVRIG,
         "hunt",
-        change.engine,
+        config or change.engine,
         "--base",
         base,
         "--out",
