@@ -7,6 +7,7 @@ With a `thread_order`, they are tried by seeded priorities, and one that wakes a
 from __future__ import annotations
 
 import math
+import operator
 import random
 import threading
 import zlib
@@ -29,6 +30,9 @@ _SPIN_S = 0.0001
 _LONGEST_CALL_NS = 3600 * 1_000_000_000
 _UNWIND_ATTEMPTS = 20
 _ABSENT = object()
+# Each error of torch's walks up 65 frames of the native stack. Above a greenlet's first frame lies whatever
+# others have left there, and walking into that can crash the process. So a thread starts 65 calls down.
+_NATIVE_FRAMES: tuple[Any, ...] = (operator.call,) * 65
 
 
 class ProcessEnded(BaseException):
@@ -55,7 +59,7 @@ class SimThread(greenlet):
 
     def run(self) -> None:
         try:
-            self._body()
+            operator.call(*_NATIVE_FRAMES, self._body)
         except GreenletExit:
             pass
         except (ProcessEnded, SystemExit) as ended:
