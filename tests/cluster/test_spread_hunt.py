@@ -44,7 +44,12 @@ class Mine(Policy):
             raise KeyError("mine")
         return super().chunk_tokens(seq, most)
 """
-SETTINGS = ["--set=parts=['mine:Mine']", "--set=bugs=[zero-by-token-range]", "--scenarios=60", "--keep-going"]
+SETTINGS = [
+    "--set=parts=['mine:Mine']",
+    "--set=bugs=[zero-by-token-range]",
+    "--scenarios=130",
+    "--keep-going",
+]
 SAME = ("ok", "scenarios", "cut", "findings", "violations", "coverage", "refusals")
 
 

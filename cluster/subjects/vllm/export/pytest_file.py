@@ -23,7 +23,7 @@ from cluster.subjects.export.script import prompt_literal, shortened
 from cluster.subjects.hosted.node import LONGEST_WAIT_S
 from cluster.subjects.vllm.arguments import MODEL_FOLDER, engine_arguments, model_installers
 from cluster.subjects.vllm.export.recorder import VllmRecorder
-from cluster.subjects.vllm.export.table_check import TableCheck
+from cluster.subjects.vllm.export.table_check import assert_no_request_in
 from cluster.subjects.vllm.installed import OFFLINE
 from cluster.subjects.vllm.model.edges import install_torch_operations
 from cluster.subjects.vllm.options import options_of
@@ -57,11 +57,6 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
         tensors.queue_operation
     )
     lines = [f"{install.__name__}()" for install in installers] + shortened(recorder.lines, violation)
-    if violation.rule.startswith(HOST_TABLE):
-        engine = recorder.alive[violation.worker or ""]
-        built = next(at for at, line in enumerate(lines) if line.startswith(f"{engine} = "))
-        lines.insert(built + 1, f"tables = {TableCheck.__name__}({engine})")
-        recorder.called.append(TableCheck)
     source = source_of(
         recorder,
         violation,
@@ -69,14 +64,18 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
         engine=f"vLLM {vllm.__version__}",
         variables=OFFLINE | {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"},
         first_import="vllm.v1.worker.cpu.shm",
-        called=[*installers, *recorder.called],
+        called=[
+            *installers,
+            *recorder.called,
+            *[assert_no_request_in] * violation.rule.startswith(HOST_TABLE),
+        ],
     )
     needs = list(_needs(config, model, arguments, recorder.settings))
     return ExportedTest(source, needs, places(recorder, violation, layout.block_size), fails_with(violation))
 
 
 def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Iterator[str]:
-    """What a store saved wrongly does harm only once it is loaded, so the block's owners are asked again."""
+    """What was stored or cached wrongly does harm only at a hit, so the block's owners are asked again."""
     options = ["wait_s=0"] * (violation.rule == "unexplained-expiry")  # no lease may have to run out
     options += [f"wait_s={LONGEST_WAIT_S}"] * (violation.rule == "unexplained-wait")
     end = f"run_to_end({', '.join(options + ['in_order=True'] * (violation.check == 'progress'))})"
@@ -89,12 +88,11 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
     if violation.rule == "unexplained-recompute":
         request, length = recorder.handed_off[violation.worker, violation.request or 0]
         yield f"{name}.assert_handed_off({request!r}, tokens={tokens_due(length, config.engine.block_size)})"
-    harnesses = [harness_for(each) for each in leaves(settings_for(config, role))]
     if violation.rule.startswith(HOST_TABLE):
-        pending = [table for harness in harnesses for table in harness.pending_tables]
-        yield f"tables.assert_no_ended_request(pending_tables={pending!r})"
-    stores = not all(harness.hands_off for harness in harnesses)
-    if violation.check not in ("race", "publish") or not stores:
+        yield f"assert_no_request_in({name}, {violation.rule.removeprefix(f'{HOST_TABLE}-')!r})"
+    in_pool = violation.rule == "cached-too-soon"
+    stores = not all(harness_for(each).hands_off for each in leaves(settings_for(config, role)))
+    if violation.check not in ("race", "publish") or not (stores or in_pool):
         return
     size, whole = config.engine.block_size, dict[tuple[tuple[int, ...], Tenant, Images], None]()
     if violation.check == "race":
@@ -117,7 +115,8 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
     for number, (tokens, tenant, shown) in enumerate(whole):
         keys = asdict(tenant) | {"images": shown}
         sender = "".join(f", {key}={value!r}" for key, value in keys.items() if value)
-        yield f"{name}.forget_cached_blocks()"
+        if not in_pool:
+            yield f"{name}.forget_cached_blocks()"
         yield f"{name}.add('again{number}', {prompt_literal([*tokens, 0])}, max_tokens=1{sender})"
         yield end
 

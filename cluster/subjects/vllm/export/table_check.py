@@ -1,28 +1,21 @@
 """The check of a connector's host tables, in an exported test."""
 
 import re
-from collections.abc import Collection
-from typing import Any
 
-from cluster.standins.patching import around
+from cluster.standins.scripted import run_until
 from cluster.subjects.vllm.connector_tables import connector_tables
 from cluster.subjects.vllm.export.scripted_engine import Engine
 
 
-class TableCheck:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._tables = engine, connector_tables(engine.core, _attempt_in)
-        around(engine, "add", self._add)
+def assert_no_request_in(engine: Engine, table: str) -> None:
+    """It is named as `Class.attribute`, and has ten minutes to drop them."""
+    tables = connector_tables(engine.core, _attempt_in)
 
-    def assert_no_ended_request(self, pending_tables: Collection[str]) -> None:
-        """A request that is in one of those tables is still being worked on."""
-        kept = {entry.name for entry in self._tables.forgotten(pending_tables)}
-        assert not kept, f"ended requests are kept for ever in {sorted(kept)}"
+    def left() -> list[int]:
+        return [each.request for each in tables.entries() if each.name == table]
 
-    def _add(self, add: Any, name: str, *arguments: Any, **keywords: Any) -> None:
-        if not self._engine.core.scheduler.requests:
-            self._tables.look(arriving=_attempt_in(name) or 0)
-        add(name, *arguments, **keywords)
+    run_until(lambda: not left())
+    assert not left(), f"the ended requests {left()} are kept for ever in {table}"
 
 
 def _attempt_in(text: str) -> int | None:
