@@ -16,30 +16,37 @@ from tests.support.live import PATIENCE_S, wait_for
 HEAD, WORKER = "192.0.2.9", "192.0.2.10"
 RAY = ["ray", "start", "--num-cpus=1", "--object-store-memory=80000000"]
 # Only the head has these. On a node, the test can hold the import, and hold the scenario of a given number.
-MINE = """
+# That code has a module of its own, since the lines that run in `mine` guide the hunt.
+HOLDS = """
 import os, sys, time
+from functools import cache
 from pathlib import Path
-from cluster.plugin import Policy
-from cluster.protocol.subject import SearchSpace
 
-SearchSpace.shrink_trials = 10  # shrinking is not spread, and would be most of the test's time
 IS_ON_A_NODE = "RAY_JOB_ID" in os.environ
 while IS_ON_A_NODE and os.path.exists("/tmp/hold-import"):
     time.sleep(0.05)
 
-class Mine(Policy):
-    counted = False
+@cache
+def scenario_begins():
+    if IS_ON_A_NODE:
+        with open("/tmp/scenarios", "a") as file:
+            file.write(".")
+        while os.path.exists(f"/tmp/hold-{Path('/tmp/scenarios').stat().st_size}"):
+            sys.audit("builtins.breakpoint")  # so that waiting here is no hang
+            time.sleep(0.05)
+"""
+MINE = """
+import holds
+from cluster.plugin import Policy
+from cluster.protocol.subject import SearchSpace
 
+SearchSpace.shrink_trials = 10  # shrinking is not spread, and would be most of the test's time
+
+class Mine(Policy):
     def chunk_tokens(self, seq, most):
         import my_limits
 
-        if IS_ON_A_NODE and not Mine.counted:
-            Mine.counted = True
-            with open("/tmp/scenarios", "a") as file:
-                file.write(".")
-            while os.path.exists(f"/tmp/hold-{Path('/tmp/scenarios').stat().st_size}"):
-                sys.audit("builtins.breakpoint")  # so that waiting here is no hang
-                time.sleep(0.05)
+        holds.scenario_begins()
         if seq.request.max_tokens == my_limits.UNLUCKY:
             raise KeyError("mine")
         return super().chunk_tokens(seq, most)
@@ -60,6 +67,7 @@ def hosts(tmp_path_factory):
         hosts.up("head", "worker")
         hosts.path("head", "/tmp/code").mkdir()
         hosts.path("head", "/tmp/code/mine.py").write_text(MINE)
+        hosts.path("head", "/tmp/code/holds.py").write_text(HOLDS)
         hosts.path("head", "/tmp/code/my_limits.py").write_text("UNLUCKY = 3")
         token = secrets.token_hex(32)
         for host in "head", "worker":
