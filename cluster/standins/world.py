@@ -13,6 +13,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -32,7 +33,8 @@ _UNWIND_ATTEMPTS = 20
 _ABSENT = object()
 # Each error of torch's walks up 65 frames of the native stack. Above a greenlet's first frame lies whatever
 # others have left there, and walking into that can crash the process. So a thread starts 65 calls down.
-_NATIVE_FRAMES: tuple[Any, ...] = (operator.call,) * 65
+_CALL: Any = operator.call
+_FAR_DOWN = partial(_CALL, *[_CALL] * 65)
 
 
 class ProcessEnded(BaseException):
@@ -59,7 +61,7 @@ class SimThread(greenlet):
 
     def run(self) -> None:
         try:
-            operator.call(*_NATIVE_FRAMES, self._body)
+            _FAR_DOWN(self._body)
         except GreenletExit:
             pass
         except (ProcessEnded, SystemExit) as ended:
