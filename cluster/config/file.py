@@ -151,12 +151,13 @@ def _validated(data: dict[str, Any]) -> Config:
     if isinstance(cost := data.get("cost"), dict) and "profile" in cost:
         data["cost"] = with_profile_values(cost)
     config = to_config(data)
+    config = subject_for(config).settled(config)
     check_rules(config)
     if config.cost.gpu and config.runtime == "sim" and "blocks" not in data.get("engine", {}):
         config = replace(config, engine=replace(config.engine, blocks=FROM_GPU))
     if config.fewest_gpus and config.workload.duration_s and config.workload.warm_up_s is None:
         config = replace(config, workload=replace(config.workload, warm_up_s=_PLANNING_WARM_UP_S))
-    return subject_for(config).settled(config)
+    return config
 
 
 def _without_nulls(value: Any) -> Any:

@@ -187,6 +187,7 @@ def _check_capacity(items: list[WorkItem], layout: Layout, config: Config, is_sa
     """Names the largest request that cannot fit, so that one change to the config admits them all."""
     sizes = [(len(item.prompt), item.max_tokens) for item in items]
     engine = subject_for(config).sizing(config)
+    layout = replace(layout, max_context=subject_for(config).max_context(config, layout))
     causes = {size: why_it_cannot_fit(layout, engine, *size) for size in set(sizes)}
     if unfit := [index for index, size in enumerate(sizes) if causes[size]]:
         worst = max(unfit, key=lambda index: sum(sizes[index]))

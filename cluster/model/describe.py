@@ -77,8 +77,12 @@ def describe(config: Config) -> ModelInfo:
     if shape:
         heaviest = max((layers.token_bytes for layers in shape.attention), default=0)
         page_bytes = heaviest * config.engine.block_size or shape.state_bytes
+        latent = any(layers.latent for layers in shape.attention)
         layout = replace(
-            _layout(config, architecture, "bfloat16", eos_tokens), page_bytes=page_bytes, shape=shape
+            _layout(config, architecture, "bfloat16", eos_tokens),
+            page_bytes=page_bytes,
+            shape=shape,
+            latent=latent,
         )
         return ModelInfo(layout, source, architecture, "bfloat16", stored)
     dtype: str = stored if config.dtype == "auto" else config.dtype
@@ -146,4 +150,5 @@ def _layout(config: Config, architecture: Architecture, dtype: str, eos_tokens: 
         eos_tokens=eos_tokens,
         expert_shape=(len(routing.layers), routing.top_k) if routing else None,
         num_experts=routing.experts if routing else 0,
+        latent=config.model == "tiny-mla",
     )

@@ -24,6 +24,7 @@ BUILTIN_MODELS = {
     "tiny-dense": (Group("full"),),
     "tiny-hybrid": (Group("full"), Group("window", 48), Group("private_window", 24), Group("ring", 6)),
     "tiny-mamba": (Group("full"), Group("recurrent")),
+    "tiny-mla": (Group("full"),),
     "tiny-moe": (Group("full"), Group("window", 48)),
 }
 """With the groups that each has unless `groups` says otherwise."""

@@ -40,6 +40,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     eos_tokens: tuple[int, ...] = ()
     expert_shape: tuple[int, int] | None = None  # (routed layers, top-k); None for a dense model
     num_experts: int = 0
+    latent: bool = False  # whether it has MLA layers
     shape: ModelShape | None = None  # of a real model in the simulator
 
     @property

@@ -169,6 +169,13 @@ class Subject:
         """The config with whatever its own section says about the other sections."""
         return config
 
+    def as_seen_by(self, role: Role, config: Config, layout: Layout) -> tuple[Config, Layout]:
+        """In a worker. Its engine may have settings and KV cache groups of its own."""
+        return config, layout
+
+    def max_context(self, config: Config, layout: Layout) -> int:
+        return layout.max_context
+
     def lacks(self, config: Config) -> set[str]:
         """Which of "ranks" and "recurrent" it cannot run. A run refuses those, and a hunt leaves them out."""
         return set()

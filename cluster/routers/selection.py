@@ -16,6 +16,7 @@ from cluster.routers.stage import Stage, chat, completion
 from cluster.routers.workload import GATES, KINDS
 from cluster.subjects.groups import groups_of
 from cluster.subjects.vllm.connectors.nixl import Nixl
+from cluster.subjects.vllm.options import options_of
 from cluster.subjects.vllm.transfer_config import connectors_of, harness_for
 
 WORKLOAD, HEALED = "workload", "healed"
@@ -85,6 +86,8 @@ def _mistakes(config: Config) -> Iterator[str]:
     for key in _UNUSED:
         if getattr(config, key) != usual[key]:
             yield f"{key}: does not apply with a `router`; leave it out"
+    if options_of(config).args:
+        yield "vllm.args: with a `router`, give only what `engine` has a key for, and under `all`"
     if config.engine.draft_tokens:
         yield "engine.draft_tokens: does not apply with a `router`; leave it out"
     if not 4 <= config.engine.block_size <= 128:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from cluster.model.describe import describe
-from cluster.protocol.config import BUILTIN_MODELS, Config, Dimension
+from cluster.protocol.config import Config, Dimension
 from cluster.protocol.errors import InputError
 from cluster.protocol.faults import CALL_KINDS
 
@@ -52,8 +52,7 @@ def with_engine(config: Config, **changes: object) -> Config:
 
 
 def _has_latents(config: Config) -> bool:
-    shape = None if config.model in BUILTIN_MODELS else describe(config).layout.shape
-    return any(layers.latent for layers in shape.attention) if shape else False
+    return describe(config).layout.latent
 
 
 NO_MLA = Limit(

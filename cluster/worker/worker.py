@@ -39,6 +39,7 @@ class Worker:
         self, config: Config, layout: Layout, me: Address, role: Role, device: Device, tap: Tap | None = None
     ) -> None:
         subject = self._subject = subject_for(config)
+        config, layout = subject.as_seen_by(role, config, layout)
         self.node = subject.build(config, layout, me, role)
         if tap:
             subject.narrate(self.node)

@@ -1,11 +1,10 @@
 """Runs vLLM's own `vllm serve` command on the tag model. Importing this imports all that a server needs."""
 
 import copy
-import json
 import os
 import runpy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing import get_context
@@ -26,6 +25,7 @@ from cluster.subjects.vllm.connectors.nixl import use_loopback
 from cluster.subjects.vllm.model.edges import install_tag_model
 from cluster.subjects.vllm.model.engine import TAG_MODEL_ARGUMENTS
 from cluster.subjects.vllm.model.fast_kernels import install_fast_kernels
+from cluster.subjects.vllm.serve_line import flags
 from cluster.subjects.vllm.transfer_config import settings_for
 
 _NIXL_REST_US = 50_000
@@ -53,11 +53,11 @@ def serve(job: Job) -> None:
         if not find_spec("torchvision"):  # Dynamo's worker imports this, which only images need
             package = import_module("transformers.models.qwen2_vl").__name__
             provide(f"{package}.image_processing_qwen2_vl", smart_resize=None)
-        sys.argv = [*job.worker, "--model", job.model, *_flags(_arguments(job))]
+        sys.argv = [*job.worker, "--model", job.model, *flags(_arguments(job))]
         runpy.run_module(job.worker[0], run_name="__main__")
     else:
         address = {"host": HOST, "port": job.port}
-        sys.argv = ["vllm", "serve", job.model, *_flags(_arguments(job) | address)]
+        sys.argv = ["vllm", "serve", job.model, *flags(_arguments(job) | address)]
         main()
 
 
@@ -80,12 +80,3 @@ def _arguments(job: Job) -> dict[str, Any]:
         "distributed_executor_backend": "uni",
         "kv_transfer_config": transfer,
     }
-
-
-def _flags(arguments: dict[str, Any]) -> Iterator[str]:
-    for key, value in arguments.items():
-        name = key.replace("_", "-")
-        if isinstance(value, bool):
-            yield f"--{name}" if value else f"--no-{name}"
-        else:
-            yield from (f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value))

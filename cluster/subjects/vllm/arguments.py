@@ -17,8 +17,9 @@ MODEL_FOLDER = Path(__file__).with_name("model")
 _HEADS = 4  # as the built-in models have, so that the same ranks divide them
 
 
-def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
-    """Those that all the workers share."""
+def engine_arguments(config: Config, layout: Layout, given: dict[str, Any] | None = None) -> dict[str, Any]:
+    """All but a worker's connectors and ranks. `given` are the user's own."""
+    given = dict(given or {})
     engine, mixed = config.engine, options_of(config).mixed_precision
     groups = [
         {"kind": group.kind, "window": group.window, "dtype": "float16" if mixed and number else "bfloat16"}
@@ -35,12 +36,13 @@ def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
         "hf_overrides": {
             "num_hidden_layers": LAYERS_PER_GROUP * len(groups),
             "vocab_size": layout.vocab_size,
-            "max_position_embeddings": layout.max_context,
+            "max_position_embeddings": max(layout.max_context, given.get("max_model_len", 0)),
             "tag_groups": groups,
             "architectures": [model],
             **({"longest_image": image} if image else {}),
             **({"num_attention_heads": _HEADS, "head_dim": HEAD_SIZE} if config.has_ranks else {}),
             **(model_settings(layout) if config.capture_experts else {}),
+            **given.pop("hf_overrides", {}),
         },
         "block_size": layout.block_size,
         "num_gpu_blocks_override": engine.blocks + 1 + draft_blocks,  # and the null block
@@ -52,6 +54,7 @@ def engine_arguments(config: Config, layout: Layout) -> dict[str, Any]:
         **({"scheduling_policy": "priority"} if ranked else {}),
         **({"mm_processor_cache_gb": 0} if image else {}),  # half of that cache is the API server's
         **({"speculative_config": drafting} if engine.draft_tokens else {}),
+        **given,
     }
 
 

@@ -18,6 +18,7 @@ from cluster.subjects.vllm.device import TensorDevice
 from cluster.subjects.vllm.failed_loads import FailedLoads
 from cluster.subjects.vllm.frontend import Frontend, PieceDue
 from cluster.subjects.vllm.holdings import held_blocks, holdings, waits
+from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.launches import ComputeStream, Launches
 from cluster.subjects.vllm.leases import LeaseWatch
 from cluster.subjects.vllm.listener import EngineListener
@@ -36,6 +37,7 @@ class VllmEngineNode(EngineNode):
         super().__init__(config, layout, me)
         self.device = TensorDevice(layout)
         self.settings = copy.deepcopy(settings_for(config, role))
+        self.own_args = sorted_args(config, role)
         self.ranks = config.ranks.of(role)
         self.connectors = [(each, harness_for(each)) for each in leaves(self.settings)]
         if self.settings:
@@ -49,7 +51,8 @@ class VllmEngineNode(EngineNode):
             install()
 
     def arguments(self) -> dict[str, Any]:
-        return engine_arguments(self.config, self.layout) | worker_arguments(self.settings, self.ranks)
+        shared = engine_arguments(self.config, self.layout, self.own_args.passed)
+        return shared | worker_arguments(self.settings, self.ranks)
 
     def attach(self, core: Any, stream: ComputeStream) -> None:
         kinds = [group.kind for group in self.layout.groups]

@@ -38,6 +38,7 @@ class VllmNode(VllmEngineNode, HostedNode):
         self.set_up.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_NIXL_PORT + number)
         for settings, harness in self.connectors:
             harness.simulate(settings, self.set_up)
+        self.set_up.env |= self.own_args.env
         set_up_process(process, self.set_up.env, self.set_up.steps)
         if options_of(self.config).copies:
             play_worker_half(process, self.config, lambda request_id: request_id in self.frontend.attempts)

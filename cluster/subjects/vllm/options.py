@@ -1,6 +1,6 @@
 """The `vllm` section of a config."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import field
 from msgspec.structs import replace
@@ -9,8 +9,11 @@ from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
 from cluster.protocol.workload import Section
 
+Scope = Literal["all", "prefill", "decode", "colocated"]
+
 
 class VllmOptions(Section, frozen=True, kw_only=True):
+    args: dict[Scope, str | dict[str, Any]] = field(default_factory=dict)  # see `serve_args`
     kv_transfer_config: dict[Role, dict[str, Any]] = field(default_factory=dict)  # vLLM's own
     mixed_precision: bool = False
     connector: str | None = None  # `module:Class` of a user's, in the offload tier's place

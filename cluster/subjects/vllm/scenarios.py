@@ -18,6 +18,7 @@ from cluster.subjects.vllm.connector_search import plainer_connectors, with_conn
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.serve_args import without_each_arg
 from cluster.subjects.vllm.simulator import import_for_simulator
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
@@ -73,6 +74,7 @@ class VllmSpace(SearchSpace):
     def simpler(self, config: Config) -> Iterator[Config]:
         yield from plainer_proxies(config, real_proxies(config))
         yield from plainer_connectors(config)
+        yield from without_each_arg(config)
         yield with_options(config, mixed_precision=False)
         if not options_of(config).connector:
             yield with_options(config, extra_config={})

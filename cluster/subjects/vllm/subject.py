@@ -18,10 +18,12 @@ from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import who_can_cause
 from cluster.subjects.vllm.connectors.harness import V1
+from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on
 from cluster.subjects.vllm.options import VllmOptions, options_of
 from cluster.subjects.vllm.scenarios import VllmSpace
+from cluster.subjects.vllm.serve_args import args_of, config_of, settled
 from cluster.subjects.vllm.simulator import import_for_simulator
 from cluster.subjects.vllm.transfer_config import (
     harness_for,
@@ -102,21 +104,62 @@ class VllmSubject(Subject):
     def version(self, config: Config) -> str:
         return import_for_simulator(options_of(config).allow_untested)
 
+    def settled(self, config: Config) -> Config:
+        return settled(config)
+
+    def as_seen_by(self, role: Role, config: Config, layout: Layout) -> tuple[Config, Layout]:
+        config = config_of(config, role)
+        return config, replace(layout, block_size=config.engine.block_size)
+
+    def max_context(self, config: Config, layout: Layout) -> int:
+        limits = [layout.max_context]
+        for role in config.rank_counts:
+            if "max_model_len" in args_of(config, role):
+                self.import_engine(config)
+                limits.append(sorted_args(config, role).passed["max_model_len"])
+        return min(each for each in limits if each > 0)  # vLLM takes -1 for as many as fit
+
+    def import_engine(self, config: Config) -> None:
+        self.version(config)
+
     def check(self, config: Config, layout: Layout) -> None:
-        refuse_broken(LIMITS, config)
+        by_role = [config_of(config, role) for role in config.rank_counts]
+        for each in by_role:
+            refuse_broken(LIMITS, each)
         release, options = release_of(self.version(config)), options_of(config)
         if options.connector:
             load_object("vllm.connector", options.connector)
         if options.copies and not callable(load_object("vllm.copies", options.copies)):
             raise InputError(f"vllm.copies: {options.copies!r} is not a function")
-        refuse_broken(limits_on(release, config), config)
+        for each in by_role:
+            refuse_broken(limits_on(release, each), each)
+        self._idle_args(config)
+
+    def _idle_args(self, config: Config) -> list[str]:
+        if not options_of(config).args:
+            return []
+        self.import_engine(config)
+        return sorted({name for role in config.rank_counts for name in sorted_args(config, role).idle})
 
     def sizing(self, config: Config) -> Engine:
         """A window keeps its blocks for every step in flight."""
-        engine = config.engine
-        return replace(engine, max_batched_tokens=engine.max_batched_tokens * engine.steps_in_flight + 1)
+        engines = [config_of(config, role).engine for role in config.rank_counts]
+        size = config.engine.block_size
+        return replace(
+            config.engine,
+            blocks=min(each.blocks // -(-size // each.block_size) for each in engines),
+            max_batched_tokens=max(each.max_batched_tokens * each.steps_in_flight for each in engines) + 1,
+        )
 
     def notices(self, config: Config) -> list[str]:
+        found = self._connector_notices(config)
+        if idle := self._idle_args(config):
+            found.append(f"vllm.args: these change nothing that kvrig runs: {', '.join(idle)}")
+        if unused := options_of(config).args.keys() - {"all", *config.rank_counts}:
+            found.append(f"vllm.args: there are no {' or '.join(sorted(unused))} workers to take theirs")
+        return found
+
+    def _connector_notices(self, config: Config) -> list[str]:
         options, draws_layout = options_of(config), "layout" in config.search.vary
         if options.connector and (config.workers.decode or draws_layout):
             return [

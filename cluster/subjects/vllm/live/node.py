@@ -1,5 +1,6 @@
 """A vLLM engine in a Ray actor. Its loop is a greenlet of the node's thread, so it needs no lock."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,6 +58,7 @@ class LiveVllmNode(VllmEngineNode):
         self._dead: set[Address] = set()
         install_tag_model()
         install_fast_kernels()
+        os.environ.update(self.own_args.env)
         with self.starting():
             for settings, harness in self.connectors:
                 harness.set_up_live(settings, config, self)

@@ -30,6 +30,7 @@ class LiveVllmSubject(VllmSubject):
     longest_wait_leases = 14  # Mooncake's reader waits a minute longer than its writer
 
     def settled(self, config: Config) -> Config:
+        config = super().settled(config)
         lease_s = max(_SHORTEST_LEASE_S, math.ceil(config.transfer.lease_s))
         return replace(config, transfer=replace(config.transfer, lease_s=lease_s))
 
@@ -39,13 +40,16 @@ class LiveVllmSubject(VllmSubject):
     def version(self, config: Config) -> str:
         return metadata.version("vllm")
 
+    def import_engine(self, config: Config) -> None:
+        import_vllm(options_of(config).allow_untested)
+
     def check(self, config: Config, layout: Layout) -> None:
-        """The driver leaves importing vLLM to the workers, unless it must see a user's class."""
+        """The driver leaves importing vLLM to the workers, unless it must see a user's class or arguments."""
         refuse_broken(LIMITS, config)
         needs = {"vllm": "vllm", "triton": "triton"}
         for each in connectors_of(config):
             if each.get("kv_connector_module_path"):
-                import_vllm(options_of(config).allow_untested)
+                self.import_engine(config)
             harness = harness_for(each)
             if harness.needs_gpu:
                 raise InputError(
@@ -69,7 +73,7 @@ class LiveVllmSubject(VllmSubject):
             yield with_options(config, kv_transfer_config=by_role)
 
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:
-        import_vllm(options_of(config).allow_untested)
+        self.import_engine(config)
         from cluster.subjects.vllm.live.node import LiveVllmNode
 
         with as_run_error():
