@@ -132,7 +132,7 @@ def _unused_ranks(config: Config) -> list[str]:
 
 def _tag_model(experiment: Experiment) -> list[str]:
     config = experiment.config
-    if experiment.info.builtin or subject_for(config).contract(config).runs_the_model:
+    if experiment.info.builtin or config.subject != "sglang":
         return []
     return [
         f"model: {config.subject} gets this model's KV cache groups, each as two small layers, and not its "

@@ -66,7 +66,8 @@ def describe(config: Config) -> ModelInfo:
     if not raw.get("quantization_config") and (side := read_json(path.with_name("hf_quant_config.json"))):
         raw["quantization_config"] = {"quant_method": "modelopt"} | side
     try:
-        shape = read_shape(raw, config.cost.kv_cache_dtype == "fp8") if config.runtime == "sim" else None
+        runs_it = (config.subject, config.runtime) == ("builtin", "ray")
+        shape = None if runs_it else read_shape(raw, config.cost.kv_cache_dtype == "fp8")
         architecture = _stand_in(shape) if shape else read_architecture(raw)
         eos_tokens = msgspec.convert([eos] if isinstance(eos, int) else eos or [], tuple[int, ...])
     except (ValueError, msgspec.ValidationError) as error:
@@ -93,7 +94,7 @@ def describe(config: Config) -> ModelInfo:
 
 def fetch_weights(info: ModelInfo) -> None:
     """Download the weights now, so that the workers on this machine find them in the cache."""
-    if info.builtin:
+    if info.builtin or info.layout.shape:
         return
     for path in weight_files(info.source):
         try:
@@ -150,5 +151,5 @@ def _layout(config: Config, architecture: Architecture, dtype: str, eos_tokens: 
         eos_tokens=eos_tokens,
         expert_shape=(len(routing.layers), routing.top_k) if routing else None,
         num_experts=routing.experts if routing else 0,
-        latent=config.model == "tiny-mla",
+        latent=config.model in ("tiny-mla", "tiny-sparse-mla"),
     )

@@ -24,10 +24,15 @@ BUILTIN_MODELS = {
     "tiny-dense": (Group("full"),),
     "tiny-hybrid": (Group("full"), Group("window", 48), Group("private_window", 24), Group("ring", 6)),
     "tiny-mamba": (Group("full"), Group("recurrent")),
-    "tiny-mla": (Group("full"),),
     "tiny-moe": (Group("full"), Group("window", 48)),
+    "tiny-mla": (Group("full"),),
+    "tiny-sparse-mla": (Group("full"),),
+    "tiny-linear": (Group("full"), Group("recurrent")),
 }
 """With the groups that each has unless `groups` says otherwise."""
+
+ENGINES_OWN_MODELS = ("tiny-mla", "tiny-sparse-mla", "tiny-linear")
+"""Another engine builds these with its own classes, and kvrig's engine cannot."""
 
 
 class Workers(Section, frozen=True, kw_only=True, omit_defaults=True):

@@ -29,7 +29,7 @@ class Group(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
 
 
 class Layout(Struct, frozen=True, kw_only=True):
-    """What the engine knows of a model. It has at most one group of each kind."""
+    """What the engine knows of a model. Only a real engine's own has several groups of one kind."""
 
     groups: tuple[Group, ...]
     block_size: int

@@ -73,8 +73,8 @@ def extend_stamps(stamps: list[int], tokens: Iterable[int], head_slice: int = 0,
 
 
 def group_bits(group: int) -> int:
-    """What to OR into a stamp to make it a tag of that group."""
-    return (group + 1) << _GROUP_SHIFT
+    """What to OR into a stamp to make it a tag of that group. Groups seven apart share their bits."""
+    return (group % 7 + 1) << _GROUP_SHIFT
 
 
 def group_of(tag: int) -> int:

@@ -13,7 +13,7 @@ from cluster.engine.stores.experts.store import Writer
 from cluster.engine.stores.offload import OffloadConnector
 from cluster.parts import load_object, parts_for, replaced_part
 from cluster.protocol.commands import Cached, Command, Evicted, Freed
-from cluster.protocol.config import Config
+from cluster.protocol.config import ENGINES_OWN_MODELS, Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
@@ -29,8 +29,8 @@ class BuiltinSubject(Subject):
         return Contract(hands_off_prompts=not (config.offload.blocks and config.offload.first))
 
     def check(self, config: Config, layout: Layout) -> None:
-        if layout.latent and not layout.shape:
-            raise InputError(f"model: {config.model} is for `subject: vllm` or `sglang`")
+        if config.model in ENGINES_OWN_MODELS:
+            raise InputError(f"model: {config.model} needs a real engine; set `subject: vllm`")
 
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:
         parts = parts_for(config)

@@ -46,7 +46,7 @@ class SlotChecker:
         self._groups = core.vllm_config.model_config.hf_config.tag_groups
         self._block_size = core.vllm_config.cache_config.block_size
         (runner,) = runners_of(core)
-        self._kv = kv_tensors_of([runner], [group["kind"] for group in self._groups])
+        self._kv = kv_tensors_of([runner]).groups
         self._stamps: dict[str, list[int]] = {}
         self._misread: set[str] = set()
         self._chunks: list[Chunk] = []
@@ -75,15 +75,15 @@ class SlotChecker:
         window, size = self._groups[group]["window"], self._block_size
         for chunk in self._chunks:
             tags = chunk.stamps[chunk.start :] | group_bits(group)
-            self._kv.write(layer, metadata.slot_mapping.numpy()[chunk.rows], tags)
-        for table, chunk in zip(metadata.block_table.numpy(), self._chunks, strict=False):
+            self._kv[group][layer].write(metadata.slot_mapping.numpy()[chunk.rows], tags)
+        for table, chunk in zip(metadata.page_table, self._chunks, strict=False):
             read = np.arange(max(0, chunk.start + 1 - window) if window else 0, len(chunk.stamps))
             slots = table[read // size] * size + read % size
-            wrong = self._kv.differ(layer, slots, chunk.stamps[read] | group_bits(group))
+            wrong = self._kv[group][layer].differ(slots, chunk.stamps[read] | group_bits(group))
             if wrong.any() and chunk.request not in self._misread:
                 self._misread.add(chunk.request)
                 block, offset = divmod(int(slots[wrong][0]), size)
-                tag = int(self._kv.snapshot(0, [block])[0, offset, 0, 0])  # this word has no salt
+                tag = int(self._kv[group][0].snapshot([block])[0, offset, 0])  # this word has no salt
                 self._tell(
                     Misread(chunk.request, int(wrong.sum()), len(read), int(read[wrong][0]), block, tag)
                 )

@@ -207,6 +207,7 @@ def _compute(name: str, function: Any, arguments: tuple[Any, ...], keywords: dic
     shaped = plain[0] if in_place else tried
     results = tree_map_only(torch.Tensor, lambda each: _poisoned(each.shape, each.dtype), shaped)
 
+    @torch.inference_mode()  # the results may have been made in that mode
     def run() -> None:
         computed = function(*staged, **keywords)
         for result, value in zip(

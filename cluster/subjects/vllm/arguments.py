@@ -1,6 +1,7 @@
 """Turns a config into vLLM's engine arguments."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from cluster.subjects.vllm.model.images import install_images
 from cluster.subjects.vllm.model.ranks import RanksInOneThread
 from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP
 from cluster.subjects.vllm.options import options_of
+from cluster.subjects.vllm.real_model import has_real_layers, hf_config_of, hf_overrides, keeps_fp8_kv
 
 MODEL_FOLDER = Path(__file__).with_name("model")
 _HEADS = 4  # as the built-in models have, so that the same ranks divide them
@@ -20,30 +22,16 @@ _HEADS = 4  # as the built-in models have, so that the same ranks divide them
 def engine_arguments(config: Config, layout: Layout, given: dict[str, Any] | None = None) -> dict[str, Any]:
     """All but a worker's connectors and ranks. `given` are the user's own."""
     given = dict(given or {})
-    engine, mixed = config.engine, options_of(config).mixed_precision
-    groups = [
-        {"kind": group.kind, "window": group.window, "dtype": "float16" if mixed and number else "bfloat16"}
-        for number, group in enumerate(layout.groups)
-    ]
+    engine, groups = config.engine, layout.groups
+    given.pop("hf_overrides", None)
     # vLLM keeps room for drafts even past a request's last token, which kvrig's pool sizes leave out.
     draft_blocks = len(groups) * -(-engine.draft_tokens * engine.steps_in_flight // layout.block_size)
     ranked = any(request.priority for request in config.workload.requests or ())
     image = _longest_image(config)
-    model = ("TagHybridModel" if layout.has_state else "TagModel") + "WithImages" * bool(image)
     drafting = {"method": "ngram_gpu", "num_speculative_tokens": engine.draft_tokens}
     return {
         "model": str(MODEL_FOLDER),
-        "hf_overrides": {
-            "num_hidden_layers": LAYERS_PER_GROUP * len(groups),
-            "vocab_size": layout.vocab_size,
-            "max_position_embeddings": max(layout.max_context, given.get("max_model_len", 0)),
-            "tag_groups": groups,
-            "architectures": [model],
-            **({"longest_image": image} if image else {}),
-            **({"num_attention_heads": _HEADS, "head_dim": HEAD_SIZE} if config.has_ranks else {}),
-            **(model_settings(layout) if config.capture_experts else {}),
-            **given.pop("hf_overrides", {}),
-        },
+        **_model_arguments(config, layout, given.get("max_model_len", 0)),
         "block_size": layout.block_size,
         "num_gpu_blocks_override": engine.blocks + 1 + draft_blocks,  # and the null block
         "max_num_batched_tokens": engine.max_batched_tokens,
@@ -56,6 +44,32 @@ def engine_arguments(config: Config, layout: Layout, given: dict[str, Any] | Non
         **({"speculative_config": drafting} if engine.draft_tokens else {}),
         **given,
     }
+
+
+def _model_arguments(config: Config, layout: Layout, max_model_len: int) -> dict[str, Any]:
+    shared: dict[str, Any] = {}
+    if size := options_of(config).kernel_block_size:
+        shared["kernel_block_size"] = size
+    if has_real_layers(config):
+        precision = {"kv_cache_dtype": "fp8"} if keeps_fp8_kv(config) else {}
+        return {"hf_config": hf_config_of(config) | shared, **precision}
+    mixed, image = options_of(config).mixed_precision, _longest_image(config)
+    groups = [
+        {"kind": group.kind, "window": group.window, "dtype": "float16" if mixed and number else None}
+        for number, group in enumerate(layout.groups)
+    ]
+    model = ("TagHybridModel" if layout.has_state else "TagModel") + "WithImages" * bool(image)
+    overrides = {
+        "num_hidden_layers": LAYERS_PER_GROUP * len(groups),
+        "vocab_size": layout.vocab_size,
+        "max_position_embeddings": max(layout.max_context, max_model_len),
+        "tag_groups": groups,
+        "architectures": [model],
+        **({"longest_image": image} if image else {}),
+        **({"num_attention_heads": _HEADS, "head_dim": HEAD_SIZE} if config.has_ranks else {}),
+        **(model_settings(layout) if config.capture_experts else {}),
+    }
+    return {"hf_overrides": overrides | shared | hf_overrides(config)}
 
 
 def _longest_image(config: Config) -> int:
@@ -71,7 +85,11 @@ def model_installers(config: Config, layout: Layout) -> list[Callable[[], None]]
     """For the parts that not every release has."""
     installers: list[Callable[[], None]] = [install_drafter] if config.engine.draft_tokens else []
     installers += [install_images] if _longest_image(config) else []
-    if layout.has_state:
+    if has_real_layers(config):
+        from cluster.subjects.vllm.model.real_layers import install_real_layers
+
+        installers.append(partial(install_real_layers, architecture=hf_config_of(config)["architectures"][0]))
+    elif layout.has_state:
         from cluster.subjects.vllm.model.mamba import install_mamba
 
         installers.append(install_mamba)

@@ -9,8 +9,9 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.events import Event, TimerFired
 from cluster.protocol.ids import Address, Role
-from cluster.protocol.layout import Layout
+from cluster.protocol.layout import Group, Layout
 from cluster.protocol.messages import Message
+from cluster.standins.errors import SimulatorError
 from cluster.subjects.hosted.lanes import CopyOwner
 from cluster.subjects.hosted.node import EngineNode
 from cluster.subjects.vllm.arguments import engine_arguments, model_installers, worker_arguments
@@ -55,12 +56,13 @@ class VllmEngineNode(EngineNode):
         return shared | worker_arguments(self.settings, self.ranks)
 
     def attach(self, core: Any, stream: ComputeStream) -> None:
-        kinds = [group.kind for group in self.layout.groups]
-        if len(kinds) > 1 and core.vllm_config.scheduler_config.disable_hybrid_kv_cache_manager:
+        if len(self.layout.groups) > 1 and core.vllm_config.scheduler_config.disable_hybrid_kv_cache_manager:
             raise InputError("groups: this connector takes one KV cache group, since it lacks `SupportsHMA`")
-        self.device.kv = kv_tensors_of(runners_of(core), kinds)
-        if self.layout.has_state:
-            self.device.states = state_tensors_of(runners_of(core))
+        runners = runners_of(core)
+        self.device.kv, self.device.states = kv_tensors_of(runners), state_tensors_of(runners)
+        made = tuple(Group(each["kind"], each["window"]) for each in runners[0].model.groups)
+        if (made, core.vllm_config.cache_config.block_size) != (self.layout.groups, self.layout.block_size):
+            raise SimulatorError(f"vLLM made other KV cache groups or blocks than kvrig expects: {made}")
         self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout, proxy_of(self.config))
         self.launches = Launches(self.layout, self.out, self.lanes, stream, self.device, frontend.attempts)
         named = [(settings["kv_connector"], harness) for settings, harness in self.connectors]

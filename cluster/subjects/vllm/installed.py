@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 from cluster.protocol.errors import InputError, RunError
@@ -51,6 +52,12 @@ def import_vllm(allow_untested: bool) -> str:
 def release_of(version: str) -> int:
     """35 for 0.35.0."""
     return int(version.split(".")[1])
+
+
+@cache
+def installed_release() -> int:
+    """Without importing vLLM. 0 if there is none."""
+    return release_of(metadata.version("vllm")) if importlib.util.find_spec("vllm") else 0
 
 
 def _imported(module: str) -> Any:

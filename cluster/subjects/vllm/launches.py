@@ -18,7 +18,7 @@ from cluster.subjects.vllm.device import LayerPass, StateUpdate, StepPass, Tenso
 from cluster.subjects.vllm.frontend import LiveRequest
 from cluster.subjects.vllm.model.experts import choices
 from cluster.subjects.vllm.model.shape import NULL_BLOCK
-from cluster.subjects.vllm.model.tag_model import TagMetadata
+from cluster.subjects.vllm.model.tag_model import StepStates, TagMetadata
 from cluster.subjects.vllm.private_groups import rebuilds, replay_end
 
 
@@ -115,7 +115,7 @@ class Launches:
         counts = [
             1 if ring else -(-(chunk["start"] + len(chunk["tokens"])) // size) for chunk in self._chunks
         ]
-        rows = metadata.block_table[: len(counts), : max(counts)].tolist()
+        rows = metadata.page_table[: len(counts), : max(counts)].tolist()
         self._tables[group] = [
             tuple([NO_BLOCK if block == NULL_BLOCK else block for block in row[:count]])
             for row, count in zip(rows, counts, strict=True)
@@ -128,20 +128,23 @@ class Launches:
             kept &= self._positions >= np.array([chunk["start"] for chunk in self._chunks])[self._places]
         blocks = [block for table in self._tables[group] for block in table if block != NO_BLOCK]
         written = self._stamps[kept] | tags.group_bits(group)
-        self._step.layers.append(LayerPass(layer, slots[kept], written, blocks, may_run_early=not ring))
+        self._step.layers.append(LayerPass(group, layer, slots[kept], written, blocks, not ring))
+        self._step.groups |= dict.fromkeys(blocks, group)
         self._stream.before_next = self._cut
 
-    def recur(self, group: int, layer: int, blocks: list[int], reads: list[bool]) -> None:
+    def recur(self, group: int, layer: int, states: StepStates) -> None:
         """The runner has moved each state to the block where the step leaves it. To the checks, that block
         fills the request's table from the token before the step."""
         size, self._tables[group], newest = self._layout.block_size, [], []
-        for chunk, block in zip(self._chunks, blocks, strict=True):
+        for chunk, block in zip(self._chunks, states.blocks, strict=True):
             first, end = max(0, chunk["start"] - 1) // size, chunk["start"] + len(chunk["tokens"])
             held = NO_BLOCK if block == NULL_BLOCK else block
             self._tables[group].append((NO_BLOCK,) * first + (held,) * (-(-end // size) - first))
             newest.append(len(chunk["tokens"]))
-        written = self._stamps[np.cumsum(newest) - 1] | tags.group_bits(group)
-        self._step.states = StateUpdate(blocks, reads, written)
+        ends = np.cumsum(newest)
+        saved = {block: ends[row] - newest[row] + count for row, (count, block) in states.checkpoints.items()}
+        written = self._stamps[np.array([*ends, *saved.values()]) - 1] | tags.group_bits(group)
+        self._step.states[group] = StateUpdate([*states.blocks, *saved], states.reads, written)
 
     def experts(self) -> Any:
         return choices(self._stamps.tolist(), self._layout)

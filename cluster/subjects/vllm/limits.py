@@ -6,13 +6,16 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from cluster.protocol.config import Config, Ranks
+from cluster.model.describe import describe
+from cluster.protocol.config import ENGINES_OWN_MODELS, Config, Ranks
 from cluster.protocol.ids import Role
 from cluster.protocol.layout import Group
 from cluster.subjects.groups import groups_of, has_kind
-from cluster.subjects.limits import NO_MLA, Limit, with_engine
+from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import known_proxy
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.real_model import has_real_layers, hf_overrides
+from cluster.subjects.vllm.serve_args import args_of
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
     harness_for,
@@ -36,6 +39,11 @@ def _has_mamba(config: Config) -> bool:
 
 def _without_ranks(config: Config) -> Config:
     return replace(config, ranks=Ranks())
+
+
+def _without_images(config: Config) -> Config:
+    requests = tuple(replace(each, images=()) for each in config.workload.requests or ())
+    return replace(config, workload=replace(config.workload, requests=requests))
 
 
 def _with_any_dispatch(config: Config) -> Config:
@@ -71,7 +79,43 @@ _without_experts = partial(replace, capture_experts=False)
 _in_one_precision = partial(with_options, mixed_precision=False)
 
 LIMITS = (
-    NO_MLA,
+    Limit(
+        "model: plain attention would take the place of its MLA layers, so a pass would say nothing of them; "
+        "its own need vLLM 0.36, and no `groups`, `capture_experts` or `vllm.mixed_precision`",
+        lambda c: not has_real_layers(c) and describe(c).layout.latent,
+    ),
+    Limit(
+        "model: its layers are its own, so leave out `groups`, `capture_experts` and `vllm.mixed_precision`",
+        lambda c: (
+            c.model in ENGINES_OWN_MODELS
+            and (c.groups is not None or c.capture_experts or options_of(c).mixed_precision)
+        ),
+    ),
+    Limit(
+        "workload.requests: kvrig runs only the text model of a real one, so `images` need a model such as "
+        "`tiny-dense`",
+        lambda c: has_real_layers(c) and any(each.images for each in c.workload.requests or ()),
+        {"workload": _without_images},
+    ),
+    Limit(
+        "vllm.kernel_block_size: must divide the block size",
+        lambda c: c.engine.block_size % (options_of(c).kernel_block_size or 1),
+        {"groups": partial(with_options, kernel_block_size=None)},
+    ),
+    Limit(
+        "vllm.args: for plain layers, `hf_overrides` takes only a `num_hidden_layers` that the groups divide",
+        lambda c: (
+            not has_real_layers(c)
+            and (
+                hf_overrides(c).keys() - {"num_hidden_layers"}
+                or hf_overrides(c).get("num_hidden_layers", 0) % len(groups_of(c))
+            )
+        ),
+    ),
+    Limit(
+        "vllm.args: `hf_overrides` must be the same for every role",
+        lambda c: any(args_of(c, role).get("hf_overrides", {}) != hf_overrides(c) for role in c.rank_counts),
+    ),
     Limit(
         "groups: vLLM's ring is one block, so its `window` may be `engine.block_size` at most",
         lambda c: any(group.kind == "ring" and group.window > c.engine.block_size for group in groups_of(c)),
@@ -84,7 +128,7 @@ LIMITS = (
     ),
     Limit(
         "groups: in vLLM, `recurrent` must follow one `full` group, as in `model: tiny-mamba`",
-        lambda c: _has_mamba(c) and groups_of(c) != _HYBRID,
+        lambda c: _has_mamba(c) and groups_of(c) != _HYBRID and not has_real_layers(c),
         {"groups": partial(replace, groups=_HYBRID)},
     ),
     Limit(
@@ -184,6 +228,9 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
     """Those of the installed release, and of the config's connectors."""
     yield Limit(
         "vllm: ranks need vLLM 0.35", lambda c: c.has_ranks and release < 35, {"layout": _without_ranks}
+    )
+    yield Limit(
+        f"model: {config.model} needs vLLM 0.36", lambda c: c.model in ENGINES_OWN_MODELS and release < 36
     )
     yield Limit(
         "vllm: Mamba layers need vLLM 0.35",

@@ -10,7 +10,7 @@ from cluster.protocol.messages import Found
 from cluster.protocol.outbox import Outbox
 from cluster.protocol.results import Violation
 from cluster.subjects.vllm.launches import Launches
-from cluster.subjects.vllm.model.tag_model import TagMetadata
+from cluster.subjects.vllm.model.tag_model import StepStates, TagMetadata
 
 
 class RankPass:
@@ -25,8 +25,8 @@ class RankPass:
     def attend(self, group: int, layer: int, metadata: TagMetadata) -> None:
         self.given += [metadata.slot_mapping.tolist(), metadata.block_table.tolist()]
 
-    def recur(self, group: int, layer: int, blocks: list[int], reads: list[bool]) -> None:
-        self.given += [blocks, reads]
+    def recur(self, group: int, layer: int, states: StepStates) -> None:
+        self.given += states
 
     def end(self) -> None:
         pass
@@ -47,9 +47,9 @@ class FirstRankPass(RankPass):
         super().attend(group, layer, metadata)
         self._launches.attend(group, layer, metadata)
 
-    def recur(self, group: int, layer: int, blocks: list[int], reads: list[bool]) -> None:
-        super().recur(group, layer, blocks, reads)
-        self._launches.recur(group, layer, blocks, reads)
+    def recur(self, group: int, layer: int, states: StepStates) -> None:
+        super().recur(group, layer, states)
+        self._launches.recur(group, layer, states)
 
     def end(self) -> None:
         for rank, other in enumerate(self._others, 1):

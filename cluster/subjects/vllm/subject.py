@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cluster.parts import load_object
-from cluster.protocol.config import Config, Engine
+from cluster.protocol.config import BUILTIN_MODELS, Config, Engine
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
@@ -22,6 +22,7 @@ from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on
 from cluster.subjects.vllm.options import VllmOptions, options_of
+from cluster.subjects.vllm.real_model import context_of, has_real_layers
 from cluster.subjects.vllm.scenarios import VllmSpace
 from cluster.subjects.vllm.serve_args import args_of, config_of, settled
 from cluster.subjects.vllm.simulator import import_for_simulator
@@ -109,10 +110,16 @@ class VllmSubject(Subject):
 
     def as_seen_by(self, role: Role, config: Config, layout: Layout) -> tuple[Config, Layout]:
         config = config_of(config, role)
-        return config, replace(layout, block_size=config.engine.block_size)
+        layout = replace(layout, block_size=config.engine.block_size)
+        if not has_real_layers(config):
+            return config, layout
+        self.import_engine(config)
+        from cluster.subjects.vllm.worker_layout import with_real_groups
+
+        return with_real_groups(config, layout, role)
 
     def max_context(self, config: Config, layout: Layout) -> int:
-        limits = [layout.max_context]
+        limits = [context_of(config) if has_real_layers(config) else layout.max_context]
         for role in config.rank_counts:
             if "max_model_len" in args_of(config, role):
                 self.import_engine(config)
@@ -134,6 +141,8 @@ class VllmSubject(Subject):
         for each in by_role:
             refuse_broken(limits_on(release, each), each)
         self._idle_args(config)
+        for role in config.rank_counts:
+            self.as_seen_by(role, config, layout)
 
     def _idle_args(self, config: Config) -> list[str]:
         if not options_of(config).args:
@@ -153,6 +162,11 @@ class VllmSubject(Subject):
 
     def notices(self, config: Config) -> list[str]:
         found = self._connector_notices(config)
+        if config.model not in BUILTIN_MODELS and not has_real_layers(config):
+            found.append(
+                "model: vLLM gets its groups as two small layers each. Its own KV cache specs need "
+                "vLLM 0.36, and no `groups`, `capture_experts` or `vllm.mixed_precision`"
+            )
         if idle := self._idle_args(config):
             found.append(f"vllm.args: these change nothing that kvrig runs: {', '.join(idle)}")
         if unused := options_of(config).args.keys() - {"all", *config.rank_counts}:

@@ -33,13 +33,10 @@ class CheckedPass:
         self._namespaces = namespaces
         self._host, self._scheduler, self._tokens = host, core.scheduler, tokens
         self._settings = core.vllm_config.model_config.hf_config
-        self._size, kinds = (
-            core.vllm_config.cache_config.block_size,
-            [g["kind"] for g in self._settings.tag_groups],
-        )
+        self._size = core.vllm_config.cache_config.block_size
         first, *others = runners = runners_of(core)
-        self._kv = kv_tensors_of(runners, kinds)
-        self._states = state_tensors_of(runners) if "recurrent" in kinds else None
+        self._kv, self._states = kv_tensors_of(runners), state_tensors_of(runners)
+        self._groups = first.model.groups
         self._kernel, self._actions = Work("", host, [], []), list[Callable[[], None]]()
         self._step, self._dropped = 0, dict[str, int]()  # by request: the last step whose token vLLM drops
         after(first, "prepare_inputs", lambda batch, *_, **__: setattr(self, "_batch", batch))
@@ -70,31 +67,35 @@ class CheckedPass:
 
     def attend(self, group: int, layer: int, metadata: Any) -> None:
         """What a ring holds is not checked."""
-        shape, size, checks = self._settings.tag_groups[group], self._size, []
+        shape, size, checks, kv = self._groups[group], self._size, [], self._kv.groups[group][layer]
         for row, (name, start, low, stamps) in enumerate(self._chunks if shape["kind"] != "ring" else ()):
             tags, replay = stamps | group_bits(group), self._scheduler.requests[name].replay_start
             first_new, oldest = start, replay
             if shape["kind"] != "private_window":  # a replay leaves the other groups as they are
                 first_new, oldest = max(start, replay and replay + self._scheduler.prefix_replay_tokens), 0
             slots = metadata.slot_mapping.numpy()[low + first_new - start : low + len(tags) - start].copy()
-            self._actions.append(
-                partial(self._kv.write, layer, slots[slots >= 0], tags[first_new:][slots >= 0])
-            )
+            self._actions.append(partial(kv.write, slots[slots >= 0], tags[first_new:][slots >= 0]))
             oldest = max(oldest, first_new - shape["window"] + 1 if shape["window"] else 0)
             read = np.arange(oldest, len(tags) * (first_new < len(tags)))
-            blocks = metadata.block_table[row].numpy().take(read // size, mode="clip")
+            blocks = metadata.page_table[row].take(read // size, mode="clip")
             label = f"{name}, layer {layer} of group {group}, in the step from token {start}"
-            checks.append(partial(self._check, self._step, label, layer, blocks, read, tags[read]))
+            checks.append(partial(self._check, self._step, label, kv, blocks, read, tags[read]))
             self._kernel.reads += self._pages(layer, blocks)
             self._kernel.writes += self._pages(layer, slots[slots >= 0] // size)
         self._actions += checks
         self._host.streams.default.before_next = self.end
 
-    def recur(self, group: int, layer: int, blocks: list[int], reads: list[bool]) -> None:
-        for block, (name, start, _, stamps) in zip(blocks, self._chunks, strict=True):
+    def recur(self, group: int, layer: int, states: Any) -> None:
+        for block, (name, start, _, stamps) in zip(states.blocks, self._chunks, strict=True):
             self._kernel.writes += self._pages(layer, [block])
             if not layer:  # one update serves every layer
-                self._actions.append(partial(self._advance, name, block, start, stamps | group_bits(group)))
+                self._actions.append(
+                    partial(self._advance, group, name, block, start, stamps | group_bits(group))
+                )
+        for row, (count, block) in states.checkpoints.items():
+            _, start, _, stamps = self._chunks[row]
+            saved = stamps[[start + count - 1]] | group_bits(group)
+            self._actions.append(partial(self._states[group].write, [block], saved))
 
     def experts(self) -> torch.Tensor:
         count = sum(len(stamps) - start for _, start, _, stamps in self._chunks)
@@ -117,17 +118,16 @@ class CheckedPass:
         regions = [region for region in self._kv.regions() if region.layer == layer]
         return [region.page(block) for region in regions for block in np.unique(blocks).tolist()]
 
-    def _check(self, step: int, label: str, layer: int, blocks: Any, read: Any, tags: Any) -> None:
-        bad = self._kv.differ(layer, blocks * self._size + read % self._size, tags)
+    def _check(self, step: int, label: str, kv: Any, blocks: Any, read: Any, tags: Any) -> None:
+        bad = kv.differ(blocks * self._size + read % self._size, tags)
         if bad.any() and step > self._dropped.get(label.partition(",")[0], 0):
             where = f"from position {read[bad][0]} in block {blocks[bad][0]}"
             WRONG.append(f"{label}: {bad.sum()} of {len(read)} slots are wrong, {where}")
 
-    def _advance(self, name: str, block: int, start: int, tags: Any) -> None:
-        assert self._states
-        if start and self._states.read([block]) != [tags[start - 1]]:
+    def _advance(self, group: int, name: str, block: int, start: int, tags: Any) -> None:
+        if start and self._states[group].read([block]) != [tags[start - 1]]:
             WRONG.append(f"{name}: the state in block {block} is not that of the first {start} tokens")
-        self._states.write([block], tags[-1:])
+        self._states[group].write([block], tags[-1:])
 
     def _forgive(self, dropped: set[str], *_: object) -> None:
         """A step may read the blocks of its own failed load, since the scheduler drops what it sampled."""

@@ -21,7 +21,7 @@ from cluster.subjects.export.places import places
 from cluster.subjects.export.pytest_file import fails_with, last_assertions, source_of
 from cluster.subjects.export.script import prompt_literal, shortened
 from cluster.subjects.hosted.node import LONGEST_WAIT_S
-from cluster.subjects.vllm.arguments import MODEL_FOLDER, engine_arguments, model_installers
+from cluster.subjects.vllm.arguments import MODEL_FOLDER
 from cluster.subjects.vllm.export.recorder import VllmRecorder
 from cluster.subjects.vllm.export.table_check import assert_no_request_in
 from cluster.subjects.vllm.installed import OFFLINE
@@ -30,10 +30,10 @@ from cluster.subjects.vllm.options import options_of
 from cluster.subjects.vllm.transfer_config import connectors_of, harness_for, leaves, settings_for
 
 _GROUPS = {
-    "full": "full attention in {dtype}",
-    "window": "a sliding window of {window} in {dtype}",
-    "private_window": "a sliding window of {window} in {dtype}, with `bounded_replay`",
-    "ring": "a circular buffer in {dtype}",
+    "full": "full attention{dtype}",
+    "window": "a sliding window of {window}{dtype}",
+    "private_window": "a sliding window of {window}{dtype}, with `bounded_replay`",
+    "ring": "a circular buffer{dtype}",
     "recurrent": "Mamba-2 states",
 }
 
@@ -47,16 +47,11 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
         )
     layout, recorder = describe(config).layout, VllmRecorder()
     recorder.record(replay)
-    arguments = engine_arguments(config, layout) | {"max_model_len": _max_model_len(config)}
-    model = json.loads((MODEL_FOLDER / "config.json").read_text(encoding="utf-8")) | arguments.pop(
-        "hf_overrides"
-    )
-    del arguments["model"]
+    model, arguments = _shared_arguments(config, recorder)
     recorder.constants |= {"MODEL": model | {"max_position_embeddings": 1 << 20}, "ARGS": arguments}
-    installers = model_installers(config, layout) + [install_torch_operations] * recorder.ran(
-        tensors.queue_operation
-    )
-    lines = [f"{install.__name__}()" for install in installers] + shortened(recorder.lines, violation)
+    installers = recorder.installers + [install_torch_operations] * recorder.ran(tensors.queue_operation)
+    lines = [f"{recorder.expression(install)}()" for install in installers]
+    lines += shortened(recorder.lines, violation)
     source = source_of(
         recorder,
         violation,
@@ -65,13 +60,26 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
         variables=OFFLINE | {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"},
         first_import="vllm.v1.worker.cpu.shm",
         called=[
-            *installers,
             *recorder.called,
             *[assert_no_request_in] * violation.rule.startswith(HOST_TABLE),
         ],
     )
     needs = list(_needs(config, model, arguments, recorder.settings))
     return ExportedTest(source, needs, places(recorder, violation, layout.block_size), fails_with(violation))
+
+
+def _shared_arguments(config: Config, recorder: VllmRecorder) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model's config, and what all engines are given. The rest joins each engine's own settings."""
+    first, *others = recorder.arguments.values()
+    shared = {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}
+    for engine, arguments in recorder.arguments.items():
+        recorder.settings[engine] |= {name: value for name, value in arguments.items() if name not in shared}
+    del shared["model"]
+    plain = json.loads((MODEL_FOLDER / "config.json").read_text(encoding="utf-8"))
+    model = shared.pop("hf_config", None) or plain | shared.pop("hf_overrides")
+    return model, shared | {
+        "max_model_len": _max_model_len(config)
+    } if "max_model_len" not in first else shared
 
 
 def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Iterator[str]:
@@ -143,9 +151,15 @@ def _max_model_len(config: Config) -> int:
 def _needs(
     config: Config, model: dict[str, Any], arguments: dict[str, Any], engines: dict[str, dict[str, Any]]
 ) -> Iterator[str]:
-    yield "KV cache groups: " + "; ".join(
-        _GROUPS[group["kind"]].format(**group) for group in model["tag_groups"]
-    )
+    if groups := model.get("tag_groups"):
+        yield "KV cache groups: " + "; ".join(
+            _GROUPS[each["kind"]].format(
+                window=each["window"], dtype=f" in {each['dtype']}" * bool(each["dtype"])
+            )
+            for each in groups
+        )
+    else:
+        yield f"The KV cache specs of `{model['architectures'][0]}`, with {model['num_hidden_layers']} layers"
     yield "Engine arguments: " + ", ".join(f"`{name}={value!r}`" for name, value in arguments.items())
     for engine, settings in engines.items():
         for name, value in settings.items():

@@ -10,6 +10,7 @@ from typing import Any
 from cluster.standins.patching import after, around
 from cluster.subjects.export.recorder import Recorder, variable
 from cluster.subjects.export.script import prompt_literal
+from cluster.subjects.vllm.arguments import engine_arguments, model_installers
 from cluster.subjects.vllm.export.scripted_engine import Engine
 from cluster.subjects.vllm.frontend import shared_part
 from cluster.subjects.vllm.model.engine import runners_of
@@ -25,27 +26,31 @@ class VllmRecorder(Recorder):
         super().__init__()
         self.called: list[Any] = [Engine]  # the functions and classes that its lines name
         self.settings: dict[str, dict[str, Any]] = {}  # of each engine, by its variable
+        self.arguments: dict[str, dict[str, Any]] = {}  # likewise, the rest of them
+        self.installers: list[Any] = []
         self.handed_off: dict[tuple[str, int], tuple[str, int]] = {}  # by worker and request: name, length
         self._names: dict[str, str] = {}  # of requests in the test, by their ids in the simulator
 
     def built(self, node: VllmNode) -> str:
         me, name = node.out.me, variable(node.out.me)
+        self.arguments[name] = engine_arguments(node.config, node.layout, node.own_args.passed)
+        self.installers = model_installers(node.config, node.layout)
         own: dict[str, Any] = {"kv_transfer_config": deepcopy(node.settings), "env": node.set_up.env}
         own |= {"tensor_parallel_size": node.ranks} if node.ranks > 1 else {}
         self.settings[name] = self.constants[name.upper()] = own
         words = [repr(str(me)), "model=model_folder(MODEL)", "**ARGS", f"**{name.upper()}"]
         if node.set_up.steps:
-            words.append(f"steps=[{', '.join(map(self._expression, node.set_up.steps))}]")
+            words.append(f"steps=[{', '.join(map(self.expression, node.set_up.steps))}]")
         if node.ranks > 1:
-            words.append(f"distributed_executor_backend={self._expression(RanksInOneThread)}")
+            words.append(f"distributed_executor_backend={self.expression(RanksInOneThread)}")
         if node.core:  # or it died as it started
             self._follow(node)
         return f"Engine({', '.join(words)})"
 
-    def _expression(self, value: Any) -> str:
+    def expression(self, value: Any) -> str:
         if isinstance(value, partial):
             keywords = [f"{key}={each!r}" for key, each in value.keywords.items()]
-            return f"partial({', '.join([self._expression(value.func), *keywords])})"
+            return f"partial({', '.join([self.expression(value.func), *keywords])})"
         self.called.append(value)
         return str(value.__name__)
 

@@ -95,6 +95,7 @@ def install_torch_operations() -> None:
     """So that those on the KV cache are asynchronous."""
     install_tensors()
     wrap({"vllm.v1.worker.gpu.attn_utils:allocate_kv_cache": _as_device_tensors})
+    wrap({"vllm.v1.worker.gpu.model_runner:GPUModelRunner.initialize_kv_cache": _with_all_its_caches})
 
 
 def set_up_process(
@@ -111,6 +112,12 @@ def set_up_process(
 
 def _as_device_tensors(real: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return {name: tensor.as_subclass(DeviceTensor) for name, tensor in real(*arguments, **keywords).items()}
+
+
+def _with_all_its_caches(initialize: Any, runner: Any, *arguments: Any, **keywords: Any) -> None:
+    """For copy-on-write the runner keeps the caches on its own device, and these say they are on another."""
+    initialize(runner, *arguments, **keywords)
+    runner.kv_caches = runner.kv_caches or list(runner.kv_caches_by_layer.values())
 
 
 def _named_by_process(init: Any, region: Any, engine_id: str, *arguments: Any, **keywords: Any) -> None:

@@ -1,14 +1,18 @@
 """Builds vLLM's `EngineCore` through the same arguments as `vllm serve`, and runs its loop."""
 
+import json
 import time
 import traceback
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
-from vllm.config import KVTransferConfig
+from vllm.config import KVEventsConfig, KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine import EngineCoreRequest
@@ -28,15 +32,20 @@ TAG_MODEL_ARGUMENTS: dict[str, Any] = {
 
 
 def build_engine(arguments: dict[str, Any]) -> Any:
-    transfer = arguments.get("kv_transfer_config")
-    fixed = TAG_MODEL_ARGUMENTS | {
-        "skip_tokenizer_init": True,
-        "kv_transfer_config": transfer and KVTransferConfig(**transfer),
-    }
-    vllm_config = EngineArgs(
-        **{"distributed_executor_backend": "uni"} | arguments | fixed
-    ).create_engine_config()
+    vllm_config = engine_config(arguments)
     return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
+
+
+def engine_config(arguments: dict[str, Any]) -> Any:
+    """`hf_config` stands for the model's config.json. Peers compare the model's path, so that stays."""
+    arguments = {"distributed_executor_backend": "uni"} | TAG_MODEL_ARGUMENTS | arguments
+    for name, kind in ("kv_transfer_config", KVTransferConfig), ("kv_events_config", KVEventsConfig):
+        arguments[name] = arguments.get(name) and kind(**arguments[name])
+    with ExitStack() as stack:
+        if hf_config := arguments.pop("hf_config", None):
+            folder = arguments["hf_config_path"] = stack.enter_context(TemporaryDirectory())
+            Path(folder, "config.json").write_text(json.dumps(hf_config))
+        return EngineArgs(**arguments, skip_tokenizer_init=True).create_engine_config()
 
 
 def runners_of(core: Any) -> list[Any]:

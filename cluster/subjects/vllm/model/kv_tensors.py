@@ -1,6 +1,7 @@
 """Tags in vLLM's own KV tensors. Every word of a slot holds the tag, mixed with its layer, head and place."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,92 +10,122 @@ import torch
 from cluster.protocol.tags import DAMAGED, POISON, ZERO
 from cluster.standins.device.regions import Region
 from cluster.standins.errors import SimulatorError
-from cluster.subjects.vllm.model.shape import KV_HEADS, heads_held
 
-MIX = 0x9E3779B1  # small enough that a misplaced word still shows whose it was
+_MIX = 0x9E3779B1
 
 
-class KvTensors:
-    """The groups share one pool: a block's bytes are the same memory whichever group holds it.
+def salts_of(layer: int, heads: Any, width: int, flavour: int = 0) -> Any:
+    """By head and word. That of the first word of the first layer's first head is zero."""
+    return (layer << 20 | heads[:, None] << 10 | np.arange(width)) * (_MIX + flavour)
 
-    `by_rank` has each rank's groups, and each group's layers. A slot is the ranks' heads side by side.
-    """
 
-    def __init__(self, by_rank: Sequence[Sequence[Sequence[torch.Tensor]]]) -> None:
-        for groups in by_rank:
-            places = {
-                tuple((each.data_ptr(), each.shape, each.stride()) for each in layers) for layers in groups
-            }
-            if len(places) != 1:
-                raise SimulatorError(
-                    "kvrig expects vLLM's KV cache groups to lie over one another, and these do not"
-                )
-        # By layer and rank: block, slot, head, word.
-        self._words = [
-            [each.as_subclass(torch.Tensor).view(torch.int64).numpy().swapaxes(1, 2) for each in ranks]
-            for ranks in zip(*[groups[0] for groups in by_rank], strict=True)
+def tags_in(words: Any, salts: Any) -> Any:
+    """Of each row of words. One whose words disagree was copied in part, or from the wrong layer or head,
+    and reads as damaged."""
+    first = words[..., 0]
+    found = first ^ salts[0]
+    whole = (words ^ salts == found[..., None]).all(-1)
+    if whole.all():
+        return found
+    blank = (words == first[..., None]).all(-1) & ((first == ZERO) | (first == POISON))
+    return np.where(whole, found, np.where(blank, first, DAMAGED))
+
+
+def as_words(tensor: torch.Tensor) -> Any:
+    if tensor.shape[-1] * tensor.element_size() % 8:
+        raise SimulatorError(
+            f"kvrig needs 8 bytes for each tag, and a head's KV is {tensor.shape[-1]} of {tensor.dtype}"
+        )
+    return tensor.as_subclass(torch.Tensor).view(torch.int64).numpy()
+
+
+class LayerKv:
+    """One layer's KV on every rank. A slot is the ranks' heads side by side."""
+
+    def __init__(self, by_rank: Sequence[Any], block_size: int, flavour: int) -> None:
+        layer = by_rank[0]
+        self._words = [as_words(each.pages).swapaxes(1, 2) for each in by_rank]  # block, slot, head, word
+        _, self._kernel_size, heads, width = self._words[0].shape
+        self._block_size, self._number, self._page_bytes = block_size, layer.number, layer.page_bytes
+        ranks, everywhere = len(by_rank), min(len(by_rank) * heads, layer.total_heads)
+        self._salts = [
+            salts_of(layer.number, rank * everywhere // ranks + np.arange(heads), width, flavour)
+            for rank in range(ranks)
         ]
-        _, self._block_size, _, width = self._words[0][0].shape
-        salts = (np.arange(len(self._words) * KV_HEADS * width) * MIX).reshape(-1, KV_HEADS, width)
-        self._rank_salts = [salts[:, heads_held(rank, len(by_rank))] for rank in range(len(by_rank))]
-        self._salts = np.concatenate(self._rank_salts, axis=1)
-        for ranks in self._words:
-            for words in ranks:
-                words[...] = POISON
+        self.salts = np.concatenate(self._salts).ravel()
+        for words in self._words:
+            words[...] = POISON
 
     def regions(self) -> list[Region]:
         """A layout that puts heads outside blocks has a region for each head."""
-        regions = []
-        for layer, ranks in enumerate(self._words):
-            for words in ranks:
-                whole = words.strides[2] < words.strides[0]
-                for piece in [words] if whole else words.swapaxes(0, 2).swapaxes(1, 2):
-                    regions.append(
-                        Region(piece.ctypes.data, piece.strides[0], piece[0].nbytes, len(piece), layer)
-                    )
+        regions, split = [], self._block_size // self._kernel_size
+        for words in self._words:
+            whole = words.strides[2] < words.strides[0] or words.shape[2] == 1
+            for piece in [words] if whole else np.moveaxis(words, 2, 0):
+                size = max(piece[0].nbytes * split, self._page_bytes * whole)
+                stride, pages = piece.strides[0] * split, len(piece) // split
+                regions.append(Region(piece.ctypes.data, stride, size, pages, self._number))
         return regions
 
-    def write(self, layer: int, slots: Any, written: Any) -> None:
-        blocks, offsets = np.divmod(slots, self._block_size)
-        for words, salts in zip(self._words[layer], self._rank_salts, strict=True):
-            words[blocks, offsets] = written[:, None, None] ^ salts[layer]
+    def write(self, slots: Any, written: Any) -> None:
+        blocks, offsets = np.divmod(slots, self._kernel_size)
+        for words, salts in zip(self._words, self._salts, strict=True):
+            words[blocks, offsets] = written[:, None, None] ^ salts
 
-    def differ(self, layer: int, slots: Any, expected: Any) -> Any:
-        """For each slot of one layer, whether it holds anything but that tag."""
-        blocks, offsets = np.divmod(slots, self._block_size)
-        found = np.concatenate([words[blocks, offsets] for words in self._words[layer]], axis=1)
-        return (found != expected[:, None, None] ^ self._salts[layer]).any(axis=(1, 2))
+    def read(self, slots: Any) -> Any:
+        """A copy of each slot's words."""
+        blocks, offsets = np.divmod(slots, self._kernel_size)
+        found = np.concatenate([words[blocks, offsets] for words in self._words], axis=-2)
+        return found.reshape(*slots.shape, len(self.salts))
+
+    def differ(self, slots: Any, expected: Any) -> Any:
+        """For each slot, whether it holds anything but that tag."""
+        return (self.read(slots) != expected[:, None] ^ self.salts).any(axis=1)
+
+    def snapshot(self, blocks: Sequence[int]) -> Any:
+        """By block, slot and word."""
+        return self.read(np.array(blocks, np.int64)[:, None] * self._block_size + np.arange(self._block_size))
 
     def damage(self, block: int, slot: int) -> None:
-        self._words[0][0][block, slot, 0, 0] ^= 1
+        self._words[0][(*divmod(block * self._block_size + slot, self._kernel_size), 0, 0)] ^= 1
 
-    def snapshot(self, layer: int, blocks: Sequence[int]) -> Any:
-        return np.concatenate([words[list(blocks)] for words in self._words[layer]], axis=2)
 
-    def decode(self, snapshots: Sequence[Any]) -> list[list[int]]:
-        """Gives a tag for each slot of each block, from a snapshot of each layer. A slot whose words
-        disagree was copied in part, or from the wrong layer or head, and reads as damaged."""
-        raw = np.stack(snapshots, axis=2)
-        raw = raw.reshape(*raw.shape[:2], -1)
-        first = raw[..., :1]  # its salt is zero
-        whole = (raw ^ self._salts.ravel() == first).all(-1)
-        if not whole.all():
-            whole |= (raw == first).all(-1) & ((first[..., 0] == ZERO) | (first[..., 0] == POISON))
-        found: list[list[int]] = np.where(whole, first[..., 0], DAMAGED).tolist()
+class KvTensors:
+    """The groups share one pool: a block's bytes are the same memory whichever group holds it."""
+
+    def __init__(self, groups: Mapping[int, Sequence[LayerKv]]) -> None:
+        self.groups = groups  # each one's layers, by its number; Mamba's are not here
+        self._salts = {n: np.concatenate([each.salts for each in layers]) for n, layers in groups.items()}
+
+    def regions(self) -> list[Region]:
+        layers = [layer for each in self.groups.values() for layer in each]
+        return list(dict.fromkeys(region for layer in layers for region in layer.regions()))
+
+    def decode(self, group: int, snapshots: Sequence[Any]) -> list[list[int]]:
+        """Gives a tag for each slot of each block, from a snapshot of each layer."""
+        found: list[list[int]] = tags_in(np.concatenate(snapshots, axis=2), self._salts[group]).tolist()
         return found
 
 
-def kv_tensors_of(runners: Sequence[Any], kinds: Sequence[str]) -> KvTensors:
-    """`runners` are by rank, and `kinds` by group."""
-    theirs = [sorted(group.layer_names) for group in runners[0].kv_cache_config.kv_cache_groups]
-    ours = [sorted(layer.layer_name for layer in layers_of(runners[0], n)) for n in range(len(kinds))]
-    if theirs != ours:
-        raise SimulatorError(
-            f"vLLM put the tag model's layers into other KV cache groups than kvrig's: {theirs}"
-        )
-    groups = [number for number, kind in enumerate(kinds) if kind != "recurrent"]
-    return KvTensors([[[layer.kv_cache for layer in layers_of(each, n)] for n in groups] for each in runners])
+def kv_tensors_of(runners: Sequence[Any]) -> KvTensors:
+    """`runners` are by rank."""
+    settings = runners[0].vllm_config
+    size, precision = settings.cache_config.block_size, settings.cache_config.cache_dtype
+    # KV of another precision is other KV, even where it takes as many bytes.
+    name = str(settings.model_config.dtype if precision == "auto" else precision).removeprefix("torch.")
+    flavour = zlib.crc32(name.encode())
+    for runner in runners:
+        runner.model.take_groups(runner.kv_cache_config.kv_cache_groups)
+    return KvTensors(
+        {
+            number: [LayerKv(each, size, flavour) for each in layers_by_rank(runners, number)]
+            for number, group in enumerate(runners[0].model.groups)
+            if group["kind"] != "recurrent"
+        }
+    )
 
 
-def layers_of(runner: Any, group: int) -> list[Any]:
-    return [layer for layer in runner.model.layers if layer.group == group]
+def layers_by_rank(runners: Sequence[Any], group: int) -> list[tuple[Any, ...]]:
+    """For each layer of the group, that layer on every rank."""
+    mine = [[layer for layer in runner.model.layers if layer.group == group] for runner in runners]
+    return list(zip(*mine, strict=True))

@@ -18,7 +18,7 @@ from cluster.standins.patching import assign, wrap
 from cluster.subjects.vllm.model.images import register_with_images
 from cluster.subjects.vllm.model.releases import sharded_state_spec
 from cluster.subjects.vllm.model.shape import STATE_HEADS, STATE_SIZE
-from cluster.subjects.vllm.model.tag_model import TagModel
+from cluster.subjects.vllm.model.tag_model import StepStates, TagModel
 
 # With these, one channel's past inputs make a 64-bit word, and so does one head's state.
 _DTYPES = (torch.bfloat16, torch.float32)
@@ -59,19 +59,35 @@ class TagMamba(torch.nn.Module, MambaBase):  # type: ignore[misc]
         return _DTYPES
 
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
-        heads = self._shapes[1][0]
-        sections = {"x": heads, "B": heads * STATE_SIZE, "C": heads * STATE_SIZE}
-        return sharded_state_spec(super().get_kv_cache_spec(vllm_config), sections)
+        return sharded_state_spec(super().get_kv_cache_spec(vllm_config), self._channels(self._shapes[1][0]))
+
+    def sections(self) -> list[tuple[torch.Tensor, int]]:
+        conv, heads = (each.as_subclass(torch.Tensor) for each in self.kv_cache)
+        parts = *conv.split(list(self._channels(heads.shape[1]).values()), dim=1), heads
+        return list(zip(parts, [*self._channels(STATE_HEADS).values(), STATE_HEADS], strict=True))
+
+    @staticmethod
+    def _channels(heads: int) -> dict[str, int]:
+        return {"x": heads, "B": heads * STATE_SIZE, "C": heads * STATE_SIZE}
 
     def forward(self, *_: torch.Tensor) -> None:
-        """Decoding requests come first in the batch, and their kernel always reads the state."""
-        step = get_forward_context().attn_metadata[self.layer_name]
-        blocks = step.state_indices_tensor_d[: step.num_decodes, 0].tolist() if step.num_decodes else []
-        reads = [True] * len(blocks)
-        if step.num_prefills:
-            blocks += step.state_indices_tensor_p.tolist()
-            reads += step.has_initial_states_p.tolist()
-        self.listener.recur(self.group, self.number, blocks, reads)
+        self.listener.recur(self.group, self.number, states_in_step(self.layer_name))
+
+
+def states_in_step(layer: str) -> StepStates:
+    """Decoding requests come first in the batch, and their kernel always reads the state."""
+    step = get_forward_context().attn_metadata[layer]
+    checkpoints = getattr(step, "tag_checkpoints", {})
+    if hasattr(step, "non_spec_state_indices_tensor"):  # a gated delta net's, or KDA's
+        blocks = step.non_spec_state_indices_tensor[: step.num_decodes + step.num_prefills].tolist()
+        reads = step.has_initial_state.tolist() if step.num_prefills else [True] * len(blocks)
+        return StepStates(blocks, reads, checkpoints)
+    blocks = step.state_indices_tensor_d[: step.num_decodes, 0].tolist() if step.num_decodes else []
+    reads = [True] * len(blocks)
+    if step.num_prefills:
+        blocks += step.state_indices_tensor_p.tolist()
+        reads += step.has_initial_states_p.tolist()
+    return StepStates(blocks, reads, checkpoints)
 
 
 class TagHybridModel(TagModel):

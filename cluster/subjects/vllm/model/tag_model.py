@@ -3,29 +3,46 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, MultipleOf
 
 from cluster.protocol.tokens import ALPHABET, next_token
+from cluster.standins.errors import SimulatorError
 from cluster.subjects.vllm.model.experts import ROUTERS, TagRouter
 from cluster.subjects.vllm.model.releases import layer_spec
-from cluster.subjects.vllm.model.shape import HEAD_SIZE, KV_HEADS, LAYERS_PER_GROUP, heads_held
+from cluster.subjects.vllm.model.shape import HEAD_SIZE, KV_HEADS, heads_held
 
 _SURE = 1000.0  # a logit that the sampler's noise cannot outweigh, so that the checks know each token
 
 
 @dataclass
 class TagMetadata:
-    """Connectors read these of FlashAttention's metadata."""
+    """Connectors read these of FlashAttention's metadata. The table names kernel blocks."""
 
     num_actual_tokens: int
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     slot_mapping: torch.Tensor
+    kernel_blocks: int  # in a page
+
+    @property
+    def page_table(self) -> Any:
+        return self.block_table.numpy()[:, :: self.kernel_blocks] // self.kernel_blocks
+
+
+class StepStates(NamedTuple):
+    """What a Mamba layer's kernel is given, for each request of the batch."""
+
+    blocks: list[int]
+    reads: list[bool]  # otherwise it starts from zero, whatever the block holds
+    checkpoints: dict[
+        int, tuple[int, int]
+    ]  # by request: after so many tokens, it saves a state in that block
 
 
 class PassListener(Protocol):
@@ -37,13 +54,14 @@ class PassListener(Protocol):
 
     def experts(self) -> torch.Tensor: ...
 
-    def recur(self, group: int, layer: int, blocks: list[int], reads: list[bool]) -> None:
-        """A Mamba layer: each request's state, and whether the kernel reads it or starts from zero."""
+    def recur(self, group: int, layer: int, states: StepStates) -> None: ...
 
     def end(self) -> None: ...
 
 
 class TagMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
+    metadata_class = TagMetadata
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
 
@@ -51,12 +69,13 @@ class TagMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> TagMetadata:
         step = common_attn_metadata
-        return TagMetadata(
+        return self.metadata_class(
             step.num_actual_tokens,
             step.query_start_loc,
             step.seq_lens,
             step.block_table_tensor,
             step.slot_mapping,
+            self.vllm_config.cache_config.block_size // self.kv_cache_spec.block_size,
         )
 
 
@@ -94,7 +113,9 @@ class TagBackend(AttentionBackend):  # type: ignore[misc]
 
     @staticmethod
     def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[Any]:
-        return [MultipleOf(1)]
+        current = get_current_vllm_config_or_none()
+        size = current and getattr(current.model_config.hf_config, "kernel_block_size", None)
+        return [size or MultipleOf(1)]
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
@@ -114,9 +135,26 @@ class TagModel(torch.nn.Module):
         self.routers = torch.nn.ModuleList(map(TagRouter, range(ROUTERS)))
         self._width = HEAD_SIZE * len(heads_held(0, vllm_config.parallel_config.tensor_parallel_size))
         self.layers = torch.nn.ModuleList()
-        for number in range(LAYERS_PER_GROUP):
-            for group, shape in enumerate(settings.tag_groups):
+        self.groups: list[dict[str, Any]] = []  # each one's `kind` and `window`
+        self._add_layers(vllm_config)
+
+    def _add_layers(self, vllm_config: Any) -> None:
+        settings = vllm_config.model_config.hf_config
+        self.groups = settings.tag_groups
+        for number in range(settings.num_hidden_layers // len(self.groups)):
+            for group, shape in enumerate(self.groups):
                 self.layers.append(self._layer(vllm_config, group, number, **shape))
+
+    def take_groups(self, made: Sequence[Any]) -> None:
+        """Once vLLM has made its groups and allocated them. It tells each attention layer its `pages`, the
+        `page_bytes` with any padding, and the `total_heads` that the ranks share out."""
+        for layer in self.layers:
+            if layer.group >= len(made) or layer.layer_name not in made[layer.group].layer_names:
+                theirs = [sorted(group.layer_names) for group in made]
+                raise SimulatorError(
+                    f"vLLM put the tag model's layers into other KV cache groups than kvrig's: {theirs}"
+                )
+            layer.pages, layer.page_bytes, layer.total_heads = layer.kv_cache, 0, KV_HEADS
 
     def _layer(self, vllm_config: Any, group: int, number: int, kind: str, window: int, dtype: str) -> Any:
         heads = self._width // HEAD_SIZE
@@ -129,7 +167,9 @@ class TagModel(torch.nn.Module):
             prefix=f"model.layers.{len(self.layers)}.attn",
             attn_backend=TagBackend,
         )
-        layer.group, layer.number, layer.kv_cache_torch_dtype = group, number, getattr(torch, dtype)
+        layer.group, layer.number = group, number
+        if dtype:
+            layer.kv_cache_torch_dtype = getattr(torch, dtype)
         if kind in ("private_window", "ring"):  # only particular models' own layers ask for these
             shape = {"num_kv_heads": heads, "head_size": HEAD_SIZE, "dtype": layer.kv_cache_torch_dtype}
             spec = layer_spec(kind, window, block_size=vllm_config.cache_config.block_size, **shape)

@@ -14,15 +14,20 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from cluster.standins.patching import after
 
 
+def join_no_group(vllm_config: Any) -> None:
+    """The tag model sends nothing, even between ranks."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    alone = copy.copy(vllm_config)
+    alone.parallel_config = copy.copy(alone.parallel_config)
+    alone.parallel_config.tensor_parallel_size = alone.parallel_config.world_size = 1
+    init_worker_distributed_environment(alone, 0, None, 0, "fake")
+
+
 class TagWorker(Worker):  # type: ignore[misc]
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        if not torch.distributed.is_initialized():  # the tag model sends nothing, even between ranks
-            torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-        alone = copy.copy(self.vllm_config)
-        alone.parallel_config = copy.copy(alone.parallel_config)
-        alone.parallel_config.tensor_parallel_size = alone.parallel_config.world_size = 1
-        init_worker_distributed_environment(alone, 0, None, 0, "fake")
+        join_no_group(self.vllm_config)
         self.model_runner = GPUModelRunner(self.vllm_config, self.device)
         after(self.model_runner, "prepare_inputs", self._tell_seeds)
 
