@@ -157,6 +157,8 @@ class RaceCheck:
     def _conflict(self, op: Operation, mine: Access, earlier: Operation, theirs: Access) -> Violation | None:
         if not (mine.writes or theirs.writes) or not _layers(op) & _layers(earlier):
             return None
+        if mine.block >= 0 and len({self._rank(op), self._rank(earlier)} - {None}) > 1:
+            return None
         parts = self._copies_by_rank and isinstance(op, Copy) and isinstance(earlier, Copy)
         if parts and mine.request == theirs.request:
             return None
@@ -171,6 +173,10 @@ class RaceCheck:
         block = mine.block if mine.block >= 0 else None
         history, rule = self.history(mine.block), "in-offload-slot" if block is None else ""
         return Violation("race", message, mine.request, group=kind, block=block, history=history, rule=rule)
+
+    def _rank(self, op: Operation) -> int | None:
+        """The only one whose part of a block it touches, if there is one."""
+        return op.rank_on(self._me) if isinstance(op, Copy) else op.rank if isinstance(op, Zero) else None
 
     def _confirmed(self, load: TransferId, ended: int, handoff: Handoff) -> Violation | None:
         """The peer may have read at any moment since the grant, and will now use what it read. Only writes

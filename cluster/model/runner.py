@@ -121,7 +121,7 @@ class ModelRunner:
         return self._tags.read(blocks)
 
     @torch.inference_mode()
-    def corrupt(self, block: int, slot: int) -> None:
+    def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
         self._pages.corrupt(block, slot)
 
     def _by_slice(self, pieces: Sequence[Piece]) -> Slices:

@@ -33,6 +33,7 @@ class Zero(Command, frozen=True):
     op: int
     blocks: tuple[int, ...]
     owners: tuple[tuple[int, int], ...]  # per block: (request, group)
+    rank: int | None = None  # where each rank zeroes its own part; unset: every rank's
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -98,6 +99,11 @@ class Copy(Command, frozen=True, kw_only=True):
     op: int | None = None
     layers: int = ALL_LAYERS
     fails_on: int | None = None  # the `transfer_fail` fault, for this receiving rank or `EVERY_RANK`
+    ranks: tuple[int, int] | None = None  # at its source and its target, where each rank copies alone
+
+    def rank_on(self, worker: Address) -> int | None:
+        """The rank whose part of that worker's pool it touches."""
+        return self.ranks and self.ranks[self.target == Memory(worker)]
 
     @property
     def lane(self) -> Lane:

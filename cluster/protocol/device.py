@@ -51,5 +51,5 @@ class Device(Protocol):
         """Snapshot these pages' tags, in lane order and without a device sync. Calling the result
         after the step gives a list of tags per block."""
 
-    def corrupt(self, block: int, slot: int) -> None:
+    def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
         """Overwrite one slot's KV with wrong but finite values, and its tag with `tags.DAMAGED`."""

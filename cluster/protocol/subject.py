@@ -92,6 +92,7 @@ class Contract(Struct, frozen=True, kw_only=True):
     shows_caches: bool = True  # each block that enters a cache is seen, whichever code puts it there
     shows_leases: bool = True  # its leases and heartbeats are kvrig's messages, on timers of their own
     ranks_share_operations: bool = True  # kvrig spreads each over the ranks; otherwise each rank copies alone
+    names_ranks: bool = False  # where each copies alone: whether a fault can still strike one of them
     runs_the_model: bool = True  # the config's, and gives logprobs; otherwise a model that only writes tags
     uses_kvrigs_transports: bool = True  # on Ray; otherwise it has its own pool and transfers, on loopback
     runs_on_standins: bool = False  # its threads, clocks, sockets and libraries are simulated

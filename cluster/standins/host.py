@@ -70,9 +70,10 @@ class Host:
         """The fault of one of those kinds that strikes this call, if any does."""
         return None
 
-    def skew_clock(self, seconds: float) -> None:
+    def skew_clock(self, seconds: float, rank: int | None = None) -> None:
         """Sets its wall clock, as NTP or an operator can. A monotonic clock never jumps."""
-        self.process.skew_ns = round(seconds * 1e9)
+        ranks = self.process.ranks
+        (ranks[rank] if ranks and rank is not None else self.process).skew_ns = round(seconds * 1e9)
 
     def register(self, address: int, size: int, keep: object = None, shared: bool = False) -> None:
         """Host memory that copies may touch. A `shared` buffer is a server's."""

@@ -41,11 +41,24 @@ class ProcessEnded(BaseException):
     """A thread tried to end a process. Only its simulated one dies, and no `except Exception` saves it."""
 
 
+class Rank:
+    """Those threads of a worker that would be a process of their own. They have their own values of some
+    globals, and a thread that one of them starts is the rank's too."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.attached: dict[type, Any] = {}
+        self.skew_ns = 0  # of its wall clock, over the worker's
+        self.globals: list[list[Any]] = []  # as in `Process`
+
+
 class SimThread(greenlet):
     def __init__(self, process: Process, body: Callable[[], object], name: str) -> None:
         super().__init__()
         self.process, self.name, self._body = process, name, body
         self.ident = process.world.new_ident()
+        starter = current()
+        self.rank: Rank | None = starter.rank if starter and starter.process is process else None
         self.handle: threading.Thread | None = None  # what `threading.current_thread()` gives
         self.event_loop: Any = None
         self.priority = process.next_priority()  # of those that are ready, the highest runs first
@@ -135,6 +148,7 @@ class Process:
         self.wakings = 0  # how often one of its threads got what it was waiting for
         self.slices = 0  # how often one of its threads has been given a turn
         self.at_exit: dict[object, Callable[[], None]] = {}  # what the kernel would close for it
+        self.ranks: list[Rank] = []
         self._own: list[list[Any]] = []  # a namespace, a key, and the value that is not in it now
 
     def own(self, namespace: object, key: str, initial: object) -> None:
@@ -143,14 +157,21 @@ class Process:
         mapping = namespace if isinstance(namespace, MutableMapping) else vars(namespace)
         self._own.append([mapping, key, initial])
 
+    def add_rank(self) -> Rank:
+        """Call it from one of its threads. The rank starts with the globals that the process has now."""
+        rank = Rank(len(self.ranks))
+        rank.globals = [[names, key, names[key]] for names, key, _ in self._own if type(names) is dict]
+        self.ranks.append(rank)
+        return rank
+
     @contextmanager
     def entered(self) -> Iterator[None]:
         """With its own globals in place, as they are whenever one of its threads runs."""
-        self._exchange()
+        _exchange(self._own)
         try:
             yield
         finally:
-            self._exchange()
+            _exchange(self._own)
 
     def spawn(self, body: Callable[[], object], name: str = "thread") -> SimThread:
         thread = SimThread(self, body, name)
@@ -210,15 +231,7 @@ class Process:
                     thread.switch()
             thread.done, thread.until, thread.handle, thread.raised = True, None, None, None
         self.attached.clear()
-
-    def _exchange(self) -> None:
-        for own in self._own:
-            namespace, key, value = own
-            own[2] = namespace.get(key, _ABSENT)
-            if value is not _ABSENT:
-                namespace[key] = value
-            elif own[2] is not _ABSENT:
-                del namespace[key]
+        self.ranks.clear()
 
     def _wake_ns(self) -> int | None:
         wakes = [each.deadline_ns + each.slack_ns for each in self.threads if each.deadline_ns is not None]
@@ -241,11 +254,14 @@ class Process:
     def _resume(self, thread: SimThread) -> None:
         thread.parent = getcurrent()
         self.slices += 1
-        self._exchange()
+        of_rank = thread.rank.globals if thread.rank else []
+        _exchange(self._own)
+        _exchange(of_rank)
         try:
             thread.switch()
         finally:
-            self._exchange()
+            _exchange(of_rank)
+            _exchange(self._own)
         if thread.done:
             self.threads.remove(thread)
         if self.world.failure:
@@ -302,6 +318,16 @@ class World:
             process.unwind()
         self.processes.clear()
         self._shared.clear()
+
+
+def _exchange(owned: list[list[Any]]) -> None:
+    for own in owned:
+        namespace, key, value = own
+        own[2] = namespace.get(key, _ABSENT)
+        if value is not _ABSENT:
+            namespace[key] = value
+        elif own[2] is not _ABSENT:
+            del namespace[key]
 
 
 def _cause_of(ended: BaseException) -> BaseException:

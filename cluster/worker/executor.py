@@ -86,16 +86,16 @@ class Executor:
             self._device.replay(replays)
         for chunk, piece in special:
             if chunk.corrupt:
-                self._corrupt(piece, len(chunk.request.prompt) - 1)
+                self._corrupt(piece, len(chunk.request.prompt) - 1, chunk.corrupt_rank or 0)
 
-    def _corrupt(self, piece: Piece, last_loaded: int) -> None:
+    def _corrupt(self, piece: Piece, last_loaded: int, rank: int) -> None:
         """Damage the prompt's last slot in the group that looks back furthest, or its oldest one in reach."""
         whole = self._layout.max_context
         reach = [2 if group.kind == "recurrent" else group.window or whole for group in self._layout.groups]
         group, size = reach.index(max(reach)), self._layout.block_size
         position = max(last_loaded, min(piece.start - reach[group] + 1, piece.start - 1))
         table = piece.tables[group]
-        self._device.corrupt(table[position // size % len(table)], position % size)
+        self._device.corrupt(table[position // size % len(table)], position % size, rank)
 
 
 def _resolve(run: Run, chunk: Chunk) -> Piece:

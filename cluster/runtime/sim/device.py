@@ -74,7 +74,7 @@ class TagDevice:
         snapshot = list(map(self.pages.__getitem__, blocks))
         return lambda: snapshot
 
-    def corrupt(self, block: int, slot: int) -> None:
+    def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
         self.pages[block] = page = self.pages[block].copy()
         page[slot] = tags.DAMAGED
 

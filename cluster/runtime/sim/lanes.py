@@ -20,11 +20,18 @@ class SimLanes:
         self, network: Network, compute: Compute, owner: OwnsMemory | None = None, link_share: float = 1
     ) -> None:
         self.free_ns: dict[Lane, int] = {"compute": 0, "transfer": 0}
+        self._link_free_ns: dict[int, int] = {}  # by rank, where each copies alone
         self._network, self._clock = network, network.clock
         self._compute, self._owner, self._link_share = compute, owner, link_share
 
-    def occupy(self, lane: Lane, duration_ns: int) -> int:
+    def occupy(self, lane: Lane, duration_ns: int, rank: int | None = None) -> int:
+        """With `rank`, only that rank's transfer lane. A step waits for every rank, so theirs is one."""
         start_ns = max(self._clock.now_ns, self.free_ns[lane])
+        if lane == "transfer" and rank is not None:
+            start_ns = max(start_ns, self._link_free_ns.get(rank, 0))
+            self._link_free_ns[rank] = start_ns + duration_ns
+            return start_ns
+        start_ns = max([start_ns, *(self._link_free_ns.values() if lane == "transfer" else ())])
         self.free_ns[lane] = start_ns + duration_ns
         return start_ns
 
@@ -32,15 +39,15 @@ class SimLanes:
         start_ns = self.occupy("compute", duration_ns)
         self._clock.at(start_ns + duration_ns, self._computed, op, start_ns, ended)
 
-    def copy(self, copy: Copy, share: float, ended: Ended) -> None:
+    def copy(self, copy: Copy, share: float, ended: Ended, rank: int | None = None) -> None:
         """Each of its pages takes this share of the time of a whole block."""
         pages, copy_ns = len(copy.source_blocks), self._network.cost.copy_ns
         if not pages:
-            start_ns = self.occupy(copy.lane, _EMPTY_COPY_NS)
+            start_ns = self.occupy(copy.lane, _EMPTY_COPY_NS, rank)
             self._clock.at(start_ns + _EMPTY_COPY_NS, self._copy_piece, copy, [0], 0, start_ns, ended)
             return
         share *= self._link_share
-        start_ns = self.occupy(copy.lane, round(copy_ns(pages) * share))
+        start_ns = self.occupy(copy.lane, round(copy_ns(pages) * share), rank)
         size = max(1, -(-pages // _PIECES))
         copied = [0]
         for stop in [*range(size, pages, size), pages]:

@@ -88,13 +88,12 @@ class Machine:
                 case Forward() | Zero():
                     self._lanes.compute(command, self._duration_ns(command), self.receive)
                 case Copy():
-                    self._lanes.copy(
-                        command, self._busiest.share(command) if self._busiest else 1, self.receive
-                    )
+                    share = self._busiest.share(command) if self._busiest else 1
+                    self._lanes.copy(command, share, self.receive, command.rank_on(self.me))
                 case SetTimer(delay_ns, token):
                     self._clock.at(self._clock.now_ns + delay_ns, self.receive, TimerFired(token))
-                case Hold(lane, duration_ns):
-                    self._lanes.occupy(lane, duration_ns)
+                case Hold(lane, duration_ns, rank):
+                    self._lanes.occupy(lane, duration_ns, rank if self.owner else None)
                 case OnRanks():
                     self._ranks.run(command)
 

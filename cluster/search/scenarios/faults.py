@@ -99,7 +99,8 @@ def draw_fault(config: Config, rng: Random, kind: FaultKind, request: int) -> Fa
         lasts = kind in LASTING_KINDS and rng.random() < 0.3
         for_ms = min(rng.choice([20, 0.4 * lease_ms, 1.5 * lease_ms]), 3_600_000) if lasts else 0
         fault = replace(fault, for_ms=for_ms, preempt=kind != "reset" or rng.random() < 0.6)
-    ranks = config.ranks_in_reach(fault) if contract_for(config).ranks_share_operations else 1
+    contract = contract_for(config)
+    ranks = config.ranks_in_reach(fault) if contract.ranks_share_operations or contract.names_ranks else 1
     if ranks > 1 and kind in RANK_KINDS and rng.random() < 0.7:
         return replace(fault, rank=rng.randrange(ranks))
     return fault

@@ -12,6 +12,7 @@ class Region(NamedTuple):
     pages: int
     layer: int
     first_block: int = 0  # for an engine that has several pools, each with its own page numbers
+    rank: int = 0
 
     def page(self, number: int) -> range:
         start = self.address + number * self.stride_bytes

@@ -25,7 +25,8 @@ def monotonic() -> float:
 def wall_time_ns() -> int:
     polled()
     process = this_thread().process
-    return _EPOCH_NS + process.skew_ns + process.world.now_ns
+    rank = this_thread().rank
+    return _EPOCH_NS + process.skew_ns + (rank.skew_ns if rank else 0) + process.world.now_ns
 
 
 def wall_time() -> float:

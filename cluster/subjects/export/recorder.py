@@ -176,9 +176,9 @@ class Recorder:
 
         return CallFault(fault.kind, wait)
 
-    def _skew_clock(self, real: Any, host: SimHost, seconds: float) -> None:
-        self.say(host.out.me, f"skew_clock({seconds})")
-        real(host, seconds)
+    def _skew_clock(self, real: Any, host: SimHost, seconds: float, rank: int | None) -> None:
+        self.say(host.out.me, f"skew_clock({seconds}{f', {rank=}' * (rank is not None)})")
+        real(host, seconds, rank)
 
     def _number(self, what: str, worker: Address) -> int:
         self._counts[what, worker] += 1

@@ -72,14 +72,16 @@ class Copies:
         self._jobs: dict[TransferId, AddressedJob] = {}  # whose bytes may still move
 
     def plan(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int]) -> PlannedCopy:
-        me, jobs = self._out.me, dict[tuple[int, Memory, Memory], AddressedJob]()
+        me, jobs = self._out.me, dict[tuple[int, Memory, Memory, tuple[int, int]], AddressedJob]()
         slots: dict[tuple[Location, Memory], int] = {}  # a block's pieces in host memory make one slot
         for whole in zip(sources, targets, sizes, strict=True):
             for segment, read, written in self._memory.split(me, Segment(*map(int, whole))):
                 attempt = self._worker.owner_of_copy(read, written) or NoOwner()
-                key = (attempt.request.attempt, read.memory, written.memory)
+                in_pools = [end.rank for end in (read, written) if end.block is not None] or [0]
+                ranks = in_pools[0], in_pools[-1]  # host memory counts as that of the rank which copies
+                key = (attempt.request.attempt, read.memory, written.memory, ranks)
                 job = jobs.get(key) or jobs.setdefault(
-                    key, AddressedJob(attempt, read.memory, [], written.memory, [], layers=0)
+                    key, AddressedJob(attempt, read.memory, [], written.memory, [], layers=0, ranks=ranks)
                 )
                 job.layers |= read.layers | written.layers
                 source = self._page(read, segment.source, written, slots)

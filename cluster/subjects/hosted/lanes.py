@@ -44,6 +44,7 @@ class Job:
     whole_blocks: bool = True  # whether a store's tier takes each block for a full one
     ok: bool | None = None  # once it has ended
     echo_due: bool = False  # its completion was asked for again, so the first one may still come
+    ranks: tuple[int, int] | None = None  # see `Copy`
 
 
 class Lanes:
@@ -77,6 +78,7 @@ class Lanes:
             target_blocks=tuple(job.target_blocks),
             op=op,
             layers=job.layers,
+            ranks=job.ranks,
         )
 
     def start(self, job: Job) -> None:

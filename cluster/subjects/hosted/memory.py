@@ -27,6 +27,7 @@ class Location(NamedTuple):
     block: int | None  # None in host memory
     layers: int  # as a bit mask
     room: int  # bytes to the end of this piece of the page, or of the buffer
+    rank: int = 0  # whose part of the pool it is in
 
 
 class AddressMap:
@@ -63,7 +64,7 @@ class AddressMap:
             page, offset = divmod(address - region.address, region.stride_bytes)
             if 0 <= page < region.pages and offset < region.page_bytes:
                 block = region.first_block + page
-                return Location(memory, block, 1 << region.layer, region.page_bytes - offset)
+                return Location(memory, block, 1 << region.layer, region.page_bytes - offset, region.rank)
         buffer = self._buffer_at(address) or self._find_tensor(me, address)
         return Location(Memory(buffer.owner or me, "host"), None, 0, buffer.address + buffer.size - address)
 

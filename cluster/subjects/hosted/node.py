@@ -269,7 +269,7 @@ class HostedNode(EngineNode, OwnsMemory):
                 self._due_ns = None if at_ns == self._due_ns else self._due_ns
                 return
             case Received(message=Strike(fault=fault)) if fault.kind == "clock_skew":
-                self.host.skew_clock(fault.ms * self.speed / 1000)
+                self.host.skew_clock(fault.ms * self.speed / 1000, fault.rank)
             case Received(message=Strike() as strike):
                 self.host.faults.arm(strike)
             case TimerFired() | Received(message=HeartbeatPacket()):

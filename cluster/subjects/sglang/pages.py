@@ -103,7 +103,7 @@ class KvPages:
             )
         return lambda: pages
 
-    def corrupt(self, block: int, slot: int) -> None:
+    def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
         layer, start = self._find(block)
         layer.keys[start + slot] = layer.values[start + slot] = tags.DAMAGED
 

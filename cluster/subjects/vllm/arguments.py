@@ -9,7 +9,7 @@ from cluster.protocol.layout import Layout
 from cluster.subjects.vllm.model.drafter import install_drafter
 from cluster.subjects.vllm.model.experts import model_settings
 from cluster.subjects.vllm.model.images import install_images
-from cluster.subjects.vllm.model.ranks import RanksInOneThread
+from cluster.subjects.vllm.model.ranks import RanksInThreads
 from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP
 from cluster.subjects.vllm.options import options_of
 
@@ -63,7 +63,7 @@ def _longest_image(config: Config) -> int:
 
 
 def worker_arguments(transfer: dict[str, Any] | None, ranks: int) -> dict[str, Any]:
-    parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": RanksInOneThread}
+    parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": RanksInThreads}
     return {"kv_transfer_config": transfer} | (parallel if ranks > 1 else {})
 
 

@@ -111,5 +111,5 @@ class TensorDevice:
                 snapshot[place] = seen.get((layer, block), snapshot[place])
         return lambda: self.kv.decode(snapshots)
 
-    def corrupt(self, block: int, slot: int) -> None:
-        self.kv.damage(block, slot)
+    def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
+        self.kv.damage(block, slot, rank)

@@ -82,10 +82,12 @@ class Launches:
             self._ended_runs.append(row.run)
             self._attempts[request_id].pulled = False
 
-    def zero(self, blocks: list[int], owners: list[tuple[int, int]], kernel: Callable[[], None]) -> None:
+    def zero(
+        self, blocks: list[int], owners: list[tuple[int, int]], kernel: Callable[[], None], rank: int = 0
+    ) -> None:
         def issue() -> None:
             self._device.zeroings.append(kernel)
-            self._lanes.compute(Zero(self._out.next_op(), tuple(blocks), tuple(owners)))
+            self._lanes.compute(Zero(self._out.next_op(), tuple(blocks), tuple(owners), rank))
 
         self._stream.launch(issue)
 

@@ -130,10 +130,6 @@ LIMITS = (
         {"groups": _without_experts},
     ),
     Limit(
-        "faults: `rank` does not apply to vLLM; a `transfer_fail` strikes one rank's copy anyway",
-        lambda c: any(fault.rank is not None for fault in c.faults),
-    ),
-    Limit(
         "vllm.mixed_precision: needs two groups",
         lambda c: options_of(c).mixed_precision and len(groups_of(c)) < 2,
         {"groups": _in_one_precision},
@@ -183,9 +179,6 @@ LIMITS = (
 def limits_on(release: int, config: Config) -> Iterator[Limit]:
     """Those of the installed release, and of the config's connectors."""
     yield Limit(
-        "vllm: ranks need vLLM 0.35", lambda c: c.has_ranks and release < 35, {"layout": _without_ranks}
-    )
-    yield Limit(
         "vllm: Mamba layers need vLLM 0.35",
         lambda c: _has_mamba(c) and release < 35,
         {"groups": without_mamba},
@@ -214,12 +207,6 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
         name, harness = settings["kv_connector"], harness_for(settings)
         if reason := harness.why_unavailable(release):
             yield Limit(f"vllm.kv_transfer_config: {name} cannot run: {reason}", lambda _: True)
-        if not harness.runs_with_ranks:
-            yield Limit(
-                f"ranks: kvrig runs them only with NIXL's connectors and no store, so not with {name}",
-                lambda c: c.has_ranks,
-                {"layout": _without_ranks},
-            )
         yield from harness.limits(settings)
     yield Limit(
         "engine.draft_tokens: kvrig does not run drafts with ranks or Mamba layers in vLLM",

@@ -7,14 +7,17 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from cluster.protocol.commands import Admitted, Preempted, Published
+from cluster.protocol.ids import DRIVER
 from cluster.protocol.layout import Layout
+from cluster.protocol.messages import Found
 from cluster.protocol.outbox import Outbox
+from cluster.protocol.results import Violation
 from cluster.standins.patching import after, around
 from cluster.subjects.vllm.connectors.harness import Harness
 from cluster.subjects.vllm.frontend import Frontend, LiveRequest
 from cluster.subjects.vllm.launches import Launches
 from cluster.subjects.vllm.model.engine import leaf_connectors, runners_of
-from cluster.subjects.vllm.rank_passes import FirstRankPass, RankPass
+from cluster.subjects.vllm.model.rank_passes import listen_to_ranks
 
 
 class EngineListener:
@@ -44,10 +47,7 @@ class EngineListener:
         self._promised_tokens: dict[str, int] = {}  # that each has once its asynchronous load ends
         self._notes: list[tuple[Published, Any]] = []  # each with the hash that its block got
         (runner, *others), cache = runners_of(core), core.scheduler.kv_cache_manager
-        passes = [RankPass() for _ in others]
-        runner.model.listen(FirstRankPass(launches, passes, out) if others else launches)
-        for other, its_pass in zip(others, passes, strict=True):
-            other.model.listen(its_pass)
+        listen_to_ranks([runner, *others], launches, self._ranks_differ)
         after(runner, "prepare_inputs", self._prepared)
         around(core.scheduler, "schedule", self._scheduling)
         after(cache, "allocate_slots", self._allocated)
@@ -58,8 +58,13 @@ class EngineListener:
             after(connector, "get_num_new_matched_tokens", self._looked_up)
         self._zeroer = runner.kv_block_zeroer
         self._kinds = [group.kind for group in layout.groups]
-        for zeroer in filter(None, [each.kv_block_zeroer for each in (runner, *others)]):
-            around(zeroer, "zero_block_ids", self._zero)
+        for rank, each in enumerate([runner, *others]):
+            if each.kv_block_zeroer:
+                around(each.kv_block_zeroer, "zero_block_ids", partial(self._zero, rank))
+
+    def _ranks_differ(self, message: str) -> None:
+        violation = Violation("ranks", message, worker=self._out.me.name, rule="different-steps")
+        self._out.send(DRIVER, Found(violation, final=True))
 
     def _allocated(self, blocks: Any, request: Any, *_: Any, **options: Any) -> None:
         if blocks is not None:
@@ -153,12 +158,12 @@ class EngineListener:
             (self._launches.notes.append if note.request.attempt in attempts else self._out.emit)(note)
         self._notes.clear()
 
-    def _zero(self, kernel: Callable[[list[int]], None], block_ids: list[int]) -> None:
+    def _zero(self, rank: int, kernel: Callable[[list[int]], None], block_ids: list[int]) -> None:
         blocks = list(block_ids)
         owners = [(self.owners[block][0].request.id, self.owners[block][1]) for block in blocks]
-        for _, group in owners if getattr(kernel, "__self__", None) is self._zeroer else ():  # of one rank
+        for _, group in () if rank else owners:
             self._count_zeroing(group, "zeroed", 1)
-        self._launches.zero(blocks, owners, partial(kernel, blocks))
+        self._launches.zero(blocks, owners, partial(kernel, blocks), rank)
 
     def _count_zeroing(self, group: int, what: str, blocks: int) -> None:
         self._out.counters[f"zeroing.{self._kinds[group]}.{what}"] += blocks

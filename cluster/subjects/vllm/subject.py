@@ -91,6 +91,7 @@ class VllmSubject(Subject):
             shows_caches=False,
             shows_leases=False,
             ranks_share_operations=False,
+            names_ranks=True,
             runs_the_model=False,
             uses_kvrigs_transports=False,
             runs_on_standins=config.runtime == "sim",

@@ -286,7 +286,7 @@ class FaultInjector:
                 watched.append((pending, chunk, pending.lost_kv))
                 pending.lost_kv = False
                 if self._role != "prefill" and chunk.start >= len(chunk.request.prompt):
-                    while indexed := pending.take_armed(("corrupt",), ranks=self._ranks):
+                    while indexed := pending.take_armed(("corrupt",), ranks=range(self._ranks)):
                         self._agenda.fired(indexed[0], pending.request.id)
                         chunks[place] = replace(chunk, corrupt=True, corrupt_rank=indexed[1].rank)
         if watched:

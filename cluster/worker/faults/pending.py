@@ -39,11 +39,11 @@ class PendingFaults:
         )
 
     def take_armed(
-        self, kinds: tuple[FaultKind, ...], target: Target | None = None, ranks: int = 1
+        self, kinds: tuple[FaultKind, ...], target: Target | None = None, ranks: Collection[int] = (0,)
     ) -> IndexedFault | None:
         """Take the first such fault whose moment has come, and whose rank is among `ranks`."""
         for index, fault in self._in_turn():
-            fits = fault.kind in kinds and fault.aim == target and (fault.rank or 0) < ranks
+            fits = fault.kind in kinds and fault.aim == target and (fault.rank is None or fault.rank in ranks)
             if fits and self._is_armed(index, fault):
                 self.faults.remove((index, fault))
                 return index, fault

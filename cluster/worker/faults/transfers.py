@@ -1,6 +1,6 @@
 """Faults on copies and messages: failed, paused, lost, late and repeated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -50,8 +50,8 @@ class TransferFaults:
 
     def fails_with_link(self, copy: Copy) -> bool:
         """Fails a copy between two workers at its start, if the link is down."""
-        ranks = self._ranks.get(copy.target.owner.name, 1)
-        outages = [(index, fault) for index, fault in self._outages if (fault.rank or 0) < ranks]
+        ranks = (None, *self._receivers(copy))
+        outages = [(index, fault) for index, fault in self._outages if fault.rank in ranks]
         if not outages or copy.source.owner == copy.target.owner:
             return False
         self._agenda.fired(outages[0][0], copy.request)
@@ -157,7 +157,7 @@ class TransferFaults:
 
     def _failure(self, pending: PendingFaults, copy: Copy) -> Fault | None:
         """Fire the `transfer_fail` that is armed for this copy, if there is one."""
-        indexed = pending.take_armed(("transfer_fail",), ranks=self._ranks[copy.target.owner.name])
+        indexed = pending.take_armed(("transfer_fail",), ranks=self._receivers(copy))
         if indexed is None:
             return None
         self._agenda.fired(indexed[0], pending.request.id)
@@ -165,6 +165,9 @@ class TransferFaults:
             self._outages.append(indexed)
             self._agenda.later(indexed[1].window_ns, lambda: self._outages.remove(indexed))
         return indexed[1]
+
+    def _receivers(self, copy: Copy) -> Sequence[int]:
+        return copy.ranks[1:] if copy.ranks else range(self._ranks.get(copy.target.owner.name, 1))
 
     def _fail_at_once(self, copy: Copy, fault: Fault) -> None:
         if self._has_ranks:

@@ -51,7 +51,6 @@ class Harness:
     copies_in_a_thread = True  # of its own, so that its stores are told from those of another connector
     stores_whole_blocks = False  # others may keep a block that is partly filled, and know how far
     pending_tables: ClassVar[tuple[str, ...]] = ()  # its attributes for ended requests that it has work for
-    runs_with_ranks = False
 
     def fits(self, settings: Settings) -> bool:
         """For a name that stands for several classes."""

@@ -28,6 +28,7 @@ from cluster.subjects.vllm.connectors.harness import (
 )
 
 _MEMORY_PAGE_BYTES = 4096
+_MOST_RANKS = 100  # each listens on the first port plus its number
 _PORTS = {"prefill": 10000, "decode": 20000, "colocated": 30000}
 
 
@@ -88,8 +89,8 @@ class Moriio(Harness):
 
 def _ports(worker: str) -> dict[str, int]:
     role, _, index = worker.partition("-")
-    first = _PORTS[role] + 3 * int(index)
-    return {"handshake_port": first, "notify_port": first + 1, "http_port": first + 2}
+    first = _PORTS[role] + 3 * _MOST_RANKS * int(index)
+    return {"handshake_port": first, "notify_port": first + _MOST_RANKS, "http_port": first + 2 * _MOST_RANKS}
 
 
 def _reads(settings: Settings) -> bool:

@@ -31,7 +31,7 @@ from cluster.subjects.vllm.model.shape import KV_HEADS
 
 class Nixl(Harness):
     serves: ClassVar[tuple[str, ...]] = ("NixlConnector", "NixlPullConnector", "NixlBaseConnector")
-    hands_off = runs_with_ranks = can_fail = True
+    hands_off = can_fail = True
     share = 2
     packages: ClassVar = {"nixl": "nixl"}
     options: ClassVar[Options] = {

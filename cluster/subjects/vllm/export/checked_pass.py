@@ -9,18 +9,13 @@ import numpy as np
 import torch
 
 from cluster.protocol.tags import extend_stamps, group_bits, with_due_images
-from cluster.standins.patching import after, around, nothing
+from cluster.standins.patching import after, around
 from cluster.standins.scripted import WRONG, ScriptedHost, Work
 from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.model.experts import ROUTERS
 from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
+from cluster.subjects.vllm.model.rank_passes import listen_to_ranks
 from cluster.subjects.vllm.model.state_tensors import state_tensors_of
-
-
-class OtherRank:
-    """Rank 0 runs last, and launches the step for all of them."""
-
-    begin = attend = recur = end = nothing
 
 
 class CheckedPass:
@@ -37,17 +32,17 @@ class CheckedPass:
             core.vllm_config.cache_config.block_size,
             [g["kind"] for g in self._settings.tag_groups],
         )
-        first, *others = runners = runners_of(core)
+        first, *_ = runners = runners_of(core)
         self._kv = kv_tensors_of(runners, kinds)
         self._states = state_tensors_of(runners) if "recurrent" in kinds else None
         self._kernel, self._actions = Work("", host, [], []), list[Callable[[], None]]()
         self._step, self._dropped = 0, dict[str, int]()  # by request: the last step whose token vLLM drops
         after(first, "prepare_inputs", lambda batch, *_, **__: setattr(self, "_batch", batch))
         after(core.scheduler, "_handle_invalid_blocks", self._forgive)
-        for runner in runners:
-            runner.model.listen(OtherRank() if runner in others else self)
+        listen_to_ranks(runners, self, WRONG.append)
+        for rank, runner in enumerate(runners):
             if runner.kv_block_zeroer:
-                around(runner.kv_block_zeroer, "zero_block_ids", self._zero)
+                around(runner.kv_block_zeroer, "zero_block_ids", partial(self._zero, rank))
 
     _batch: Any
 
@@ -107,8 +102,8 @@ class CheckedPass:
         kernel.what = f"the forward pass of {', '.join(name for name, *_ in self._chunks)}"
         self._host.launch_on_stream(kernel, actions)
 
-    def _zero(self, zero: Callable[[list[int]], None], blocks: list[int]) -> None:
-        pages = [region.page(block) for region in self._kv.regions() for block in blocks]
+    def _zero(self, rank: int, zero: Callable[[list[int]], None], blocks: list[int]) -> None:
+        pages = [each.page(block) for each in self._kv.regions() if each.rank == rank for block in blocks]
         self._host.launch_on_stream(
             Work("the zeroing of new blocks", self._host, [], pages), [partial(zero, list(blocks))]
         )

@@ -13,7 +13,7 @@ from cluster.subjects.export.script import prompt_literal
 from cluster.subjects.vllm.export.scripted_engine import Engine
 from cluster.subjects.vllm.frontend import shared_part
 from cluster.subjects.vllm.model.engine import runners_of
-from cluster.subjects.vllm.model.ranks import RanksInOneThread
+from cluster.subjects.vllm.model.ranks import RanksInThreads
 from cluster.subjects.vllm.node import VllmNode
 
 
@@ -37,7 +37,7 @@ class VllmRecorder(Recorder):
         if node.set_up.steps:
             words.append(f"steps=[{', '.join(map(self._expression, node.set_up.steps))}]")
         if node.ranks > 1:
-            words.append(f"distributed_executor_backend={self._expression(RanksInOneThread)}")
+            words.append(f"distributed_executor_backend={self._expression(RanksInThreads)}")
         if node.core:  # or it died as it started
             self._follow(node)
         return f"Engine({', '.join(words)})"

@@ -46,11 +46,13 @@ class KvTensors:
         """A layout that puts heads outside blocks has a region for each head."""
         regions = []
         for layer, ranks in enumerate(self._words):
-            for words in ranks:
+            for rank, words in enumerate(ranks):
                 whole = words.strides[2] < words.strides[0]
                 for piece in [words] if whole else words.swapaxes(0, 2).swapaxes(1, 2):
                     regions.append(
-                        Region(piece.ctypes.data, piece.strides[0], piece[0].nbytes, len(piece), layer)
+                        Region(
+                            piece.ctypes.data, piece.strides[0], piece[0].nbytes, len(piece), layer, rank=rank
+                        )
                     )
         return regions
 
@@ -65,8 +67,8 @@ class KvTensors:
         found = np.concatenate([words[blocks, offsets] for words in self._words[layer]], axis=1)
         return (found != expected[:, None, None] ^ self._salts[layer]).any(axis=(1, 2))
 
-    def damage(self, block: int, slot: int) -> None:
-        self._words[0][0][block, slot, 0, 0] ^= 1
+    def damage(self, block: int, slot: int, rank: int = 0) -> None:
+        self._words[0][rank][block, slot, 0, 0] ^= 1
 
     def snapshot(self, layer: int, blocks: Sequence[int]) -> Any:
         return np.concatenate([words[list(blocks)] for words in self._words[layer]], axis=2)

@@ -1,63 +1,80 @@
-"""An executor that runs all of an engine's tensor-parallel ranks in the engine's own thread, in turn.
+"""An executor whose ranks are threads, where vLLM's own has a process for each.
 
-Each rank is a whole worker of vLLM's, with its own runner, KV cache and connector, and vLLM's own aggregator
-joins their reports. The tag model sums nothing between ranks, so the group only has to say who is who.
+Each rank is a whole worker of vLLM's, with its own runner, KV cache, connector and process groups, and vLLM's
+own aggregator joins their reports.
 """
 
 import copy
 import pickle
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 from vllm.distributed import parallel_state
-from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.platforms import current_platform
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from cluster.standins.device.collectives import in_a_rank, join_ranks
+from cluster.standins.patching import nothing, wrap
+from cluster.standins.world import this_thread, wait_until
+
 _STEP_METHODS = ("execute_model", "sample_tokens")
 
 
-class RankProcess:
-    """What would be a process: a worker, and its own values of two of vLLM's globals."""
+class RankCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
+    """vLLM's plainest, which only calls `torch.distributed`."""
 
-    def __init__(self, vllm_config: Any, rank: int) -> None:
-        self.wrapper = WorkerWrapperBase(rpc_rank=rank)
-        self._config, self._rank = vllm_config, rank
-        self._connector = None
+    def __init__(self, cpu_group: Any, **settings: Any) -> None:
+        super().__init__(cpu_group, global_ranks=cpu_group.ranks, global_world_size=0, **settings)
+
+
+@cache
+def install_ranks() -> None:
+    queue = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue"
+    standins: dict[str, Callable[..., Any]] = {
+        "vllm.distributed.parallel_state:_node_count": lambda _: 1,
+        f"{queue}.create_from_process_group": nothing,  # without it, vLLM broadcasts through torch
+        "vllm.platforms:current_platform.get_device_communicator_cls": (
+            lambda: f"{__name__}.{RankCommunicator.__name__}"
+        ),
+    }
+    wrap({name: in_a_rank(standin) for name, standin in standins.items()})
+
+
+class RankWorker:
+    def __init__(self, vllm_config: Any) -> None:
+        process = this_thread().process
+        self.rank, self._config = process.add_rank(), vllm_config
+        self.wrapper = WorkerWrapperBase(rpc_rank=self.rank.number)
+        self.calls: deque[Callable[[], Any]] = deque()  # the first may be running
+        self.reply: Any = None
+        for name, kind in parallel_state.__annotations__.items():
+            if "GroupCoordinator | None" in str(kind) and name.isupper():
+                self.rank.globals.append([vars(parallel_state), name, None])
+        self.rank.globals += [[vars(parallel_state), name, {}] for name in ("_groups", "_group_name_counter")]
+        process.spawn(self._serve, f"Worker_{self.rank.number}").rank = self.rank
 
     def start(self) -> None:
-        arguments = {"vllm_config": self._config, "rank": self._rank, "local_rank": self._rank}
-        arguments |= {"distributed_init_method": "", "is_driver_worker": not self._rank}
-        self.wrapper.init_worker(all_kwargs=[arguments] * (self._rank + 1))
+        number, parallel = self.rank.number, self._config.parallel_config
+        arguments = {"vllm_config": self._config, "rank": number, "local_rank": number}
+        arguments |= {"distributed_init_method": ""}
+        arguments |= {"is_driver_worker": not number % parallel.tensor_parallel_size}
+        self.wrapper.init_worker(all_kwargs=[arguments] * (number + 1))
         self.wrapper.init_device()
-        self.call("load_model", (), {})
+        self.wrapper.load_model()
         current_platform.update_block_size_for_backend(self._config)
 
-    def call(self, method: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        kv_transfer_state._KV_CONNECTOR_AGENT = self._connector
-        try:
-            if method in _STEP_METHODS:  # they may block while other engines run, and never ask for the group
-                return run_method(self.wrapper, method, arguments, keywords)
-            with self._in_its_group():
-                return run_method(self.wrapper, method, arguments, keywords)
-        finally:
-            self._connector = kv_transfer_state._KV_CONNECTOR_AGENT
-
-    @contextmanager
-    def _in_its_group(self) -> Iterator[None]:
-        alone = parallel_state._TP
-        group = parallel_state._TP = copy.copy(alone)
-        group.world_size, group.rank_in_group = self._config.parallel_config.tensor_parallel_size, self._rank
-        group.broadcast_object = lambda value, src: value  # only the engine's id, which all have already
-        try:
-            yield
-        finally:
-            parallel_state._TP = alone
+    def _serve(self) -> None:
+        while True:
+            wait_until(lambda: self.calls)
+            self.reply = self.calls[0]()
+            self.calls.popleft()
 
 
 class GatheredFuture(Future[Any]):
@@ -73,14 +90,20 @@ class GatheredFuture(Future[Any]):
         return super().result()
 
 
-class RanksInOneThread(UniProcExecutor):  # type: ignore[misc]
+class RanksInThreads(UniProcExecutor):  # type: ignore[misc]
+    supports_pp = True
+
     def _init_executor(self) -> None:
-        count = self.parallel_config.tensor_parallel_size
+        install_ranks()
+        parallel = self.parallel_config
+        count = parallel.world_size
         configs = [self.vllm_config, *[copy.deepcopy(self.vllm_config) for _ in range(1, count)]]
-        self.ranks = [RankProcess(config, rank) for rank, config in enumerate(configs)]
+        self.ranks = [RankWorker(config) for config in configs]
         self.driver_worker = self.ranks[0].wrapper
-        for rank in self.ranks:
-            rank.start()
+        self._output_rank = count - count // parallel.pipeline_parallel_size  # the last stage's first
+        first = parallel.data_parallel_rank * count
+        join_ranks([each.rank for each in self.ranks], first, parallel.world_size_across_dp)
+        self._on_each([each.start for each in self.ranks])
 
     def collective_rpc(
         self,
@@ -91,19 +114,29 @@ class RanksInOneThread(UniProcExecutor):  # type: ignore[misc]
         non_block: bool = False,
         single_value: bool = False,
     ) -> Any:
-        """Rank 0 goes last, since its pass launches the step for all. The others get their own copy of the
-        arguments, as they would through vLLM's message queue."""
+        """Each rank gets its own copy of the arguments, as it would through vLLM's message queue."""
         message = pickle.dumps((args, kwargs or {}))
-        replies = [rank.call(method, *pickle.loads(message)) for rank in self.ranks[:0:-1]]
-        replies.append(self.ranks[0].call(method, args, kwargs or {}))
+        replies = self._on_each(
+            [partial(run_method, each.wrapper, method, *pickle.loads(message)) for each in self.ranks]
+        )
 
         def gather() -> Any:
-            outputs = [
-                each.get_output() if isinstance(each, AsyncModelRunnerOutput) else each
-                for each in replies[::-1]
-            ]
+            outputs = replies
+            if any(isinstance(each, AsyncModelRunnerOutput) for each in replies):
+                outputs = self._on_each([partial(_output_of, each) for each in replies])
             if method in _STEP_METHODS and self.kv_output_aggregator:
-                return self.kv_output_aggregator.aggregate(outputs, output_rank=0)
-            return outputs[0] if single_value else outputs
+                return self.kv_output_aggregator.aggregate(outputs, output_rank=self._output_rank)
+            return outputs[self._output_rank] if single_value else outputs
 
         return GatheredFuture(gather) if non_block else gather()
+
+    def _on_each(self, calls: list[Callable[[], Any]]) -> list[Any]:
+        """What a rank raises ends its thread, and with that the engine."""
+        for rank, call in zip(self.ranks, calls, strict=True):
+            rank.calls.append(call)
+        wait_until(lambda: not any(each.calls for each in self.ranks))
+        return [each.reply for each in self.ranks]
+
+
+def _output_of(reply: Any) -> Any:
+    return reply.get_output() if isinstance(reply, AsyncModelRunnerOutput) else reply

@@ -2,7 +2,6 @@
 
 import vllm.v1.worker.cpu.shm  # noqa: F401, I001 (vLLM's own CPU patches, which must come first)
 
-import copy
 from typing import Any
 
 import torch
@@ -17,12 +16,9 @@ from cluster.standins.patching import after
 class TagWorker(Worker):  # type: ignore[misc]
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        if not torch.distributed.is_initialized():  # the tag model sends nothing, even between ranks
+        if not torch.distributed.is_initialized():  # in a rank, it is
             torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-        alone = copy.copy(self.vllm_config)
-        alone.parallel_config = copy.copy(alone.parallel_config)
-        alone.parallel_config.tensor_parallel_size = alone.parallel_config.world_size = 1
-        init_worker_distributed_environment(alone, 0, None, 0, "fake")
+        init_worker_distributed_environment(self.vllm_config, self.rank, None, self.local_rank, "fake")
         self.model_runner = GPUModelRunner(self.vllm_config, self.device)
         after(self.model_runner, "prepare_inputs", self._tell_seeds)
 
