@@ -149,6 +149,7 @@ class Process:
         self.slices = 0  # how often one of its threads has been given a turn
         self.at_exit: dict[object, Callable[[], None]] = {}  # what the kernel would close for it
         self.ranks: list[Rank] = []
+        self.leader = ""  # a process of the same server, which runs beside its `call` even if paused
         self._own: list[list[Any]] = []  # a namespace, a key, and the value that is not in it now
 
     def own(self, namespace: object, key: str, initial: object) -> None:
@@ -195,7 +196,11 @@ class Process:
         world, give_up_ns = self.world, self.world.now_ns + _LONGEST_CALL_NS
         self._resume(thread)
         while not thread.done:
-            running = [process for process in world.processes if process is self or not process.paused]
+            running = [
+                each
+                for each in world.processes
+                if each is self or each.name == self.leader or not each.paused
+            ]
             if any([process._run_each() for process in running]):  # noqa: C419 (each gets its turn)
                 continue
             wakes = [wake for process in running if (wake := process._wake_ns()) is not None]

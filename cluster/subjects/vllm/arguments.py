@@ -12,6 +12,7 @@ from cluster.subjects.vllm.model.images import install_images
 from cluster.subjects.vllm.model.ranks import RanksInThreads
 from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP
 from cluster.subjects.vllm.options import options_of
+from cluster.subjects.vllm.parallelism import Place, Split, has_experts
 
 MODEL_FOLDER = Path(__file__).with_name("model")
 _HEADS = 4  # as the built-in models have, so that the same ranks divide them
@@ -41,6 +42,7 @@ def engine_arguments(config: Config, layout: Layout, given: dict[str, Any] | Non
             "architectures": [model],
             **({"longest_image": image} if image else {}),
             **({"num_attention_heads": _HEADS, "head_dim": HEAD_SIZE} if config.has_ranks else {}),
+            **({"num_local_experts": _HEADS} if has_experts(config) else {}),
             **(model_settings(layout) if config.capture_experts else {}),
             **given.pop("hf_overrides", {}),
         },
@@ -62,9 +64,13 @@ def _longest_image(config: Config) -> int:
     return max((image.length for each in config.workload.requests or () for image in each.images), default=0)
 
 
-def worker_arguments(transfer: dict[str, Any] | None, ranks: int) -> dict[str, Any]:
-    parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": RanksInThreads}
-    return {"kv_transfer_config": transfer} | (parallel if ranks > 1 else {})
+def worker_arguments(transfer: dict[str, Any] | None, place: Place) -> dict[str, Any]:
+    split, arguments = place.split, dict[str, Any](kv_transfer_config=transfer)
+    if split.tensor > 1:
+        arguments["tensor_parallel_size"] = split.tensor
+    if split.data > 1:
+        arguments["data_rank"] = place.data_rank
+    return arguments | ({"distributed_executor_backend": RanksInThreads} if split != Split() else {})
 
 
 def model_installers(config: Config, layout: Layout) -> list[Callable[[], None]]:

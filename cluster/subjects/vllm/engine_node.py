@@ -25,6 +25,7 @@ from cluster.subjects.vllm.listener import EngineListener
 from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
 from cluster.subjects.vllm.model.state_tensors import state_tensors_of
+from cluster.subjects.vllm.parallelism import place_of
 from cluster.subjects.vllm.transfer_config import harness_for, leaves, proxy_of, settings_for
 
 
@@ -38,10 +39,13 @@ class VllmEngineNode(EngineNode):
         self.device = TensorDevice(layout)
         self.settings = copy.deepcopy(settings_for(config, role))
         self.own_args = sorted_args(config, role)
-        self.ranks = config.ranks.of(role)
+        self.place = place_of(config, me.name)
         self.connectors = [(each, harness_for(each)) for each in leaves(self.settings)]
+        for settings, harness in self.connectors:
+            harness.take_place(settings, self.place)
         if self.settings:
-            self.settings.setdefault("engine_id", str(me).replace("#", "-"))
+            self.settings.setdefault("engine_id", str(me._replace(name=self.place.server)).replace("#", "-"))
+            self.settings["engine_id"] += f"_dp{self.place.data_rank}" * (self.place.split.data > 1)
             self.settings.setdefault("kv_load_failure_policy", config.transfer.on_failure)
             try:
                 KVTransferConfig(**copy.deepcopy(self.settings))
@@ -52,7 +56,7 @@ class VllmEngineNode(EngineNode):
 
     def arguments(self) -> dict[str, Any]:
         shared = engine_arguments(self.config, self.layout, self.own_args.passed)
-        return shared | worker_arguments(self.settings, self.ranks)
+        return shared | worker_arguments(self.settings, self.place)
 
     def attach(self, core: Any, stream: ComputeStream) -> None:
         kinds = [group.kind for group in self.layout.groups]

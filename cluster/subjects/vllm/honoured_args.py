@@ -16,7 +16,7 @@ from cluster.subjects.vllm.serve_line import flags
 
 REFUSED = {
     "kvrig does not run that kind of parallelism": """
-        data_parallel_size pipeline_parallel_size decode_context_parallel_size prefill_context_parallel_size
+        pipeline_parallel_size decode_context_parallel_size prefill_context_parallel_size
         """,
     "set `engine.draft_tokens`": "speculative_config spec_method spec_model spec_tokens",
     "set `engine.blocks`": "kv_cache_memory_bytes",
@@ -38,6 +38,7 @@ REFUSED = {
 _PASSED_GROUPS = ("CacheConfig", "SchedulerConfig")
 _PASSED = """
     dtype max_model_len disable_sliding_window hf_overrides kv_events_config served_model_name seed
+    data_parallel_size enable_expert_parallel
     VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
     """
 _IDLE_GROUPS = """
@@ -54,7 +55,8 @@ _IDLE = re.compile(
     | performance_mode | profiler_config | watchdog_config | \w+_backend | enable_cumem_allocator
     | \w*sleep_\w+ | disable_custom_all_reduce | max_parallel_loading_workers
     | master_\w+ | nnodes | node_rank | numa_\w+ | device_ids | \w+_timeout_seconds
-    | data_parallel_(?!size$)\w+ | \w*expert_\w+ | \w*eplb\w* | \w*dbo\w* | ubatch_size
+    | data_parallel_(?!size$)\w+ | (?!enable_expert_parallel)\w*expert_\w+ | \w*eplb\w*
+    | \w*dbo\w* | ubatch_size
     | enable_ep_weight_filter | disable_nccl_for_dp_synchronization""",
     re.VERBOSE,
 )

@@ -13,6 +13,7 @@ from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import NO_MLA, Limit, with_engine
 from cluster.subjects.proxies import known_proxy
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.parallel_limits import PARALLEL_LIMITS
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
     harness_for,
@@ -72,6 +73,7 @@ _in_one_precision = partial(with_options, mixed_precision=False)
 
 LIMITS = (
     NO_MLA,
+    *PARALLEL_LIMITS,
     Limit(
         "groups: vLLM's ring is one block, so its `window` may be `engine.block_size` at most",
         lambda c: any(group.kind == "ring" and group.window > c.engine.block_size for group in groups_of(c)),

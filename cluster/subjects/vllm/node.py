@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from cluster.protocol.ids import Address
@@ -22,7 +23,7 @@ from cluster.subjects.vllm.connectors.harness import Harness, SimulatedWorker
 from cluster.subjects.vllm.copying import play_worker_half
 from cluster.subjects.vllm.engine_node import VllmEngineNode
 from cluster.subjects.vllm.frontend import LiveRequest
-from cluster.subjects.vllm.model.edges import set_up_process
+from cluster.subjects.vllm.model.edges import set_up_process, start_beside
 from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, leaf_connectors
 from cluster.subjects.vllm.nixl_messages import order_heartbeats, packets
 from cluster.subjects.vllm.options import options_of
@@ -32,10 +33,15 @@ _NIXL_PORT = 5600  # every worker gets one, since a user's connector may build o
 
 class VllmNode(VllmEngineNode, HostedNode):
     def build(self) -> None:
-        process, name = self.host.process, self.out.me.name
+        process, name = (
+            self.host.process,
+            self.place.server,
+        )  # its engines count their ports from the same ones
         number = list(self.config.workers.roles()).index(name)
         self.set_up = SimulatedWorker(name, number, self.layout.block_size)
         self.set_up.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_NIXL_PORT + number)
+        if self.place.data_rank:
+            self.set_up.steps.append(partial(start_beside, leader=name))
         for settings, harness in self.connectors:
             harness.simulate(settings, self.set_up)
         self.set_up.env |= self.own_args.env

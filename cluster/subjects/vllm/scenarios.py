@@ -18,6 +18,7 @@ from cluster.subjects.vllm.connector_search import plainer_connectors, with_conn
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.parallel_search import with_parallelism
 from cluster.subjects.vllm.serve_args import without_each_arg
 from cluster.subjects.vllm.simulator import import_for_simulator
 from cluster.subjects.vllm.transfer_config import (
@@ -45,6 +46,8 @@ class VllmSpace(SearchSpace):
             config = _with_real_shapes(config, rng)
         if "policies" in vary:
             config = _with_policies(config, rng)
+        if "layout" in vary:
+            config = with_parallelism(config, rng)
         named = options_of(config).kv_transfer_config
         if "layout" in vary and not options_of(config).connector:
             config = with_connectors(config, release, rng)

@@ -100,7 +100,7 @@ def _with_role_keys(config: Config) -> Config:
             same = connectors.setdefault(role, settings) == settings
             _agree("kv_transfer_config", f"vllm.kv_transfer_config.{role}", same)
     config = with_options(replace(config, ranks=ranks), kv_transfer_config=connectors)
-    return _without(config, "tensor_parallel_size", "kv_transfer_config")
+    return without_args(config, "tensor_parallel_size", "kv_transfer_config")
 
 
 def _with_shared_keys(config: Config) -> Config:
@@ -112,12 +112,12 @@ def _with_shared_keys(config: Config) -> Config:
             usual = getattr(Config(), key)
             _agree(name, key, getattr(config, key) in (usual, values[0]))
             config = replace(config, **{key: type(usual)(values[0])})
-        config = _without(config, name)
+        config = without_args(config, name)
     for name, key in ENGINE_KEYS.items():
         if name in by_role[0] and by_role[0][name] == by_role[-1].get(name):
             value = _engine_values(by_role[0])[key]
             _agree(name, f"engine.{key}", getattr(config.engine, key) in (getattr(Engine(), key), value))
-            config = _without(replace(config, engine=replace(config.engine, **{key: value})), name)
+            config = without_args(replace(config, engine=replace(config.engine, **{key: value})), name)
     return config
 
 
@@ -126,7 +126,7 @@ def _agree(name: str, key: str, agrees: bool) -> None:
         raise InputError(f"vllm.args: `{name}` contradicts `{key}`; leave one of them out")
 
 
-def _without(config: Config, *names: str) -> Config:
+def without_args(config: Config, *names: str) -> Config:
     for scope in options_of(config).args:
         config = with_args(config, scope, **dict.fromkeys(names))
     return config

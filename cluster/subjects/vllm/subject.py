@@ -22,6 +22,7 @@ from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on
 from cluster.subjects.vllm.options import VllmOptions, options_of
+from cluster.subjects.vllm.parallelism import with_whole_servers
 from cluster.subjects.vllm.scenarios import VllmSpace
 from cluster.subjects.vllm.serve_args import args_of, config_of, settled
 from cluster.subjects.vllm.simulator import import_for_simulator
@@ -106,7 +107,7 @@ class VllmSubject(Subject):
         return import_for_simulator(options_of(config).allow_untested)
 
     def settled(self, config: Config) -> Config:
-        return settled(config)
+        return with_whole_servers(settled(config))
 
     def as_seen_by(self, role: Role, config: Config, layout: Layout) -> tuple[Config, Layout]:
         config = config_of(config, role)

@@ -16,6 +16,7 @@ from cluster.standins.world import Process
 from cluster.subjects.limits import Limit
 from cluster.subjects.proxies import RealProxies
 from cluster.subjects.vllm.connectors.drawing import Options, draw_options
+from cluster.subjects.vllm.parallelism import Place
 
 Settings = dict[str, Any]
 """A `kv_transfer_config`, or one of the connectors inside a `MultiConnector`'s."""
@@ -93,6 +94,9 @@ class Harness:
     def proxies(self, settings: Settings) -> RealProxies:
         """The real ones that speak its protocol."""
         return {"example": Proxy()}
+
+    def take_place(self, settings: Settings, place: Place) -> None:
+        """Before the worker's engine is built. It may note in `settings` what the proxy says of ranks."""
 
     def known_ahead(self, connector: Any, name: str) -> dict[str, Any] | None:
         """What a proxy makes up in place of the prefill worker's answer, if it does not read that."""

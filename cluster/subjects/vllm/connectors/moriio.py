@@ -26,9 +26,11 @@ from cluster.subjects.vllm.connectors.harness import (
     extra_config,
     kv_role,
 )
+from cluster.subjects.vllm.parallelism import Place, Split, has_experts, most, split_of
+from cluster.subjects.vllm.serve_args import with_args
 
 _MEMORY_PAGE_BYTES = 4096
-_MOST_RANKS = 100  # each listens on the first port plus its number
+_PORTS_APART = 32  # for each engine, since every rank listens on the first port plus its number
 _PORTS = {"prefill": 10000, "decode": 20000, "colocated": 30000}
 
 
@@ -49,8 +51,14 @@ class Moriio(Harness):
         yield Limit(
             "workers.decode: MoRIIO's prefill worker must know where it will write, so run one decode "
             "worker, or set `read_mode: true`",
-            lambda config: not _reads(settings) and config.workers.decode > 1,
-            {"layout": lambda config: replace(config, workers=replace(config.workers, decode=1))},
+            lambda config: not _reads(settings) and config.workers.decode > split_of(config, "decode").data,
+            {"layout": _with_one_decode_server},
+        )
+        yield Limit(
+            "vllm.args: under `data_parallel_size`, MoRIIO's ranks have ports of their own only with "
+            "experts, so add `enable_expert_parallel`",
+            lambda config: most(config, "data") > 1 and not has_experts(config),
+            {"layout": lambda config: with_args(config, "all", enable_expert_parallel=True)},
         )
 
     def draw(self, config: Config, release: int, rng: Random) -> dict[str, Any]:
@@ -70,16 +78,24 @@ class Moriio(Harness):
     def renews_leases(self, settings: Settings) -> bool:
         return False
 
+    def take_place(self, settings: Settings, place: Place) -> None:
+        if "decode" in place.splits and set(place.splits.values()) != {Split()}:
+            mine = _sizes(place.split) | {"remote_dp_rank": place.data_rank, "is_request_leader": True}
+            says = {"to_prefill": _sizes(place.splits["decode"]), "to_decode": mine}
+            extra_config(settings)["proxy_says"] = says
+
     def prefill_params(self, name: str, settings: Settings) -> dict[str, Any]:
         peer = {} if _reads(settings) else _peer(_ports("decode-0"))
+        peer |= extra_config(settings).get("proxy_says", {}).get("to_prefill", {})
         return peer | super().prefill_params(name, settings) | {"transfer_id": f"tx-{name}"}
 
     def decode_params(self, name: str, returned: dict[str, Any] | None, settings: Settings) -> dict[str, Any]:
         """In write mode the proxy does not wait for the prefill worker, so it passes nothing on."""
         if _reads(settings):
             return returned or {}
+        extra = extra_config(settings)
         flags = {"do_remote_decode": False, "do_remote_prefill": True, "transfer_id": f"tx-{name}"}
-        return _peer(extra_config(settings)) | flags
+        return _peer(extra) | flags | extra.get("proxy_says", {}).get("to_decode", {})
 
     def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
         """With no `proxy_ip` it starts no process to announce itself."""
@@ -87,10 +103,18 @@ class Moriio(Harness):
         worker.steps.append(as_on_rocm)
 
 
+def _with_one_decode_server(config: Config) -> Config:
+    return replace(config, workers=replace(config.workers, decode=split_of(config, "decode").data))
+
+
+def _sizes(split: Split) -> dict[str, Any]:
+    return {"remote_tp_size": split.tensor, "remote_dp_size": split.data}
+
+
 def _ports(worker: str) -> dict[str, int]:
     role, _, index = worker.partition("-")
-    first = _PORTS[role] + 3 * _MOST_RANKS * int(index)
-    return {"handshake_port": first, "notify_port": first + _MOST_RANKS, "http_port": first + 2 * _MOST_RANKS}
+    first = _PORTS[role] + _PORTS_APART * int(index)
+    return {"handshake_port": first, "notify_port": first + 3000, "http_port": first + 6000}
 
 
 def _reads(settings: Settings) -> bool:

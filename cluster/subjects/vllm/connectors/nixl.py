@@ -123,7 +123,7 @@ class NixlPush(Nixl):
             "remote_port": scheduler.side_channel_port,
             "remote_request_id": name,
             "tp_size": scheduler.vllm_config.parallel_config.tensor_parallel_size,
-            "pp_size": 1,
+            "pp_size": scheduler.vllm_config.parallel_config.pipeline_parallel_size,
         }
 
     def prefill_params(self, name: str, settings: Settings) -> dict[str, Any]:

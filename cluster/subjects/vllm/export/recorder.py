@@ -10,10 +10,10 @@ from typing import Any
 from cluster.standins.patching import after, around
 from cluster.subjects.export.recorder import Recorder, variable
 from cluster.subjects.export.script import prompt_literal
+from cluster.subjects.vllm.arguments import worker_arguments
 from cluster.subjects.vllm.export.scripted_engine import Engine
 from cluster.subjects.vllm.frontend import shared_part
 from cluster.subjects.vllm.model.engine import runners_of
-from cluster.subjects.vllm.model.ranks import RanksInThreads
 from cluster.subjects.vllm.node import VllmNode
 
 
@@ -30,14 +30,14 @@ class VllmRecorder(Recorder):
 
     def built(self, node: VllmNode) -> str:
         me, name = node.out.me, variable(node.out.me)
-        own: dict[str, Any] = {"kv_transfer_config": deepcopy(node.settings), "env": node.set_up.env}
-        own |= {"tensor_parallel_size": node.ranks} if node.ranks > 1 else {}
+        own = worker_arguments(deepcopy(node.settings), node.place) | {"env": node.set_up.env}
+        executor = own.pop("distributed_executor_backend", None)
         self.settings[name] = self.constants[name.upper()] = own
         words = [repr(str(me)), "model=model_folder(MODEL)", "**ARGS", f"**{name.upper()}"]
         if node.set_up.steps:
             words.append(f"steps=[{', '.join(map(self._expression, node.set_up.steps))}]")
-        if node.ranks > 1:
-            words.append(f"distributed_executor_backend={self._expression(RanksInThreads)}")
+        if executor:
+            words.append(f"distributed_executor_backend={self._expression(executor)}")
         if node.core:  # or it died as it started
             self._follow(node)
         return f"Engine({', '.join(words)})"

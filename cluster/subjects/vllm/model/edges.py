@@ -109,6 +109,11 @@ def set_up_process(
         step(process)
 
 
+def start_beside(process: Process, leader: str) -> None:
+    """A step for a data-parallel rank, which may register with rank 0 as it starts."""
+    process.leader = leader
+
+
 def _as_device_tensors(real: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return {name: tensor.as_subclass(DeviceTensor) for name, tensor in real(*arguments, **keywords).items()}
 

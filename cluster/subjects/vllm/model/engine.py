@@ -28,6 +28,8 @@ TAG_MODEL_ARGUMENTS: dict[str, Any] = {
 
 
 def build_engine(arguments: dict[str, Any]) -> Any:
+    arguments = dict(arguments)
+    data_rank = arguments.pop("data_rank", None)
     transfer = arguments.get("kv_transfer_config")
     fixed = TAG_MODEL_ARGUMENTS | {
         "skip_tokenizer_init": True,
@@ -36,7 +38,19 @@ def build_engine(arguments: dict[str, Any]) -> Any:
     vllm_config = EngineArgs(
         **{"distributed_executor_backend": "uni"} | arguments | fixed
     ).create_engine_config()
+    if data_rank is not None:
+        _take_data_rank(vllm_config, data_rank)
     return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
+
+
+def _take_data_rank(vllm_config: Any, rank: int) -> None:
+    """As `EngineCoreProc.run_engine_core` does. The engine's id has the rank in it already."""
+    parallel = vllm_config.parallel_config
+    parallel.data_parallel_rank_local = parallel.data_parallel_index = rank
+    if vllm_config.model_config.is_moe:
+        parallel.data_parallel_rank = rank
+    else:
+        parallel.reconfigure_for_independent_dp_rank()
 
 
 def runners_of(core: Any) -> list[Any]:

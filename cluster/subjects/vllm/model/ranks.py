@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.distributed import parallel_state
@@ -32,6 +33,7 @@ class RankCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
 
     def __init__(self, cpu_group: Any, **settings: Any) -> None:
         super().__init__(cpu_group, global_ranks=cpu_group.ranks, global_world_size=0, **settings)
+        self.all2all_manager = SimpleNamespace(support_fault_tolerance=False)  # the tag model has no experts
 
 
 @cache
@@ -44,6 +46,8 @@ def install_ranks() -> None:
             lambda: f"{__name__}.{RankCommunicator.__name__}"
         ),
     }
+    if hasattr(parallel_state, "cpu_all_reduce_"):  # it would wait for the other engines' counts of tokens
+        standins["vllm.distributed.parallel_state:cpu_all_reduce_"] = nothing
     wrap({name: in_a_rank(standin) for name, standin in standins.items()})
 
 
