@@ -10,9 +10,10 @@ from cluster.protocol.layout import Layout
 from cluster.subjects.vllm.model.drafter import install_drafter
 from cluster.subjects.vllm.model.experts import model_settings
 from cluster.subjects.vllm.model.images import install_images
-from cluster.subjects.vllm.model.ranks import RanksInOneThread
+from cluster.subjects.vllm.model.ranks import RanksInThreads
 from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP
 from cluster.subjects.vllm.options import options_of
+from cluster.subjects.vllm.parallelism import Place, Split, has_experts
 from cluster.subjects.vllm.real_model import has_real_layers, hf_config_of, hf_overrides, keeps_fp8_kv
 
 MODEL_FOLDER = Path(__file__).with_name("model")
@@ -67,6 +68,7 @@ def _model_arguments(config: Config, layout: Layout, max_model_len: int) -> dict
         "architectures": [model],
         **({"longest_image": image} if image else {}),
         **({"num_attention_heads": _HEADS, "head_dim": HEAD_SIZE} if config.has_ranks else {}),
+        **({"num_local_experts": _HEADS} if has_experts(config) else {}),
         **(model_settings(layout) if config.capture_experts else {}),
     }
     return {"hf_overrides": overrides | shared | hf_overrides(config)}
@@ -76,9 +78,13 @@ def _longest_image(config: Config) -> int:
     return max((image.length for each in config.workload.requests or () for image in each.images), default=0)
 
 
-def worker_arguments(transfer: dict[str, Any] | None, ranks: int) -> dict[str, Any]:
-    parallel = {"tensor_parallel_size": ranks, "distributed_executor_backend": RanksInOneThread}
-    return {"kv_transfer_config": transfer} | (parallel if ranks > 1 else {})
+def worker_arguments(transfer: dict[str, Any] | None, place: Place) -> dict[str, Any]:
+    split, arguments = place.split, dict[str, Any](kv_transfer_config=transfer)
+    if split.tensor > 1:
+        arguments["tensor_parallel_size"] = split.tensor
+    if split.data > 1:
+        arguments["data_rank"] = place.data_rank
+    return arguments | ({"distributed_executor_backend": RanksInThreads} if split != Split() else {})
 
 
 def model_installers(config: Config, layout: Layout) -> list[Callable[[], None]]:

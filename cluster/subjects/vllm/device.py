@@ -122,5 +122,5 @@ class TensorDevice:
             for tag, reads in zip(tags, update.reads, strict=True):
                 yield [tag if reads else ZERO] * self._layout.block_size
 
-    def corrupt(self, block: int, slot: int) -> None:
-        self.kv.groups[self.steps[0].groups.get(block, min(self.kv.groups))][0].damage(block, slot)
+    def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
+        self.kv.groups[self.steps[0].groups.get(block, min(self.kv.groups))][0].damage(block, slot, rank)

@@ -14,6 +14,7 @@ from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import known_proxy
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.parallel_limits import PARALLEL_LIMITS
 from cluster.subjects.vllm.real_model import has_real_layers, hf_overrides
 from cluster.subjects.vllm.serve_args import args_of
 from cluster.subjects.vllm.transfer_config import (
@@ -116,6 +117,7 @@ LIMITS = (
         "vllm.args: `hf_overrides` must be the same for every role",
         lambda c: any(args_of(c, role).get("hf_overrides", {}) != hf_overrides(c) for role in c.rank_counts),
     ),
+    *PARALLEL_LIMITS,
     Limit(
         "groups: vLLM's ring is one block, so its `window` may be `engine.block_size` at most",
         lambda c: any(group.kind == "ring" and group.window > c.engine.block_size for group in groups_of(c)),
@@ -174,10 +176,6 @@ LIMITS = (
         {"groups": _without_experts},
     ),
     Limit(
-        "faults: `rank` does not apply to vLLM; a `transfer_fail` strikes one rank's copy anyway",
-        lambda c: any(fault.rank is not None for fault in c.faults),
-    ),
-    Limit(
         "vllm.mixed_precision: needs two groups",
         lambda c: options_of(c).mixed_precision and len(groups_of(c)) < 2,
         {"groups": _in_one_precision},
@@ -227,9 +225,6 @@ LIMITS = (
 def limits_on(release: int, config: Config) -> Iterator[Limit]:
     """Those of the installed release, and of the config's connectors."""
     yield Limit(
-        "vllm: ranks need vLLM 0.35", lambda c: c.has_ranks and release < 35, {"layout": _without_ranks}
-    )
-    yield Limit(
         f"model: {config.model} needs vLLM 0.36", lambda c: c.model in ENGINES_OWN_MODELS and release < 36
     )
     yield Limit(
@@ -261,12 +256,6 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
         name, harness = settings["kv_connector"], harness_for(settings)
         if reason := harness.why_unavailable(release):
             yield Limit(f"vllm.kv_transfer_config: {name} cannot run: {reason}", lambda _: True)
-        if not harness.runs_with_ranks:
-            yield Limit(
-                f"ranks: kvrig runs them only with NIXL's connectors and no store, so not with {name}",
-                lambda c: c.has_ranks,
-                {"layout": _without_ranks},
-            )
         yield from harness.limits(settings)
     yield Limit(
         "engine.draft_tokens: kvrig does not run drafts with ranks or Mamba layers in vLLM",

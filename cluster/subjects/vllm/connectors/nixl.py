@@ -31,7 +31,7 @@ from cluster.subjects.vllm.model.shape import KV_HEADS
 
 class Nixl(Harness):
     serves: ClassVar[tuple[str, ...]] = ("NixlConnector", "NixlPullConnector", "NixlBaseConnector")
-    hands_off = runs_with_ranks = can_fail = True
+    hands_off = can_fail = True
     share = 2
     packages: ClassVar = {"nixl": "nixl"}
     options: ClassVar[Options] = {
@@ -123,7 +123,7 @@ class NixlPush(Nixl):
             "remote_port": scheduler.side_channel_port,
             "remote_request_id": name,
             "tp_size": scheduler.vllm_config.parallel_config.tensor_parallel_size,
-            "pp_size": 1,
+            "pp_size": scheduler.vllm_config.parallel_config.pipeline_parallel_size,
         }
 
     def prefill_params(self, name: str, settings: Settings) -> dict[str, Any]:

@@ -10,11 +10,10 @@ from typing import Any
 from cluster.standins.patching import after, around
 from cluster.subjects.export.recorder import Recorder, variable
 from cluster.subjects.export.script import prompt_literal
-from cluster.subjects.vllm.arguments import engine_arguments, model_installers
+from cluster.subjects.vllm.arguments import engine_arguments, model_installers, worker_arguments
 from cluster.subjects.vllm.export.scripted_engine import Engine
 from cluster.subjects.vllm.frontend import shared_part
 from cluster.subjects.vllm.model.engine import runners_of
-from cluster.subjects.vllm.model.ranks import RanksInOneThread
 from cluster.subjects.vllm.node import VllmNode
 
 
@@ -35,14 +34,14 @@ class VllmRecorder(Recorder):
         me, name = node.out.me, variable(node.out.me)
         self.arguments[name] = engine_arguments(node.config, node.layout, node.own_args.passed)
         self.installers = model_installers(node.config, node.layout)
-        own: dict[str, Any] = {"kv_transfer_config": deepcopy(node.settings), "env": node.set_up.env}
-        own |= {"tensor_parallel_size": node.ranks} if node.ranks > 1 else {}
+        own = worker_arguments(deepcopy(node.settings), node.place) | {"env": node.set_up.env}
+        executor = own.pop("distributed_executor_backend", None)
         self.settings[name] = self.constants[name.upper()] = own
         words = [repr(str(me)), "model=model_folder(MODEL)", "**ARGS", f"**{name.upper()}"]
         if node.set_up.steps:
             words.append(f"steps=[{', '.join(map(self.expression, node.set_up.steps))}]")
-        if node.ranks > 1:
-            words.append(f"distributed_executor_backend={self.expression(RanksInOneThread)}")
+        if executor:
+            words.append(f"distributed_executor_backend={self.expression(executor)}")
         if node.core:  # or it died as it started
             self._follow(node)
         return f"Engine({', '.join(words)})"

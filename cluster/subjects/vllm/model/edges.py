@@ -110,6 +110,11 @@ def set_up_process(
         step(process)
 
 
+def start_beside(process: Process, leader: str) -> None:
+    """A step for a data-parallel rank, which may register with rank 0 as it starts."""
+    process.leader = leader
+
+
 def _as_device_tensors(real: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return {name: tensor.as_subclass(DeviceTensor) for name, tensor in real(*arguments, **keywords).items()}
 
@@ -117,7 +122,8 @@ def _as_device_tensors(real: Any, /, *arguments: Any, **keywords: Any) -> Any:
 def _with_all_its_caches(initialize: Any, runner: Any, *arguments: Any, **keywords: Any) -> None:
     """For copy-on-write the runner keeps the caches on its own device, and these say they are on another."""
     initialize(runner, *arguments, **keywords)
-    runner.kv_caches = runner.kv_caches or list(runner.kv_caches_by_layer.values())
+    by_layer = getattr(runner, "kv_caches_by_layer", {})  # from 0.34
+    runner.kv_caches = runner.kv_caches or list(by_layer.values())
 
 
 def _named_by_process(init: Any, region: Any, engine_id: str, *arguments: Any, **keywords: Any) -> None:

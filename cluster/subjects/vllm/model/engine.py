@@ -32,7 +32,11 @@ TAG_MODEL_ARGUMENTS: dict[str, Any] = {
 
 
 def build_engine(arguments: dict[str, Any]) -> Any:
+    arguments = dict(arguments)
+    data_rank = arguments.pop("data_rank", None)
     vllm_config = engine_config(arguments)
+    if data_rank is not None:
+        _take_data_rank(vllm_config, data_rank)
     return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
 
 
@@ -46,6 +50,16 @@ def engine_config(arguments: dict[str, Any]) -> Any:
             folder = arguments["hf_config_path"] = stack.enter_context(TemporaryDirectory())
             Path(folder, "config.json").write_text(json.dumps(hf_config))
         return EngineArgs(**arguments, skip_tokenizer_init=True).create_engine_config()
+
+
+def _take_data_rank(vllm_config: Any, rank: int) -> None:
+    """As `EngineCoreProc.run_engine_core` does. The engine's id has the rank in it already."""
+    parallel = vllm_config.parallel_config
+    parallel.data_parallel_rank_local = parallel.data_parallel_index = rank
+    if vllm_config.model_config.is_moe:
+        parallel.data_parallel_rank = rank
+    else:
+        parallel.reconfigure_for_independent_dp_rank()
 
 
 def runners_of(core: Any) -> list[Any]:

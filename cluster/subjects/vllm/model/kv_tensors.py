@@ -59,12 +59,12 @@ class LayerKv:
     def regions(self) -> list[Region]:
         """A layout that puts heads outside blocks has a region for each head."""
         regions, split = [], self._block_size // self._kernel_size
-        for words in self._words:
+        for rank, words in enumerate(self._words):
             whole = words.strides[2] < words.strides[0] or words.shape[2] == 1
             for piece in [words] if whole else np.moveaxis(words, 2, 0):
                 size = max(piece[0].nbytes * split, self._page_bytes * whole)
                 stride, pages = piece.strides[0] * split, len(piece) // split
-                regions.append(Region(piece.ctypes.data, stride, size, pages, self._number))
+                regions.append(Region(piece.ctypes.data, stride, size, pages, self._number, rank=rank))
         return regions
 
     def write(self, slots: Any, written: Any) -> None:
@@ -86,8 +86,8 @@ class LayerKv:
         """By block, slot and word."""
         return self.read(np.array(blocks, np.int64)[:, None] * self._block_size + np.arange(self._block_size))
 
-    def damage(self, block: int, slot: int) -> None:
-        self._words[0][(*divmod(block * self._block_size + slot, self._kernel_size), 0, 0)] ^= 1
+    def damage(self, block: int, slot: int, rank: int) -> None:
+        self._words[rank][(*divmod(block * self._block_size + slot, self._kernel_size), 0, 0)] ^= 1
 
 
 class KvTensors:

@@ -27,8 +27,9 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from cluster.standins.patching import after, assign, nothing, wrap
 from cluster.subjects.vllm.model.mamba import install_mamba, states_in_step
 from cluster.subjects.vllm.model.tag_model import TagBackend, TagMetadata, TagMetadataBuilder, TagModel
-from cluster.subjects.vllm.model.worker import join_no_group
+from cluster.subjects.vllm.model.worker import join_groups
 
+_LAYERS = "vllm.model_executor.layers"
 _KINDS = {"FullAttentionManager": "full", "SlidingWindowManager": "window", "MambaManager": "recurrent"}
 _ABOUT_KV = ("is_hybrid", "has_inner_state", "get_mamba_", "get_packed_", "get_kv_cache_", "supports_mamba_")
 """What the engine asks of a model's class as it plans the KV cache."""
@@ -114,7 +115,8 @@ class RealTagModel(TagModel):
     def _add_layers(self, vllm_config: Any) -> None:
         self._settings, context = vllm_config, vllm_config.compilation_config.static_forward_context
         # The process makes its groups once, and only for a model with experts does it make theirs.
-        with torch.device("meta"), mock.patch.object(parallel_state, "_EP", parallel_state._TP):
+        experts = parallel_state._EP or parallel_state._TP
+        with torch.device("meta"), mock.patch.object(parallel_state, "_EP", experts):
             self.real_class(vllm_config=vllm_config, prefix="")
         vllm_config.compilation_config.static_all_moe_layers.clear()
         for name, layer in list(context.items()):
@@ -153,8 +155,13 @@ def install_real_layers(architecture: str) -> None:
     ModelRegistry.register_model(
         architecture, type(architecture, (RealTagModel,), kept | {"real_class": real})
     )
-    assign({"vllm.model_executor.layers.attention.mla_attention:get_attn_backend": _mla_backend})
-    assign({"vllm.model_executor.layers.attention.mla_attention:get_mla_prefill_backend": lambda _: nothing})
+    assign(
+        {
+            f"{_LAYERS}.attention.mla_attention:get_attn_backend": lambda *_, **__: TagMlaBackend,
+            f"{_LAYERS}.attention.mla_attention:get_mla_prefill_backend": lambda _: nothing,
+            f"{_LAYERS}.fused_moe.unquantized_fused_moe_method:select_unquantized_moe_backend": _no_kernel,
+        }
+    )
     if kept.get("is_hybrid") or kept.get("has_inner_state"):
         _install_states()
 
@@ -173,15 +180,15 @@ def _with_checkpoints(build: Any, group: Any, common: Any, *arguments: Any, **ke
     return built
 
 
-def _mla_backend(*_: Any, **__: Any) -> type:
-    return TagMlaBackend
+def _no_kernel(*_: Any, **__: Any) -> tuple[None, None]:
+    return None, None
 
 
 def planned_groups(vllm_config: Any) -> tuple[list[dict[str, Any]], int]:
     """Those that an engine would make, and their block size, which vLLM raises until a state fits a page."""
     model = ModelRegistry.models[vllm_config.model_config.architecture].load_model_cls()
     with set_current_vllm_config(vllm_config), set_default_torch_dtype(vllm_config.model_config.dtype):
-        join_no_group(vllm_config)
+        join_groups(vllm_config)
         model(vllm_config)
         current_platform.update_block_size_for_backend(vllm_config)
         vllm_config.cache_config.kv_cache_layout = "LBHNC"

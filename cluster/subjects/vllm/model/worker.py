@@ -2,7 +2,6 @@
 
 import vllm.v1.worker.cpu.shm  # noqa: F401, I001 (vLLM's own CPU patches, which must come first)
 
-import copy
 from typing import Any
 
 import torch
@@ -14,20 +13,16 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from cluster.standins.patching import after
 
 
-def join_no_group(vllm_config: Any) -> None:
-    """The tag model sends nothing, even between ranks."""
-    if not torch.distributed.is_initialized():
+def join_groups(vllm_config: Any, rank: int = 0, local_rank: int = 0) -> None:
+    if not torch.distributed.is_initialized():  # in a rank, it is
         torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-    alone = copy.copy(vllm_config)
-    alone.parallel_config = copy.copy(alone.parallel_config)
-    alone.parallel_config.tensor_parallel_size = alone.parallel_config.world_size = 1
-    init_worker_distributed_environment(alone, 0, None, 0, "fake")
+    init_worker_distributed_environment(vllm_config, rank, None, local_rank, "fake")
 
 
 class TagWorker(Worker):  # type: ignore[misc]
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        join_no_group(self.vllm_config)
+        join_groups(self.vllm_config, self.rank, self.local_rank)
         self.model_runner = GPUModelRunner(self.vllm_config, self.device)
         after(self.model_runner, "prepare_inputs", self._tell_seeds)
 
