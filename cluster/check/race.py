@@ -159,6 +159,8 @@ class RaceCheck:
             return None
         if mine.block >= 0 and len({self._rank(op), self._rank(earlier)} - {None}) > 1:
             return None
+        if mine.writes and theirs.writes and _write_other_bytes(op, earlier):
+            return None
         parts = self._copies_by_rank and isinstance(op, Copy) and isinstance(earlier, Copy)
         if parts and mine.request == theirs.request:
             return None
@@ -205,3 +207,12 @@ class RaceCheck:
 
 def _layers(op: Operation) -> int:
     return op.layers if isinstance(op, Forward | Copy) else ALL_LAYERS
+
+
+def _write_other_bytes(op: Operation, other: Operation) -> bool:
+    """Such as the two states in a Mamba layer's page, each in a copy of its own."""
+    if not (isinstance(op, Copy) and isinstance(other, Copy) and op.spans and other.spans):
+        return False
+    return op.request == other.request and not any(
+        start < end and first < stop for start, stop in op.spans for first, end in other.spans
+    )

@@ -98,6 +98,7 @@ class Copy(Command, frozen=True, kw_only=True):
     target_blocks: tuple[int, ...]
     op: int | None = None
     layers: int = ALL_LAYERS
+    spans: tuple[tuple[int, int], ...] = ()  # of a page's bytes: all that it writes in any, if that is known
     fails_on: int | None = None  # the `transfer_fail` fault, for this receiving rank or `EVERY_RANK`
     ranks: tuple[int, int] | None = None  # at its source and its target, where each rank copies alone
 

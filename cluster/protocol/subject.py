@@ -174,6 +174,10 @@ class Subject:
         """In a worker. Its engine may have settings and KV cache groups of its own."""
         return config, layout
 
+    def has_own_layers(self, config: Config) -> bool:
+        """Whether it keeps KV as it would for the config's model, and not just in the same groups."""
+        return False
+
     def max_context(self, config: Config, layout: Layout) -> int:
         return layout.max_context
 

@@ -25,6 +25,7 @@ from cluster.protocol.messages import Output, PeerDied, PushDone, PushRequest, R
 from cluster.protocol.results import Violation
 from cluster.search.races import racing, touches
 from cluster.search.steps import Step
+from cluster.subjects.registry import subject_for
 
 _STEPS = 23
 _ROUTINE = ("zero", "forward", "admitted", "freed", "evicted", "released", "confirmed")
@@ -70,7 +71,8 @@ def _sizes(config: Config, layout: Layout) -> str:
     engine = config.engine
     groups = ", ".join(f"{g.kind} of {g.window}" if g.window else g.kind for g in layout.groups)
     parts = [
-        f"Each pool has {engine.blocks} block{'s' * (engine.blocks > 1)} of {engine.block_size} tokens",
+        f"Each pool has {engine.blocks} block{'s' * (engine.blocks > 1)} of {layout.block_size} tokens",
+        f"model: {config.model}" if subject_for(config).has_own_layers(config) else "",
         f"groups: {groups}",
         f"steps of at most {engine.max_batched_tokens} tokens, {engine.steps_in_flight} in flight",
         f"up to {engine.draft_tokens} drafts" if engine.draft_tokens else "",

@@ -160,9 +160,11 @@ def _failures(config: Config, layout: Layout, result: RunResult, trace: Trace) -
     failures = []
     for violation in list(firsts.values())[: None if config.on_violation == "continue" else 1]:
         steps = trace.steps_before(violation)
-        name = finding_id(replace(result, violations=[violation]), steps, layout)
+        role = config.workers.roles().get(violation.worker or "")
+        its = subject_for(config).as_seen_by(role, config, layout)[1] if role else layout
+        name = finding_id(replace(result, violations=[violation]), steps, its)
         ended = sum(step.what == "ended" for step in steps)
-        failures.append(Failure(name, violation, tell(config, layout, steps, violation), len(steps), ended))
+        failures.append(Failure(name, violation, tell(config, its, steps, violation), len(steps), ended))
     return failures
 
 

@@ -84,6 +84,8 @@ class Copies:
                     key, AddressedJob(attempt, read.memory, [], written.memory, [], layers=0, ranks=ranks)
                 )
                 job.layers |= read.layers | written.layers
+                if written.block is not None:
+                    job.spans.add((written.place, written.place + segment.size))
                 source = self._page(read, segment.source, written, slots)
                 target = self._page(written, segment.target, read, slots)
                 job.segments.setdefault((source, target), []).append(segment)
@@ -133,7 +135,7 @@ class Copies:
             return end.block
         if other.block is None:
             return self._memory.slot(address)
-        key = (other._replace(layers=0, room=0), end.memory)
+        key = (other._replace(layers=0, room=0, place=0), end.memory)
         if key not in slots:
             slots[key] = self._memory.slot(address)
         return slots[key]

@@ -1,7 +1,7 @@
 """A worker's two lanes, as another project's engine uses them: a compute stream, and copies beside it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from cluster.protocol.commands import (
@@ -40,6 +40,7 @@ class Job:
     on_end: Callable[[bool], None] | None = None  # told whether it succeeded
     may_fail: bool = False  # otherwise a failed copy is tried again
     layers: int = ALL_LAYERS
+    spans: set[tuple[int, int]] = field(default_factory=set)  # see `Copy`
     on_start: Callable[[Copy], None] | None = None  # told of each try
     whole_blocks: bool = True  # whether a store's tier takes each block for a full one
     ok: bool | None = None  # once it has ended
@@ -78,6 +79,7 @@ class Lanes:
             target_blocks=tuple(job.target_blocks),
             op=op,
             layers=job.layers,
+            spans=tuple(job.spans),
             ranks=job.ranks,
         )
 

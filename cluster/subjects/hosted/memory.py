@@ -28,6 +28,7 @@ class Location(NamedTuple):
     layers: int  # as a bit mask
     room: int  # bytes to the end of this piece of the page, or of the buffer
     rank: int = 0  # whose part of the pool it is in
+    place: int = 0  # in its page, whose pieces lie far apart by this count
 
 
 class AddressMap:
@@ -60,11 +61,12 @@ class AddressMap:
             source, target, left = source + size, target + size, left - size
 
     def locate(self, me: Address, address: int) -> Location:
-        for memory, region in self._regions:
+        for number, (memory, region) in enumerate(self._regions):
             page, offset = divmod(address - region.address, region.stride_bytes)
             if 0 <= page < region.pages and offset < region.page_bytes:
                 block = region.first_block + page
-                return Location(memory, block, 1 << region.layer, region.page_bytes - offset, region.rank)
+                room, place = region.page_bytes - offset, number << 40 | offset
+                return Location(memory, block, 1 << region.layer, room, region.rank, place)
         buffer = self._buffer_at(address) or self._find_tensor(me, address)
         return Location(Memory(buffer.owner or me, "host"), None, 0, buffer.address + buffer.size - address)
 

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config, Offload, Workers
 from cluster.protocol.ids import Role
+from cluster.subjects.groups import has_kind
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options, draw_options, is_required
 from cluster.subjects.vllm.connectors.harness import Settings, kv_role
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.real_model import has_real_layers
 from cluster.subjects.vllm.transfer_config import (
     chain,
     harness_for,
@@ -79,6 +81,8 @@ def _drawn(hands_off: bool, count: int, config: Config, release: int, rng: Rando
             settings: Settings = {"kv_connector": harness.serves[0]}
             settings |= {"kv_connector_extra_config": extra} if extra else {}
             runs = all(limit.repairs or not limit.broken(config) for limit in harness.limits(settings))
+            if has_real_layers(config) and has_kind(config, "recurrent"):
+                runs &= harness.suits_mamba(config)
             if runs and harness.suits_groups(config, settings):
                 found.append(settings)
     return found[:count]

@@ -37,6 +37,7 @@ REFUSED = {
 
 _PASSED_GROUPS = ("CacheConfig", "SchedulerConfig")
 _PASSED = """
+    block_size prefix_match_unit kv_cache_dtype
     dtype max_model_len disable_sliding_window hf_overrides kv_events_config served_model_name seed
     data_parallel_size enable_expert_parallel
     VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
@@ -87,7 +88,9 @@ def _sorted(as_json: str) -> SortedArgs:
         if name.isupper() and name in _PASSED.split():
             found.env[name] = str(value)
             continue
-        group, typed = ("", None) if name.isupper() else _parsed(name, value)
+        # The parser takes a second to build, and the engine checks these itself, unless one is like `32k`.
+        is_plain = name in _PASSED.split() and not (isinstance(value, str) and value[:1].isdigit())
+        group, typed = ("", value) if is_plain or name.isupper() else _parsed(name, value)
         if _IDLE.fullmatch(name) or group in _IDLE_GROUPS.split():
             found.idle.append(name)
         elif not (reason or group in _PASSED_GROUPS or name in _PASSED.split()):

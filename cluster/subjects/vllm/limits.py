@@ -16,7 +16,7 @@ from cluster.subjects.proxies import known_proxy
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.parallel_limits import PARALLEL_LIMITS
 from cluster.subjects.vllm.real_model import has_real_layers, hf_overrides
-from cluster.subjects.vllm.serve_args import args_of
+from cluster.subjects.vllm.serve_args import args_of, without_args
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
     harness_for,
@@ -30,8 +30,14 @@ _HYBRID = (Group("full"), Group("recurrent"))
 _SMALLEST_STATE_BLOCK = 4  # below it, vLLM would raise the block size until a state fitted a page
 
 
+def with_groups(config: Config, groups: tuple[Group, ...]) -> Config:
+    if groups == groups_of(config):
+        return config
+    return replace(config, groups=groups, model="tiny-dense" if has_real_layers(config) else config.model)
+
+
 def without_mamba(config: Config) -> Config:
-    return replace(config, groups=tuple(each for each in groups_of(config) if each.kind != "recurrent"))
+    return with_groups(config, tuple(each for each in groups_of(config) if each.kind != "recurrent"))
 
 
 def _has_mamba(config: Config) -> bool:
@@ -45,6 +51,16 @@ def _without_ranks(config: Config) -> Config:
 def _without_images(config: Config) -> Config:
     requests = tuple(replace(each, images=()) for each in config.workload.requests or ())
     return replace(config, workload=replace(config.workload, requests=requests))
+
+
+def _has_a_useless_unit(config: Config) -> bool:
+    units = {args_of(config, role).get("prefix_match_unit") for role in config.rank_counts}
+    size = config.engine.block_size
+    return any(
+        size % unit or not _has_mamba(config)
+        for unit in units - {None, size}
+        if isinstance(unit, int) and unit > 0
+    )
 
 
 def _with_any_dispatch(config: Config) -> Config:
@@ -91,6 +107,7 @@ LIMITS = (
             c.model in ENGINES_OWN_MODELS
             and (c.groups is not None or c.capture_experts or options_of(c).mixed_precision)
         ),
+        {"groups": lambda c: replace(c, model="tiny-moe" if c.capture_experts else "tiny-dense")},
     ),
     Limit(
         "workload.requests: kvrig runs only the text model of a real one, so `images` need a model such as "
@@ -112,6 +129,12 @@ LIMITS = (
                 or hf_overrides(c).get("num_hidden_layers", 0) % len(groups_of(c))
             )
         ),
+        {"groups": lambda c: without_args(c, "hf_overrides")},
+    ),
+    Limit(
+        "vllm.args: vLLM takes `prefix_match_unit` only with Mamba layers, and it must divide the block size",
+        _has_a_useless_unit,
+        {"layout": lambda c: without_args(c, "prefix_match_unit")},
     ),
     Limit(
         "vllm.args: `hf_overrides` must be the same for every role",

@@ -118,17 +118,19 @@ class VllmNode(VllmEngineNode, HostedNode):
         if job.source == self.lanes.pool != job.target:
             self.leases.pushed(job)
             name, harness = self._storing_connector(job)
-            self.out.counters[f"stores.{name}"] += 1
+            self.out.counters[f"stores.{name}"] += job.target.tier == "pool" or not harness.hands_off
             job.whole_blocks = harness.stores_whole_blocks or bool(options_of(self.config).copies)
 
     def _storing_connector(self, job: Job) -> tuple[str, Harness]:
-        """Of several stores, the one whose method is on the stack, or else the one with a thread for it."""
+        """Of several stores, the one whose method is on the stack, or else the one with a thread for it. A
+        connector that hands off copies to the host too, as it rearranges what has arrived."""
         named = [(str(settings["kv_connector"]), harness) for settings, harness in self.connectors]
         fitting = {name: each for name, each in named if each.hands_off == (job.target.tier == "pool")}
+        callers = fitting if job.target.tier == "pool" else dict(named)
         frame: Any = sys._getframe()
-        while frame and len(fitting) > 1:
-            if (name := type(frame.f_locals.get("self")).__name__) in fitting:
-                return name, fitting[name]
+        while frame and len(callers) > 1:
+            if (name := type(frame.f_locals.get("self")).__name__) in callers:
+                return name, callers[name]
             frame = frame.f_back
         threaded = [each for each in fitting.items() if each[1].copies_in_a_thread]
         return [*threaded, *fitting.items(), *named][0]

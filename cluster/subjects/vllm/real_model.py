@@ -1,6 +1,7 @@
 """A real model's config.json, made as small as it can be while its KV cache specs keep their relations."""
 
 import json
+import mmap
 from collections import Counter
 from functools import cache
 from typing import Any
@@ -13,8 +14,9 @@ from cluster.model.shape.read import longest_context, read_shape
 from cluster.protocol.config import BUILTIN_MODELS, Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.tokens import ALPHABET
+from cluster.subjects.groups import groups_of
 from cluster.subjects.vllm.installed import installed_release
-from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP, page_bytes
+from cluster.subjects.vllm.model.shape import HEAD_SIZE, KV_HEADS, LAYERS_PER_GROUP
 from cluster.subjects.vllm.options import options_of
 from cluster.subjects.vllm.serve_args import args_of
 
@@ -79,13 +81,18 @@ def keeps_fp8_kv(config: Config) -> bool:
     return Quantisation(_raw(config.model).get("quantization_config") or {}).eight_bit_kv
 
 
-def block_bytes(config: Config, groups: int) -> int:
+def block_bytes(config: Config) -> int:
     """Of one block, with every head of every layer of its group."""
-    size = config.engine.block_size
+    size, groups = config.engine.block_size, len(groups_of(config))
     if not has_real_layers(config):
         depth = hf_overrides(config).get("num_hidden_layers", groups * LAYERS_PER_GROUP)
-        return page_bytes(size) // LAYERS_PER_GROUP * (depth // groups)
+        return max(1, depth // groups) * KV_HEADS * size * 2 * HEAD_SIZE * 2  # K and V, in a 16-bit type
     return size * min(layers.token_bytes for layers in read_shape(hf_config_of(config)).attention)
+
+
+def offload_bytes(config: Config, blocks: int) -> int:
+    """For that many blocks in `OffloadingConnector`'s tier, which gives each a whole number of pages."""
+    return blocks * -(-block_bytes(config) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def _raw(model: str) -> dict[str, Any]:

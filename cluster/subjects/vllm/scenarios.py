@@ -15,10 +15,12 @@ from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import repaired, with_call_faults, with_engine
 from cluster.subjects.proxies import drawn_proxy, plainer_proxies
 from cluster.subjects.vllm.connector_search import plainer_connectors, with_connectors, with_drawn_options
+from cluster.subjects.vllm.deployment_search import plainer_deployments, with_a_deployment, with_a_model
 from cluster.subjects.vllm.installed import release_of
-from cluster.subjects.vllm.limits import LIMITS, limits_on, without_mamba
+from cluster.subjects.vllm.limits import LIMITS, limits_on, with_groups, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.parallel_search import with_parallelism
+from cluster.subjects.vllm.real_model import has_real_layers
 from cluster.subjects.vllm.serve_args import without_each_arg
 from cluster.subjects.vllm.simulator import import_for_simulator
 from cluster.subjects.vllm.transfer_config import (
@@ -43,7 +45,7 @@ class VllmSpace(SearchSpace):
         release = release_of(import_for_simulator(options_of(config).allow_untested))
         vary, config = config.search.vary, with_call_faults(config)
         if "groups" in vary:
-            config = _with_real_shapes(config, rng)
+            config = _with_real_shapes(config, release, rng)
         if "policies" in vary:
             config = _with_policies(config, rng)
         if "layout" in vary:
@@ -58,8 +60,11 @@ class VllmSpace(SearchSpace):
         if "groups" in vary and not all(
             harness_for(each).suits_groups(config, each) for each in connectors_of(config)
         ):
-            config = replace(config, groups=(Group("full"),))
+            config = with_groups(config, (Group("full"),))
         config = repaired(lambda each: [*LIMITS, *limits_on(release, each)], config)
+        deployed = with_a_deployment(config, release, rng)
+        if not any(limit.broken(deployed) for limit in [*LIMITS, *limits_on(release, deployed)]):
+            config = deployed
         return with_drawn_options(config, release, rng) if named and "options" in vary else config
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
@@ -77,18 +82,21 @@ class VllmSpace(SearchSpace):
     def simpler(self, config: Config) -> Iterator[Config]:
         yield from plainer_proxies(config, real_proxies(config))
         yield from plainer_connectors(config)
+        yield from plainer_deployments(config)
         yield from without_each_arg(config)
         yield with_options(config, mixed_precision=False)
         if not options_of(config).connector:
             yield with_options(config, extra_config={})
 
 
-def _with_real_shapes(config: Config, rng: Random) -> Config:
+def _with_real_shapes(config: Config, release: int, rng: Random) -> Config:
     """No model has blocks or windows of one token, and vLLM's connectors crash or hang on them."""
+    config = with_engine(config, block_size=max(2, config.engine.block_size))
+    if has_real_layers(config):
+        return config
     groups = tuple(replace(group, window=2) if group.window == 1 else group for group in groups_of(config))
     config = replace(config, model=config.model if config.capture_experts else "tiny-dense", groups=groups)
-    config = with_engine(config, block_size=max(2, config.engine.block_size))
-    return with_options(config, mixed_precision=rng.random() < 0.7)
+    return with_a_model(with_options(config, mixed_precision=rng.random() < 0.7), release, rng)
 
 
 def _with_policies(config: Config, rng: Random) -> Config:

@@ -14,6 +14,7 @@ from cluster.subjects.vllm.serve_line import normal_names, parse_line
 
 Args = dict[str, Any]
 
+LAYOUT = "VLLM_KV_CACHE_LAYOUT"
 ENGINE_KEYS = {
     "block_size": "block_size",
     "max_num_batched_tokens": "max_batched_tokens",

@@ -66,6 +66,10 @@ class VllmSubject(Subject):
     lazy_imports = (
         "cluster.subjects.vllm.calls",
         "cluster.subjects.vllm.model.mamba",
+        "cluster.subjects.vllm.model.real_layers",
+        "cluster.subjects.vllm.worker_layout",
+        "vllm.model_executor.models.deepseek_v2",
+        "vllm.model_executor.models.qwen3_next",
         f"{V1}.mooncake.mooncake_connector",
         f"{V1}.mooncake_store.connector",
         f"{V1}.moriio.moriio_connector",
@@ -108,7 +112,10 @@ class VllmSubject(Subject):
         return import_for_simulator(options_of(config).allow_untested)
 
     def settled(self, config: Config) -> Config:
-        return with_whole_servers(settled(config))
+        """A model that has its own layers is under test, so a hunt draws no other."""
+        config = with_whole_servers(settled(config))
+        vary = tuple(each for each in config.search.vary if each != "groups" or not has_real_layers(config))
+        return replace(config, search=replace(config.search, vary=vary))
 
     def as_seen_by(self, role: Role, config: Config, layout: Layout) -> tuple[Config, Layout]:
         config = config_of(config, role)
@@ -119,6 +126,9 @@ class VllmSubject(Subject):
         from cluster.subjects.vllm.worker_layout import with_real_groups
 
         return with_real_groups(config, layout, role)
+
+    def has_own_layers(self, config: Config) -> bool:
+        return has_real_layers(config)
 
     def max_context(self, config: Config, layout: Layout) -> int:
         limits = [context_of(config) if has_real_layers(config) else layout.max_context]
@@ -140,8 +150,7 @@ class VllmSubject(Subject):
             load_object("vllm.connector", options.connector)
         if options.copies and not callable(load_object("vllm.copies", options.copies)):
             raise InputError(f"vllm.copies: {options.copies!r} is not a function")
-        for each in by_role:
-            refuse_broken(limits_on(release, each), each)
+        refuse_broken(limits_on(release, config), config)
         self._idle_args(config)
         for role in config.rank_counts:
             self.as_seen_by(role, config, layout)

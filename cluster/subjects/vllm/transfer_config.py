@@ -14,8 +14,8 @@ from cluster.protocol.proxy import Proxy
 from cluster.subjects.proxies import RealProxies, behaviour
 from cluster.subjects.vllm import connectors
 from cluster.subjects.vllm.connectors.harness import Harness, Settings, kv_role
-from cluster.subjects.vllm.model.shape import offload_bytes
 from cluster.subjects.vllm.options import options_of
+from cluster.subjects.vllm.real_model import offload_bytes
 
 
 @cache
@@ -105,7 +105,7 @@ def settings_for(config: Config, role: Role) -> Settings | None:
         store["kv_connector_module_path"], store["kv_connector"] = options.connector.split(":")
     elif config.offload.blocks:
         store["kv_connector"], extra = "OffloadingConnector", store["kv_connector_extra_config"]
-        extra["cpu_bytes_to_use"] = offload_bytes(config.offload.blocks, config.engine.block_size)
+        extra["cpu_bytes_to_use"] = offload_bytes(config, config.offload.blocks)
         if config.offload.synchronous:
             extra["sync_load_budget_bytes"] = 1 << 62
     if "kv_connector" in store:

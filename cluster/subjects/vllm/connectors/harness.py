@@ -82,6 +82,12 @@ class Harness:
         """Apart from Mamba layers. Every connector takes one `full` group."""
         return True
 
+    layouts: ClassVar[tuple[str, ...]] = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
+
+    def with_unlike_ends(self, config: Config, rng: Random) -> Config:
+        """With a difference between prefill's KV and decode's that it means to bridge."""
+        return config
+
     def suits_mamba(self, config: Config) -> bool:
         return False
 

@@ -25,7 +25,7 @@ from cluster.subjects.vllm.connectors.harness import (
 )
 from cluster.subjects.vllm.connectors.mooncake import Mooncake, mooncake_on_a_cpu
 from cluster.subjects.vllm.connectors.servers import free_port, running
-from cluster.subjects.vllm.model.shape import page_bytes
+from cluster.subjects.vllm.real_model import block_bytes
 
 _SETTINGS = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp"}
 
@@ -36,7 +36,7 @@ class MooncakeStore(Harness):
     packages = Mooncake.packages
     options: ClassVar[Options] = {
         "global_segment_size": Drawn(  # a key of Mooncake's own file, to which kvrig moves it
-            lambda config: [blocks * page_bytes(config.engine.block_size) for blocks in TIER_BLOCKS], 0.35
+            lambda config: [blocks * block_bytes(config) for blocks in TIER_BLOCKS], 0.35
         ),
         "save_decode_cache": Drawn((True,), 0.35),
         "lookup_async": Drawn((True,), 0.35),

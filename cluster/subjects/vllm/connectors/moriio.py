@@ -28,7 +28,7 @@ from cluster.subjects.vllm.connectors.harness import (
 )
 from cluster.subjects.vllm.model.shape import heads_held
 from cluster.subjects.vllm.parallelism import Place, Split, has_experts, most, split_of
-from cluster.subjects.vllm.serve_args import with_args
+from cluster.subjects.vllm.serve_args import LAYOUT, with_args
 
 _MEMORY_PAGE_BYTES = 4096
 _PORTS_APART = 32  # for each engine, since every rank listens on the first port plus its number
@@ -82,6 +82,13 @@ class Moriio(Harness):
 
     def kv_roles(self, role: Role, extra: dict[str, Any]) -> tuple[str, ...]:
         return (kv_role(role),)
+
+    layouts = ("LBHNC", "LBNHC", "BLHNC", "BLNHC")
+
+    def with_unlike_ends(self, config: Config, rng: Random) -> Config:
+        for role, layout in zip(config.rank_counts, rng.sample(self.layouts[:2], 2), strict=True):
+            config = with_args(config, role, **{LAYOUT: layout})
+        return config
 
     def proxies(self, settings: Settings) -> RealProxies:
         example = Proxy() if _reads(settings) else Proxy(dispatch="together", cancels=False)

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from random import Random
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.proxy import Proxy
 from cluster.standins.net.tcp import HOST
@@ -27,6 +29,10 @@ from cluster.subjects.vllm.connectors.harness import (
 )
 from cluster.subjects.vllm.connectors.servers import reserve_port
 from cluster.subjects.vllm.model.shape import KV_HEADS
+from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.serve_args import LAYOUT, args_of, config_of, with_args, without_args
+
+_PERMUTE = "enable_permute_local_kv"
 
 
 class Nixl(Harness):
@@ -52,7 +58,37 @@ class Nixl(Harness):
     def proxies(self, settings: Settings) -> RealProxies:
         return {"example": Proxy(cancels=False), "llm-d": Proxy(), "smg": Proxy(), "vllm-router": Proxy()}
 
+    def with_unlike_ends(self, config: Config, rng: Random) -> Config:
+        if len(groups_of(config)) > 1:  # vLLM rearranges what arrives only in a single group
+            return config
+        larger, permuted = rng.choice([(True, False), (True, False), (False, True), (True, True)])
+        if larger:
+            config = with_args(
+                config, "decode", block_size=config.engine.block_size * rng.choice([2, 2, 3, 4])
+            )
+        given = options_of(config).kv_transfer_config
+        if permuted and "decode" in given:
+            config = with_args(config, "decode", **{LAYOUT: "LBNHC"})
+            config = with_options(
+                config, kv_transfer_config=given | {"decode": given["decode"] | {_PERMUTE: True}}
+            )
+        return config
+
     def limits(self, settings: Settings) -> Iterator[Limit]:
+        yield Limit(
+            "vllm.args: vLLM's NIXL refuses a peer whose `dtype` or `kv_cache_dtype` differs",
+            lambda config: _differ(config, "dtype") or _differ(config, "kv_cache_dtype"),
+        )
+        yield Limit(
+            "vllm.args: vLLM's NIXL needs decode's `block_size` to be a multiple of prefill's",
+            lambda config: _block_ratio(config) % 1,
+            {"layout": _in_one_block_size},
+        )
+        yield Limit(
+            f"vllm.args: vLLM's NIXL goes between two layouts only from LBHNC to LBNHC, with `{_PERMUTE}`",
+            _cannot_bridge_layouts,
+            {"layout": lambda config: without_args(config, LAYOUT)},
+        )
         yield Limit(
             "ranks: with a `ring`, vLLM's NIXL cannot go between one rank and several",
             _splits_a_ring,
@@ -96,12 +132,19 @@ class NixlPush(Nixl):
     share = 1
     options: ClassVar[Options] = {**Nixl.options, "bidirectional_kv_xfer": "vLLM refuses it with a push"}
 
+    def with_unlike_ends(self, config: Config, rng: Random) -> Config:
+        return config
+
     def fits(self, settings: Settings) -> bool:
         mode = settings.get("kv_connector_extra_config", {}).get("transfer_mode")
         return bool(settings["kv_connector"] != "NixlConnector" or mode == "push")
 
     def limits(self, settings: Settings) -> Iterator[Limit]:
         yield from super().limits(settings)
+        yield Limit(
+            "vllm.args: for a push, vLLM's NIXL needs the same `block_size` and layout at both ends",
+            lambda config: _differ(config, "block_size") or _differ(config, LAYOUT),
+        )
         yield Limit(  # here it is the prefill worker that makes the handshake
             f"ranks: without Mamba layers, vLLM's NIXL cannot push to more than {KV_HEADS} ranks from fewer",
             lambda config: _merges_replicas(config, config.ranks.decode, config.ranks.prefill),
@@ -164,3 +207,26 @@ def _merges_replicas(config: Config, remote: int, local: int) -> bool:
     return (
         not config.workers.colocated and remote > max(KV_HEADS, local) and not has_kind(config, "recurrent")
     )
+
+
+def _differ(config: Config, name: str) -> bool:
+    usual = {"block_size": config.engine.block_size, LAYOUT: "LBHNC"}.get(name, "auto")
+    return len({args_of(config, role).get(name, usual) for role in config.rank_counts}) > 1
+
+
+def _block_ratio(config: Config) -> float:
+    sizes = [config_of(config, role).engine.block_size for role in config.rank_counts]
+    return 1 if options_of(config).kernel_block_size else sizes[-1] / sizes[0]
+
+
+def _in_one_block_size(config: Config) -> Config:
+    return without_args(config, "block_size")
+
+
+def _cannot_bridge_layouts(config: Config) -> bool:
+    """A layout makes no difference to MLA's one head."""
+    if not _differ(config, LAYOUT) or describe(config).layout.latent:
+        return False
+    layouts = [args_of(config, role).get(LAYOUT, "LBHNC") for role in config.rank_counts]
+    permutes = options_of(config).kv_transfer_config.get("decode", {}).get(_PERMUTE)
+    return not (permutes and len(groups_of(config)) == 1 and layouts in (["LBHNC", "LBNHC"], ["HND", "NHD"]))

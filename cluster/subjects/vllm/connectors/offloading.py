@@ -10,7 +10,7 @@ from cluster.subjects.vllm.connectors.harness import (
     Harness,
     Settings,
 )
-from cluster.subjects.vllm.model.shape import offload_bytes
+from cluster.subjects.vllm.real_model import offload_bytes
 
 
 class Offloading(Harness):
@@ -21,7 +21,7 @@ class Offloading(Harness):
     needs_gpu = True
     options: ClassVar[Options] = {
         "cpu_bytes_to_use": Drawn(
-            lambda config: [offload_bytes(blocks, config.engine.block_size) for blocks in TIER_BLOCKS], 1
+            lambda config: [offload_bytes(config, blocks) for blocks in TIER_BLOCKS], 1
         ),
         "store_trigger": Drawn(
             ("on_preemption",), 0.1, 36, lambda config, _: not has_kind(config, "recurrent")

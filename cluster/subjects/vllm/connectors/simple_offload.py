@@ -10,11 +10,11 @@ from cluster.subjects.vllm.connectors.harness import (
     Harness,
     Settings,
 )
-from cluster.subjects.vllm.model.shape import page_bytes
+from cluster.subjects.vllm.real_model import block_bytes
 
 
 def _tier_sizes(config: Config) -> list[int]:
-    return [blocks * page_bytes(config.engine.block_size) for blocks in TIER_BLOCKS]
+    return [blocks * block_bytes(config) for blocks in TIER_BLOCKS]
 
 
 class SimpleOffload(Harness):

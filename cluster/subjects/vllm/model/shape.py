@@ -1,7 +1,5 @@
 """The size of the tag model's KV. Two layers and two heads are enough to show one taken for another."""
 
-import mmap
-
 from cluster.protocol.ranks import slices_held
 
 LAYERS_PER_GROUP = 2
@@ -14,13 +12,3 @@ NULL_BLOCK = 0  # vLLM's stand-in for a block that a window has given back
 
 def heads_held(rank: int, ranks: int) -> range:
     return slices_held(rank, ranks, KV_HEADS)
-
-
-def page_bytes(block_size: int) -> int:
-    """Of one block, with K and V of every layer in a 16-bit type."""
-    return LAYERS_PER_GROUP * KV_HEADS * block_size * 2 * HEAD_SIZE * 2
-
-
-def offload_bytes(blocks: int, block_size: int) -> int:
-    """For that many blocks in `OffloadingConnector`'s tier, which gives each a whole number of pages."""
-    return blocks * -(-page_bytes(block_size) // mmap.PAGESIZE) * mmap.PAGESIZE
