@@ -126,7 +126,7 @@ LIMITS = (
             not has_real_layers(c)
             and (
                 hf_overrides(c).keys() - {"num_hidden_layers"}
-                or hf_overrides(c).get("num_hidden_layers", 0) % len(groups_of(c))
+                or hf_overrides(c).get("num_hidden_layers", 0) % (len(groups_of(c)) or 1)
             )
         ),
         {"groups": lambda c: without_args(c, "hf_overrides")},

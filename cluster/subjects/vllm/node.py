@@ -119,7 +119,8 @@ class VllmNode(VllmEngineNode, HostedNode):
             self.leases.pushed(job)
             name, harness = self._storing_connector(job)
             self.out.counters[f"stores.{name}"] += job.target.tier == "pool" or not harness.hands_off
-            job.whole_blocks = harness.stores_whole_blocks or bool(options_of(self.config).copies)
+            whole = harness.stores_whole_blocks or bool(options_of(self.config).copies)
+            job.whole_blocks = whole and "prefix_match_unit" not in self.own_args.passed  # or it stores tails
 
     def _storing_connector(self, job: Job) -> tuple[str, Harness]:
         """Of several stores, the one whose method is on the stack, or else the one with a thread for it. A
