@@ -95,7 +95,7 @@ def _mistakes(config: Config) -> Iterator[str]:
     if config.engine.blocks < (fewest := _FEWEST_BLOCKS * len(groups_of(config))):
         yield f"engine.blocks: the cases need at least {fewest}"
     connectors = connectors_of(config)
-    if len(connectors) != 2 or any(type(harness_for(each)) is not Nixl for each in connectors):
+    if len(connectors) != 2 or any(type(harness_for(each, config)) is not Nixl for each in connectors):
         yield "vllm.kv_transfer_config: behind a router, kvrig runs only NixlConnector, in its pull mode"
     for key in "kv_lease_duration", "bidirectional_kv_xfer":
         if any(key in each.get("kv_connector_extra_config", {}) for each in connectors):

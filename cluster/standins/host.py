@@ -5,7 +5,7 @@ The host decides when a kernel or a copy ends, and when a message arrives.
 
 import ctypes
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from cluster.standins.world import Process, this_thread
 
@@ -92,6 +92,23 @@ def this_host() -> Host:
     """That of the worker whose thread is running."""
     host: Host = this_thread().process.attached[Host]
     return host
+
+
+def is_starting() -> bool:
+    """Whether this is the thread that builds its engine. No copy of the host's can end until it has."""
+    return this_thread().name == "main"
+
+
+def address_of_buffer(buffer: Any) -> int:
+    """Of writable host memory that is no tensor. Copies may touch it from now on."""
+    memory = (ctypes.c_char * memoryview(buffer).nbytes).from_buffer(buffer)
+    this_host().register(ctypes.addressof(memory), len(memory), keep=memory)
+    return ctypes.addressof(memory)
+
+
+def move_at_once(sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int]) -> None:
+    for each in zip(sources, targets, sizes, strict=True):
+        Segment(*each).move()
 
 
 def socket_fault(sender: Process, call: str, can_break: bool = True) -> CallFault | None:

@@ -11,6 +11,7 @@ from cluster.standins.net.zeromq import install_zeromq
 from cluster.standins.python.clock import install_clock
 from cluster.standins.python.containment import install_containment
 from cluster.standins.python.descriptors import install_descriptors
+from cluster.standins.python.file_locks import install_file_locks
 from cluster.standins.python.threads import install_threads
 from cluster.standins.python.unread import install_unread
 
@@ -21,6 +22,7 @@ PYTHON = (
     install_containment,
     install_loops,
     install_descriptors,
+    install_file_locks,
 )
 NETWORK = (install_tcp, install_zeromq, install_http)
 LIBRARIES = (install_nixl, install_mooncake, install_mooncake_store, install_mori)

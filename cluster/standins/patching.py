@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -48,7 +49,7 @@ def assign_everywhere(values: Mapping[str, object]) -> None:
     taken = {id(real): values[name] for name, (owner, _, real) in found.items() if inspect.ismodule(owner)}
     assign(values)
     for name, module in tuple(sys.modules.items()) if taken else ():
-        if inspect.ismodule(module) and name not in (
+        if issubclass(type(module), ModuleType) and name not in (
             "_thread",
             "_queue",
             "posix",

@@ -133,6 +133,19 @@ class SimThread(greenlet):
         raise GreenletExit
 
 
+class ClassAttributes:
+    """As a mapping that can be written to."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind, self.get = kind, vars(kind).get
+
+    def __setitem__(self, key: str, value: object) -> None:
+        setattr(self._kind, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        delattr(self._kind, key)
+
+
 class Process:
     """One incarnation of a worker, or a server beside the workers."""
 
@@ -150,13 +163,15 @@ class Process:
         self.at_exit: dict[object, Callable[[], None]] = {}  # what the kernel would close for it
         self.ranks: list[Rank] = []
         self.leader = ""  # a process of the same server, which runs beside its `call` even if paused
-        self._own: list[list[Any]] = []  # a namespace, a key, and the value that is not in it now
+        self._own: list[list[Any]] = []  # a namespace, a key, the value that is not in it now, and its owner
 
     def own(self, namespace: object, key: str, initial: object) -> None:
-        """Gives it its own value of a module's global, or of a key in a mapping such as `os.environ`.
-        Call it while none of its threads runs."""
+        """Gives it its own value of a module's global, a class's attribute, or a key in a mapping such as
+        `os.environ`. Call it while none of its threads runs."""
         mapping = namespace if isinstance(namespace, MutableMapping) else vars(namespace)
-        self._own.append([mapping, key, initial])
+        self._own = [each for each in self._own if not (each[1] == key and each[3] is namespace)]
+        held = ClassAttributes(namespace) if isinstance(namespace, type) else mapping
+        self._own.append([held, key, initial, namespace])
 
     def add_rank(self) -> Rank:
         """Call it from one of its threads. The rank starts with the globals that the process has now."""
@@ -299,6 +314,9 @@ class World:
             self._shared[kind] = kind()
         found: T = self._shared[kind]
         return found
+
+    def has(self, kind: type) -> bool:
+        return kind in self._shared
 
     def woken(self) -> list[Process]:
         """Those that have a thread to run now, whatever their timers say."""

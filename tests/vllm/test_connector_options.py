@@ -21,7 +21,14 @@ SOURCES = {
     "MooncakePullConnector": [f"{V1}/mooncake"],
     "MooncakeStoreConnector": [f"{V1}/mooncake_store"],
     "MoRIIOConnector": [f"{V1}/moriio"],
-    "OffloadingConnector": [f"{V1}/offloading*", "v1/kv_offload/*.py", "v1/kv_offload/cpu"],
+    "OffloadingConnector": [
+        f"{V1}/offloading*",
+        "v1/kv_offload/*.py",
+        "v1/kv_offload/cpu",
+        "v1/kv_offload/fs",
+        "v1/kv_offload/tiering/spec.py",
+    ],
+    "ExampleConnector": [f"{V1}/example_connector.py"],
     "SimpleCPUOffloadConnector": [f"{V1}/simple_cpu_offload_connector.py", "v1/simple_kv_offload"],
     "MultiConnector": [f"{V1}/multi_connector.py"],
     "LMCacheMPConnector": ["integration/vllm/lmcache_mp_connector.py"],
@@ -29,7 +36,8 @@ SOURCES = {
 OPTIONS = {each.serves[0]: each.options for each in shipped_harnesses()} | {"MultiConnector": MULTI_OPTIONS}
 
 
-@pytest.mark.parametrize("connector", OPTIONS)
+# That one takes any of LMCache's hundred settings, by a prefix.
+@pytest.mark.parametrize("connector", sorted(OPTIONS.keys() - {"LMCacheConnectorV1Dynamic"}))
 def test_a_connectors_list_has_the_options_in_its_source(connector):
     package = find_spec("lmcache" if "LMCache" in connector else "vllm")
     if release() < 36 or not package:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cluster.standins.calls import library_call
-from cluster.standins.host import Host
+from cluster.standins.host import Host, is_starting, move_at_once, this_host
 from cluster.standins.world import polled, this_thread, wait_until
 
 
@@ -191,3 +191,13 @@ def stream_by_handle(handle: int) -> Stream:
 def synchronize(*_: Any, **__: Any) -> None:
     for stream in _streams().all:
         stream.synchronize()
+
+
+def copy_and_wait(sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int]) -> bool:
+    """For native code that copies on no stream. Says whether all of it arrived."""
+    if is_starting():
+        move_at_once(sources, targets, sizes)
+        return True
+    copy = this_host().plan_copy(sources, targets, sizes).start()
+    wait_until(lambda: copy.ok is not None)
+    return bool(copy.ok)

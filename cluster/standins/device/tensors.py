@@ -4,7 +4,7 @@ An operation is queued on the current stream. What it reads or writes of the cac
 so faults can strike it and its races show. Its result is poison until it has run, and the caller waits only
 where CUDA would make it wait.
 
-All memory here is the CPU's, so a device tensor says that it is on `cpu:0`, and a host tensor on `cpu`.
+All memory here is the CPU's, so to its engine a device tensor is on `cpu:0`, and a host tensor on `cpu`.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cluster.standins.device.streams import current_stream
-from cluster.standins.host import Host, this_host
+from cluster.standins.host import Host, is_starting, move_at_once, this_host
 from cluster.standins.patching import simulate, simulate_around
 from cluster.standins.world import current, this_thread
 
 DEVICE = torch.device("cpu", 0)
+MAKERS = ("empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like", "tensor", "as_tensor")
 
 _TOUCH_NO_DATA = frozenset([
     "__get__", "__len__", "as_strided", "as_subclass", "chunk", "data_ptr", "detach", "dim", "element_size",
@@ -27,7 +28,7 @@ _TOUCH_NO_DATA = frozenset([
     "ndimension", "nelement", "numel", "permute", "select", "size", "split", "squeeze", "storage_offset",
     "stride",
     "swapaxes", "t", "transpose", "unbind", "unflatten", "unsqueeze", "untyped_storage", "view", "view_as",
-    "__hash__", "__set__", "is_shared", "storage",
+    "__hash__", "__set__", "is_shared", "storage", "set_",
 ])  # fmt: skip
 _MAKE_ANOTHER = frozenset(["empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros"])
 _MAY_BE_VIEWS = frozenset(["contiguous", "flatten", "reshape", "reshape_as", "type"])
@@ -43,8 +44,8 @@ _NEED_THE_VALUE = frozenset([
 ])  # fmt: skip
 
 
-class PinnedStorages(set[int]):
-    """Their addresses, in one run."""
+class PinnedMemory(dict[int, int]):
+    """The size of each piece by its address, in one run."""
 
 
 class DeviceTensor(torch.Tensor):
@@ -145,10 +146,9 @@ def _transfer_to(tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> torc
 
 def _copy_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     """CUDA waits if either end is on the host, unless that is pinned and the call is `non_blocking`."""
-    pinned = this_thread().process.world.shared(PinnedStorages)
     on_host = [each for each in (target, source) if not isinstance(each, DeviceTensor)]
     waits = bool(on_host) and not non_blocking
-    if on_host and _storage(on_host[0]) not in pinned:
+    if on_host and not is_pinned(on_host[0]):
         waits |= on_host[0] is target
         source = source if on_host[0] is target else source.clone()  # pageable memory is staged at the call
     while source.dim() > target.dim() and len(source) == 1:
@@ -251,7 +251,11 @@ def _move(sources: torch.Tensor, targets: torch.Tensor, size: int, *ends: torch.
     read, written = read[order], written[order]
     starts = np.flatnonzero(np.r_[True, (np.diff(read) != size) | (np.diff(written) != size)])
     sizes = np.diff(starts, append=len(read)) * size
-    current_stream().copy(read[starts].tolist(), written[starts].tolist(), sizes.tolist())
+    pieces = read[starts].tolist(), written[starts].tolist(), sizes.tolist()
+    if is_starting():
+        move_at_once(*pieces)
+    else:
+        current_stream().copy(*pieces)
 
 
 def _addresses(tensor: torch.Tensor) -> torch.Tensor:
@@ -272,8 +276,13 @@ def _poisoned(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
     return tensor
 
 
+def is_pinned(tensor: torch.Tensor) -> bool:
+    pinned, address = this_thread().process.world.shared(PinnedMemory), _storage(tensor)
+    return address in pinned or any(0 <= address - start < size for start, size in pinned.items())
+
+
 def _pin(tensor: torch.Tensor, *_: object) -> torch.Tensor:
-    this_thread().process.world.shared(PinnedStorages).add(_storage(tensor))
+    this_thread().process.world.shared(PinnedMemory)[_storage(tensor)] = tensor.untyped_storage().nbytes()
     if _in_a_worker():
         this_host().register(_storage(tensor), tensor.untyped_storage().nbytes(), keep=tensor)
     return tensor
@@ -302,6 +311,5 @@ def _to(real: Callable[..., Any], tensor: torch.Tensor, *arguments: Any, **keywo
 
 
 def install_tensors() -> None:
-    makers = ("empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like", "tensor", "as_tensor")
-    simulate_around({f"torch:{name}": _make for name in makers} | {"torch:Tensor.to": _to})
+    simulate_around({f"torch:{name}": _make for name in MAKERS} | {"torch:Tensor.to": _to})
     simulate({"torch:Tensor.pin_memory": _pin})

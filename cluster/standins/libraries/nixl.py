@@ -226,11 +226,16 @@ def _nixl_call(
         raise RemoteDisconnect("NIXL_ERR_REMOTE_DISCONNECT")
 
 
+def _memory_type(tensor: Any) -> str:
+    """Only a tensor that stands for a device's has an index."""
+    return "DRAM" if tensor.device.index is None else "VRAM"
+
+
 def _spans(descs: Any, mem_type: str | None) -> list[Span]:
     """A row starts with address, size and device. One of five numbers also has a stride and a count."""
     if hasattr(descs, "data_ptr") or (len(descs) and hasattr(descs[0], "data_ptr")):
         tensors = descs if isinstance(descs, list) else [descs]
-        return [Span(each.data_ptr(), each.nbytes, ("DRAM", 0)) for each in tensors]
+        return [Span(each.data_ptr(), each.nbytes, (_memory_type(each), 0)) for each in tensors]
     if len(descs) and isinstance(descs[0], Span):
         return list(descs)
     kind, spans = _MEMORY_TYPES.get(str(mem_type), str(mem_type)), list[Span]()

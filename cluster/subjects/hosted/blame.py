@@ -11,14 +11,17 @@ from types import FrameType
 
 from cluster.protocol.errors import InputError, RunError
 from cluster.standins.errors import EngineFault, SimulatorError
+from cluster.standins.folder import without_folder
 
 # An error in one of these is laid to its caller.
 _LIBRARIES = sys.stdlib_module_names | {"msgspec", "numpy", "psutil", "pydantic", "torch", "triton"}
 # These only pass a call on, or fail where the real thing would.
 _GO_BETWEENS = (
     "cluster.standins.patching",
+    "cluster.standins.device.cuda",
     "cluster.standins.device.tensors",
     "cluster.standins.python.containment",
+    "cluster.subjects.vllm.harness",
 )
 _STAND_FOR_LIBRARIES = ("cluster.standins.libraries.", "cluster.standins.calls")
 _EXAMPLES = ("cluster.subjects.vllm.example", "cluster.subjects.vllm.real.example")  # they stand for a user's
@@ -122,7 +125,7 @@ def _in_words(error: BaseException, package: str) -> str:
     if _came_from_a_library(error) or any(_module(frame) in _GO_BETWEENS[1:] for frame, _ in below):
         frames = _frames(error)
     line = traceback.StackSummary.extract(iter(frames[-1:]))[0].line
-    return f"{type(error).__name__} at {_place(*frames[-1], package)}: {str(error) or line}"
+    return f"{type(error).__name__} at {_place(*frames[-1], package)}: {without_folder(str(error)) or line}"
 
 
 def _place(frame: FrameType, line: int, package: str) -> str:

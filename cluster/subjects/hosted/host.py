@@ -8,8 +8,8 @@ from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.messages import Excuse, ExcuseReason, Heartbeat, Message, Release
 from cluster.protocol.outbox import Outbox
 from cluster.standins.device.streams import Streams
-from cluster.standins.host import BatchCopy, CallFault, Deliver, Host
-from cluster.standins.world import World, this_thread
+from cluster.standins.host import BatchCopy, CallFault, Deliver, Host, is_starting
+from cluster.standins.world import World
 from cluster.subjects.hosted.copies import Copies, CopyObserver
 from cluster.subjects.hosted.faults import CallFaults
 from cluster.subjects.hosted.lanes import CopyOwner, Lanes
@@ -74,7 +74,7 @@ class SimHost(Host):
         self.out.mark(branch)
 
     def reached_outside(self, what: str) -> None:
-        if this_thread().name != "main" and not _is_importing():  # building and importing are done once
+        if not is_starting() and not _is_importing():  # building and importing are done once
             self.out.counters[f"unrepeatable.{what}"] += 1
 
     def excuse(self, reason: str, addresses: Sequence[int]) -> None:

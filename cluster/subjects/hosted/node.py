@@ -23,6 +23,7 @@ from cluster.protocol.messages import Anomaly, Found, Message, PeerDied, Strike
 from cluster.protocol.outbox import TICK, Outbox
 from cluster.protocol.results import AT_START, Violation
 from cluster.protocol.subject import OwnsDevice, OwnsMemory
+from cluster.standins.folder import ScenarioFolder
 from cluster.standins.host import Deliver, Host
 from cluster.standins.net.loops import Coroutines
 from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
@@ -251,12 +252,15 @@ class HostedNode(EngineNode, OwnsMemory):
         with _quietly():
             world = self.host.process.world
             nodes, coroutines = list(world.shared(HostedNodes).values()), world.shared(Coroutines)
+            folder = world.shared(ScenarioFolder) if world.has(ScenarioFolder) else None
             world.close()
             coroutines.close_all()
             generation = max(node.generation_to_collect() for node in [self, *nodes])
             for node in nodes:
                 vars(node).clear()
             _collect(generation)
+            if folder:
+                outside.close_files_in(folder.path)
         _freeze_imports(len(sys.modules))
 
     def generation_to_collect(self) -> int:

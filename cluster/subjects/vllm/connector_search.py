@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config, Offload, Workers
 from cluster.protocol.ids import Role
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options, draw_options, is_required
-from cluster.subjects.vllm.connectors.harness import Settings, kv_role
+from cluster.subjects.vllm.connectors.harness import kv_role
+from cluster.subjects.vllm.harness import Settings
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.transfer_config import (
     chain,
@@ -40,7 +41,7 @@ def with_connectors(config: Config, release: int, rng: Random) -> Config:
         given = {}
         for role in dict.fromkeys(workers.roles().values()):
             usual = rng.random() >= _OTHER_ROLE_SHARE
-            mine = [each | {"kv_role": _roles(each, role)[0 if usual else -1]} for each in drawn]
+            mine = [each | {"kv_role": _roles(each, role, config)[0 if usual else -1]} for each in drawn]
             given[role] = chain(mine, outer | {"kv_role": "kv_both" if usual else kv_role(role)}) or {}
     options = replace(options, kv_transfer_config=given, extra_config={})
     return replace(config, workers=workers, offload=Offload(), vllm=options)
@@ -52,9 +53,9 @@ def with_drawn_options(config: Config, release: int, rng: Random) -> Config:
 
     def edit(role: Role, settings: Settings) -> Settings:
         same = Random(f"{seed}/{settings['kv_connector']}")
-        extra = draw_options(harness_for(settings).options, config, release, same, _extra(settings))
+        extra = draw_options(harness_for(settings, config).options, config, release, same, _extra(settings))
         settings = settings | ({"kv_connector_extra_config": extra} if extra else {})
-        return _with_role(0 if rng.random() >= _OTHER_ROLE_SHARE else -1, role, settings)
+        return _with_role(config, 0 if rng.random() >= _OTHER_ROLE_SHARE else -1, role, settings)
 
     return _edited(config, edit)
 
@@ -84,8 +85,8 @@ def _drawn(hands_off: bool, count: int, config: Config, release: int, rng: Rando
     return found[:count]
 
 
-def _roles(settings: Settings, role: Role) -> tuple[str, ...]:
-    return harness_for(settings).kv_roles(role, _extra(settings))
+def _roles(settings: Settings, role: Role, config: Config) -> tuple[str, ...]:
+    return harness_for(settings, config).kv_roles(role, _extra(settings))
 
 
 def _extra(settings: Settings) -> Settings:
@@ -104,7 +105,7 @@ def plainer_connectors(config: Config) -> Iterator[Config]:
         yield changed({role: each for role, each in given.items() if role in roles})
     for role, settings in given.items():
         found = list(leaves(settings))
-        stores = [each for each in found if not harness_for(each).hands_off]
+        stores = [each for each in found if not harness_for(each, config).hands_off]
         if role != "colocated" and (alone := chain(stores)) and len(stores) < len(found):
             yield changed({"colocated": alone}, Workers(colocated=1))
         for store in stores:
@@ -112,20 +113,20 @@ def plainer_connectors(config: Config) -> Iterator[Config]:
                 yield changed(given | {role: rest})
         if len(found) > 1:
             yield changed(given | {role: chain(found) or {}})
-    yield _edited(config, partial(_with_role, 0))  # on every role at once, as with each option
+    yield _edited(config, partial(_with_role, config, 0))  # on every role at once, as with each option
     every = [each for settings in given.values() for each in leaves(settings)]
     for name, key in dict.fromkeys((each["kv_connector"], key) for each in every for key in _extra(each)):
-        yield _edited(config, partial(_without_option, name, key))
+        yield _edited(config, partial(_without_option, config, name, key))
 
 
-def _with_role(choice: int, role: Role, settings: Settings) -> Settings:
+def _with_role(config: Config, choice: int, role: Role, settings: Settings) -> Settings:
     """The first choice is the usual one. A user's own connector keeps the role that it was given."""
     shipped = "kv_connector_module_path" not in settings
-    return settings | {"kv_role": _roles(settings, role)[choice]} if shipped else settings
+    return settings | {"kv_role": _roles(settings, role, config)[choice]} if shipped else settings
 
 
-def _without_option(name: str, key: str, _: Role, settings: Settings) -> Settings:
-    if settings["kv_connector"] != name or is_required(harness_for(settings).options, key):
+def _without_option(config: Config, name: str, key: str, _: Role, settings: Settings) -> Settings:
+    if settings["kv_connector"] != name or is_required(harness_for(settings, config).options, key):
         return settings
     extra = {other: value for other, value in _extra(settings).items() if other != key}
     plain = {other: value for other, value in settings.items() if other != "kv_connector_extra_config"}

@@ -27,7 +27,7 @@ from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
 from cluster.subjects.vllm.model.state_tensors import state_tensors_of
 from cluster.subjects.vllm.parallelism import place_of
-from cluster.subjects.vllm.transfer_config import harness_for, leaves, proxy_of, settings_for
+from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
 
 
 class VllmEngineNode(EngineNode):
@@ -41,7 +41,7 @@ class VllmEngineNode(EngineNode):
         self.settings = copy.deepcopy(settings_for(config, role))
         self.own_args = sorted_args(config, role)
         self.place = place_of(config, me.name)
-        self.connectors = [(each, harness_for(each)) for each in leaves(self.settings)]
+        self.connectors = [(each, harness_for(each, config)) for each in leaves(self.settings)]
         for settings, harness in self.connectors:
             harness.take_place(settings, self.place)
         if self.settings:
@@ -67,7 +67,7 @@ class VllmEngineNode(EngineNode):
         made = tuple(Group(each["kind"], each["window"]) for each in runners[0].model.groups)
         if (made, core.vllm_config.cache_config.block_size) != (self.layout.groups, self.layout.block_size):
             raise SimulatorError(f"vLLM made other KV cache groups or blocks than kvrig expects: {made}")
-        self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout, proxy_of(self.config))
+        self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout, self.config)
         self.launches = Launches(self.layout, self.out, self.lanes, stream, self.device, frontend.attempts)
         named = [(settings["kv_connector"], harness) for settings, harness in self.connectors]
         self.listener = EngineListener(core, named, frontend, self.launches, self.layout, self.out)

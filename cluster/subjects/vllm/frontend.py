@@ -15,6 +15,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from cluster.protocol.commands import SetTimer
+from cluster.protocol.config import Config
 from cluster.protocol.ids import DRIVER, TransferId
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import (
@@ -33,15 +34,15 @@ from cluster.protocol.messages import (
     Submit,
 )
 from cluster.protocol.outbox import Outbox
-from cluster.protocol.proxy import Proxy
 from cluster.protocol.recent import Recent
 from cluster.protocol.tags import as_seen
 from cluster.standins.patching import nothing
-from cluster.subjects.vllm.connectors.harness import Settings
 from cluster.subjects.vllm.handoff import VllmHandoff
+from cluster.subjects.vllm.harness import Settings
 from cluster.subjects.vllm.legs import Leg, LegParams
 from cluster.subjects.vllm.model.engine import EngineLoop
 from cluster.subjects.vllm.model.experts import rows_of
+from cluster.subjects.vllm.transfer_config import proxy_of
 
 _PINNED = (1 << 13) - 1  # as many bits of a hash as decide its place in a small set
 _ENDINGS = [f"{byte:02x}" for byte in range(256)]
@@ -101,11 +102,11 @@ class DecodeLegArrived(Message, frozen=True):
 
 class Frontend:
     def __init__(
-        self, core: Any, settings: Settings | None, out: Outbox, layout: Layout, proxy: Proxy
+        self, core: Any, settings: Settings | None, out: Outbox, layout: Layout, config: Config
     ) -> None:
         self.loop = EngineLoop(core, self.forward)
-        self._out, self._layout, self._proxy = out, layout, proxy
-        self._params = LegParams(core, settings, proxy)
+        self._out, self._layout, self._proxy = out, layout, proxy_of(config)
+        self._params = LegParams(core, settings, config)
         self.harness, self.renews_leases = self._params.harness, self._params.renews_leases
         self._live: dict[str, LiveRequest] = {}
         self._names: dict[int, str] = {}  # of those, by attempt

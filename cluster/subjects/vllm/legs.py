@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from cluster.protocol.config import Config
 from cluster.protocol.messages import Submit
-from cluster.protocol.proxy import Proxy
-from cluster.subjects.vllm.connectors.harness import Settings
 from cluster.subjects.vllm.handoff import VllmHandoff
+from cluster.subjects.vllm.harness import Settings
 from cluster.subjects.vllm.model.engine import leaf_connectors
-from cluster.subjects.vllm.transfer_config import hand_off_connector, harness_for, leaves
+from cluster.subjects.vllm.transfer_config import hand_off_connector, harness_for, leaves, proxy_of
 
 Params = dict[str, Any]
 
@@ -53,12 +53,12 @@ class Leg:
 
 
 class LegParams:
-    def __init__(self, core: Any, settings: Settings | None, proxy: Proxy) -> None:
-        own, self._proxy = hand_off_connector(settings), proxy
+    def __init__(self, core: Any, settings: Settings | None, config: Config) -> None:
+        own, self._proxy = hand_off_connector(settings, config), proxy_of(config)
         self._settings = own | {"engine_id": (settings or {}).get("engine_id")}
         built = zip(leaves(settings), leaf_connectors(core.scheduler.connector), strict=True)
         self._connector = next((connector for each, connector in built if each is own), None)
-        self.harness = harness_for(self._settings)
+        self.harness = harness_for(self._settings, config)
         self.renews_leases = self.harness.renews_leases(self._settings)
 
     def leg(self, submit: Submit) -> Leg:

@@ -253,8 +253,8 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
         ),
     )
     for settings in connectors_of(config):
-        name, harness = settings["kv_connector"], harness_for(settings)
-        if reason := harness.why_unavailable(release):
+        name, harness = settings["kv_connector"], harness_for(settings, config)
+        if reason := harness.why_unavailable_with(settings, release):
             yield Limit(f"vllm.kv_transfer_config: {name} cannot run: {reason}", lambda _: True)
         yield from harness.limits(settings)
     yield Limit(

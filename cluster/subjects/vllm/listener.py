@@ -13,7 +13,7 @@ from cluster.protocol.messages import Found
 from cluster.protocol.outbox import Outbox
 from cluster.protocol.results import Violation
 from cluster.standins.patching import after, around
-from cluster.subjects.vllm.connectors.harness import Harness
+from cluster.subjects.vllm.connectors.harness import ShippedHarness
 from cluster.subjects.vllm.frontend import Frontend, LiveRequest
 from cluster.subjects.vllm.launches import Launches
 from cluster.subjects.vllm.model.engine import leaf_connectors, runners_of
@@ -24,7 +24,7 @@ class EngineListener:
     def __init__(
         self,
         core: Any,
-        harnesses: list[tuple[str, Harness]],
+        harnesses: list[tuple[str, ShippedHarness]],
         frontend: Frontend,
         launches: Launches,
         layout: Layout,
@@ -42,7 +42,7 @@ class EngineListener:
             out,
         )
         self._loading: dict[
-            str, tuple[str, Harness]
+            str, tuple[str, ShippedHarness]
         ] = {}  # by request: the connector that promised it tokens
         self._promised_tokens: dict[str, int] = {}  # that each has once its asynchronous load ends
         self._notes: list[tuple[Published, Any]] = []  # each with the hash that its block got
@@ -80,7 +80,7 @@ class EngineListener:
         self.deferred += isinstance(answer, tuple) and answer[0] is None
 
     def _promised(
-        self, named: tuple[str, Harness], _: None, request: Any, blocks: Any, num_external_tokens: int
+        self, named: tuple[str, ShippedHarness], _: None, request: Any, blocks: Any, num_external_tokens: int
     ) -> None:
         if num_external_tokens:
             self._out.counters[f"hits.{named[0]}"] += 1

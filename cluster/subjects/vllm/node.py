@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
+from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Message, Submit
 from cluster.protocol.results import Violation
+from cluster.standins.errors import SimulatorError
 from cluster.standins.host import Deliver
 from cluster.standins.libraries.nixl import NIXL_CHANNEL
 from cluster.standins.patching import after, around
@@ -19,10 +22,11 @@ from cluster.subjects.hosted.memory import Location
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
 from cluster.subjects.hosted.pacing import Pacer
 from cluster.subjects.vllm.connector_tables import connector_tables
-from cluster.subjects.vllm.connectors.harness import Harness, SimulatedWorker
+from cluster.subjects.vllm.connectors.harness import ShippedHarness, extra_config
 from cluster.subjects.vllm.copying import play_worker_half
 from cluster.subjects.vllm.engine_node import VllmEngineNode
 from cluster.subjects.vllm.frontend import LiveRequest
+from cluster.subjects.vllm.harness import Harness, Settings, SimulatedWorker
 from cluster.subjects.vllm.model.edges import set_up_process, start_beside
 from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, leaf_connectors
 from cluster.subjects.vllm.nixl_messages import order_heartbeats, packets
@@ -38,12 +42,15 @@ class VllmNode(VllmEngineNode, HostedNode):
             self.place.server,
         )  # its engines count their ports from the same ones
         number = list(self.config.workers.roles()).index(name)
-        self.set_up = SimulatedWorker(name, number, self.layout.block_size)
+        self.set_up = SimulatedWorker(process, name, number, self.layout.block_size)
         self.set_up.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_NIXL_PORT + number)
         if self.place.data_rank:
             self.set_up.steps.append(partial(start_beside, leader=name))
+        self.own_settings: list[Settings] = []  # as the user's harness got them, for an exported test
         for settings, harness in self.connectors:
             harness.simulate(settings, self.set_up)
+            if harness.own:
+                self._run_own(harness.own, settings)
         self.set_up.env |= self.own_args.env
         set_up_process(process, self.set_up.env, self.set_up.steps)
         if options_of(self.config).copies:
@@ -61,6 +68,14 @@ class VllmNode(VllmEngineNode, HostedNode):
         self._tables = connector_tables(core, self.frontend.request_in)
         self._pacer = Pacer(self, lambda: self.frontend.loop.inputs)
         process.spawn(lambda: self.frontend.loop.run(self), "EngineCore")
+
+    def _run_own(self, harness: Harness, settings: Settings) -> None:
+        extra_config(settings)
+        self.own_settings.append(deepcopy(settings))
+        try:
+            harness.simulate(settings, self.set_up)
+        except SimulatorError as error:
+            raise InputError(f"vllm.harness: {error}") from error
 
     def message(self, message: Message) -> None:
         if isinstance(message, Submit) and not (self.core.scheduler.requests or self.frontend.loop.inputs):
@@ -121,7 +136,7 @@ class VllmNode(VllmEngineNode, HostedNode):
             self.out.counters[f"stores.{name}"] += 1
             job.whole_blocks = harness.stores_whole_blocks or bool(options_of(self.config).copies)
 
-    def _storing_connector(self, job: Job) -> tuple[str, Harness]:
+    def _storing_connector(self, job: Job) -> tuple[str, ShippedHarness]:
         """Of several stores, the one whose method is on the stack, or else the one with a thread for it."""
         named = [(str(settings["kv_connector"]), harness) for settings, harness in self.connectors]
         fitting = {name: each for name, each in named if each.hands_off == (job.target.tier == "pool")}

@@ -52,11 +52,11 @@ class VllmSpace(SearchSpace):
         if "layout" in vary and not options_of(config).connector:
             config = with_connectors(config, release, rng)
         if "groups" in vary and not all(
-            harness_for(each).suits_mamba(config) for each in connectors_of(config)
+            harness_for(each, config).suits_mamba(config) for each in connectors_of(config)
         ):
             config = without_mamba(config)
         if "groups" in vary and not all(
-            harness_for(each).suits_groups(config, each) for each in connectors_of(config)
+            harness_for(each, config).suits_groups(config, each) for each in connectors_of(config)
         ):
             config = replace(config, groups=(Group("full"),))
         config = repaired(lambda each: [*LIMITS, *limits_on(release, each)], config)
@@ -118,8 +118,10 @@ def _with_a_proxy(config: Config, rng: Random) -> Config:
 def _with_stream_errors(config: Config) -> Config:
     """A store that copies on streams calls no library, so that is where its errors go."""
     release = release_of(import_for_simulator(options_of(config).allow_untested))
-    stores = [each for each in connectors_of(config) if not harness_for(each).hands_off]
-    if not (stores and all(harness_for(each).survives_stream_errors(each, release) for each in stores)):
+    stores = [each for each in connectors_of(config) if not harness_for(each, config).hands_off]
+    if not (
+        stores and all(harness_for(each, config).survives_stream_errors(each, release) for each in stores)
+    ):
         return config
     faults = [
         replace(fault, kind="library_error", target="stream")
@@ -176,7 +178,7 @@ def _cut_down(config: Config) -> Config:
 def _with_next_turns(config: Config, rng: Random) -> Config:
     """KV is read back only for a prompt that begins with an earlier one and all of its output."""
     requests = list(config.workload.requests or ())
-    if not any(harness_for(each).reads_back(each) for each in connectors_of(config)):
+    if not any(harness_for(each, config).reads_back(each) for each in connectors_of(config)):
         return config
     for earlier in rng.choices(requests, k=rng.randint(1, 3)):
         reply = with_output(earlier.prompt_token_ids, earlier.max_tokens)
@@ -189,7 +191,7 @@ def _with_next_turns(config: Config, rng: Random) -> Config:
 def _with_returning_prompts(config: Config, rng: Random) -> Config:
     """A store is read only for a prompt that has left the pool. So push some out, and ask for them again."""
     requests = list(config.workload.requests or ())
-    if all(harness_for(each).hands_off for each in connectors_of(config)) or rng.random() < 0.2:
+    if all(harness_for(each, config).hands_off for each in connectors_of(config)) or rng.random() < 0.2:
         return config
     returning = rng.choices(requests, [len(each.prompt_token_ids) for each in requests], k=rng.randint(1, 3))
     length, at_ms = max(len(each.prompt_token_ids) for each in requests), requests[-1].at_ms

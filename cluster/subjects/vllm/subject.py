@@ -28,6 +28,7 @@ from cluster.subjects.vllm.scenarios import VllmSpace
 from cluster.subjects.vllm.serve_args import args_of, config_of, settled
 from cluster.subjects.vllm.simulator import import_for_simulator
 from cluster.subjects.vllm.transfer_config import (
+    connectors_of,
     harness_for,
     leaves,
     proxy_of,
@@ -87,7 +88,7 @@ class VllmSubject(Subject):
         return Contract(
             # vLLM loads from the first connector that has any of the prompt, and computes the rest. It
             # refuses a hit whose routed experts it lacks.
-            hands_off_prompts=harness_for(next(leaves(settings), {})).hands_off
+            hands_off_prompts=harness_for(next(leaves(settings), {}), config).hands_off
             and not config.capture_experts,
             recomputes_failed_loads=policy == "recompute",
             shows_caches=False,
@@ -140,6 +141,12 @@ class VllmSubject(Subject):
             load_object("vllm.connector", options.connector)
         if options.copies and not callable(load_object("vllm.copies", options.copies)):
             raise InputError(f"vllm.copies: {options.copies!r} is not a function")
+        named = [settings for each in by_role for settings in connectors_of(each)]
+        if options.harness and not any(harness_for(each, config).own for each in named):
+            raise InputError(
+                f"vllm.harness: the `serves` of {options.harness} must be a tuple that names a connector of "
+                "`vllm.kv_transfer_config`"
+            )
         for each in by_role:
             refuse_broken(limits_on(release, each), each)
         self._idle_args(config)
@@ -186,7 +193,9 @@ class VllmSubject(Subject):
         if options.connector or options.kv_transfer_config or not draws_layout:
             return []
         release = release_of(self.version(config))
-        reasons = {each.serves[0]: each.why_unavailable(release) for each in shipped_harnesses()}
+        reasons = {
+            each.serves[0]: each.why_unavailable(release) for each in shipped_harnesses() if each.share
+        }
         return [f"a hunt leaves {name} out: {reason}" for name, reason in reasons.items() if reason]
 
     def named_connectors(self, config: Config) -> list[str]:

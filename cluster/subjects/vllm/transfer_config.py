@@ -9,37 +9,58 @@ from msgspec.structs import replace
 
 from cluster.parts import load_object
 from cluster.protocol.config import Config
+from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Role
 from cluster.protocol.proxy import Proxy
+from cluster.standins.device.callers import importing_a_connector
 from cluster.subjects.proxies import RealProxies, behaviour
 from cluster.subjects.vllm import connectors
-from cluster.subjects.vllm.connectors.harness import Harness, Settings, kv_role
+from cluster.subjects.vllm.connectors.harness import ShippedHarness, kv_role
+from cluster.subjects.vllm.harness import Harness, Settings
 from cluster.subjects.vllm.model.shape import offload_bytes
 from cluster.subjects.vllm.options import options_of
 
 
 @cache
-def shipped_harnesses() -> list[Harness]:
+def shipped_harnesses() -> list[ShippedHarness]:
     for module in pkgutil.iter_modules(connectors.__path__):
         import_module(f"{connectors.__name__}.{module.name}")
-    kinds = [kind for kind in _subclasses(Harness) if kind.__module__.startswith(connectors.__name__)]
+    kinds = [kind for kind in _subclasses(ShippedHarness) if kind.__module__.startswith(connectors.__name__)]
     return [kind() for kind in sorted(kinds, key=lambda kind: kind.serves)]
 
 
-def harness_for(settings: Settings) -> Harness:
-    """That of the nearest class that has one. A user's own is found once its module has been imported, as the
-    connector's is here. Prepare vLLM first if the connector is not one of its own."""
+def harness_for(settings: Settings, config: Config) -> ShippedHarness:
+    """That of the nearest class that has one, with what the user's own overrides. Prepare vLLM first if the
+    connector is not one of its own."""
+    own = own_harness(config)  # first, since it may provide a module that the connector imports
     names = [settings.get("kv_connector", "")]
-    if module := settings.get("kv_connector_module_path"):
-        connector = load_object("vllm.kv_transfer_config", f"{module}:{names[0]}")
+    is_known = any(names[0] in each.serves for each in shipped_harnesses())  # its package may be missing
+    if (module := settings.get("kv_connector_module_path")) and not is_known:
+        with importing_a_connector():
+            connector = load_object("vllm.kv_transfer_config", f"{module}:{names[0]}")
         names = [kind.__name__ for kind in getattr(connector, "__mro__", ())]
-    shipped_harnesses()
-    known = [kind() for kind in _subclasses(Harness)][::-1]
-    fitting = (each for name in names for each in known if name in each.serves and each.fits(settings))
-    return next(fitting, Harness())
+    known = sorted(shipped_harnesses(), key=lambda each: -len(type(each).__mro__))  # a subclass is more exact
+    fitting = (type(each) for name in names for each in known if name in each.serves and each.fits(settings))
+    harness = next(fitting, ShippedHarness)()
+    if own and set(own.serves) & set(names):
+        harness.own = own()
+        for name in "hands_off", "prefill_params", "decode_params":
+            if getattr(own, name) is not getattr(Harness, name):
+                setattr(harness, name, getattr(harness.own, name))
+    return harness
 
 
-def _subclasses(kind: type[Harness]) -> Iterator[type[Harness]]:
+def own_harness(config: Config) -> type[Harness] | None:
+    if not (path := options_of(config).harness):
+        return None
+    with importing_a_connector():
+        kind = load_object("vllm.harness", path)
+    if not (isinstance(kind, type) and issubclass(kind, Harness)):
+        raise InputError(f"vllm.harness: {path!r} is no subclass of {Harness.__module__}.Harness")
+    return kind
+
+
+def _subclasses(kind: type[ShippedHarness]) -> Iterator[type[ShippedHarness]]:
     for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)
@@ -60,16 +81,16 @@ def connectors_of(config: Config) -> list[Settings]:
     return [each for role in config.rank_counts for each in leaves(settings_for(config, role))]
 
 
-def hand_off_connector(settings: Settings | None) -> Settings:
+def hand_off_connector(settings: Settings | None, config: Config) -> Settings:
     """The one whose proxy kvrig plays."""
-    found = [each for each in leaves(settings) if harness_for(each).hands_off]
+    found = [each for each in leaves(settings) if harness_for(each, config).hands_off]
     return next(iter(found or leaves(settings)), {"kv_connector": ""})
 
 
 def real_proxies(config: Config) -> RealProxies:
     """Those of its hand-off connector."""
-    settings = hand_off_connector(settings_for(config, "prefill"))
-    return harness_for(settings).proxies(settings)
+    settings = hand_off_connector(settings_for(config, "prefill"), config)
+    return harness_for(settings, config).proxies(settings)
 
 
 def must_be_serial(config: Config) -> bool:

@@ -1,1 +1,1 @@
-"""One file and one `Harness` for each connector. A new file here needs no other change."""
+"""One file and one `ShippedHarness` for each connector. A new file here needs no other change."""

@@ -1,10 +1,9 @@
-"""What a connector needs around it: its library, its proxy, its limits, and how a hunt draws it."""
+"""What kvrig knows of a connector beyond the public `Harness`: its limits, and how a hunt draws it."""
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar, Protocol
 
@@ -16,23 +15,10 @@ from cluster.standins.world import Process
 from cluster.subjects.limits import Limit
 from cluster.subjects.proxies import RealProxies
 from cluster.subjects.vllm.connectors.drawing import Options, draw_options
+from cluster.subjects.vllm.harness import Harness, Settings
 from cluster.subjects.vllm.parallelism import Place
 
-Settings = dict[str, Any]
-"""A `kv_transfer_config`, or one of the connectors inside a `MultiConnector`'s."""
-
 V1 = "vllm.distributed.kv_transfer.kv_connector.v1"
-
-
-@dataclass
-class SimulatedWorker:
-    """What a harness may add to a worker in the simulator. An exported test repeats it."""
-
-    name: str
-    number: int  # among the run's workers
-    block_size: int
-    env: dict[str, str] = field(default_factory=dict)
-    steps: list[Callable[[Process], None]] = field(default_factory=list)  # functions, or partials of literals
 
 
 class Sabotage(Protocol):
@@ -43,11 +29,10 @@ class Sabotage(Protocol):
     def strikes_addresses(self, addresses: Sequence[int]) -> bool: ...
 
 
-class Harness:
-    """The defaults suit a store, and any connector that follows NIXL's proxy protocol."""
+class ShippedHarness(Harness):
+    """The defaults are those of a connector that kvrig does not know."""
 
-    serves: ClassVar[tuple[str, ...]] = ()  # names of connector classes, and so their subclasses too
-    hands_off = False  # whether it is known to carry KV from a prefill worker to a decode worker
+    own: Harness | None = None  # the user's, whose `simulate` follows this one's
     releases_unread = True  # whether a decode worker that will not take a hand-off says so
     copies_in_a_thread = True  # of its own, so that its stores are told from those of another connector
     stores_whole_blocks = False  # others may keep a block that is partly filled, and know how far
@@ -60,6 +45,13 @@ class Harness:
     def why_unavailable(self, release: int) -> str:
         """Empty if it can run beside this vLLM. It imports neither."""
         return ""
+
+    def why_unavailable_with(self, settings: Settings, release: int) -> str:
+        return self.why_unavailable(release)
+
+    def asks_for_cuda(self, settings: Settings) -> bool:
+        """Whether an exported test must say that it has CUDA, even if torch copies nothing of the KV."""
+        return False
 
     def limits(self, settings: Settings) -> Iterable[Limit]:
         return ()
@@ -109,19 +101,6 @@ class Harness:
     def renews_leases(self, settings: Settings) -> bool:
         """If not, a hand-off that waits long on its decode worker times out by design."""
         return True
-
-    def prefill_params(self, name: str, settings: Settings) -> dict[str, Any]:
-        """The `kv_transfer_params` of a prefill request. `name` is common to both sides of one hand-off."""
-        return {"do_remote_decode": True, "do_remote_prefill": False}
-
-    def decode_params(self, name: str, returned: dict[str, Any] | None, settings: Settings) -> dict[str, Any]:
-        """Those of its decode request. It is asked on the prefill worker, whose `settings` these are."""
-        return returned or {}
-
-    # In the simulator.
-
-    def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
-        """Before the worker's engine is built. It may edit `settings`."""
 
     # On Ray.
 

@@ -22,23 +22,18 @@ from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
 from cluster.subjects.not_drawn import ADDRESS
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options
-from cluster.subjects.vllm.connectors.harness import (
-    Harness,
-    Sabotage,
-    Settings,
-    SimulatedWorker,
-    extra_config,
-)
+from cluster.subjects.vllm.connectors.harness import Sabotage, ShippedHarness, extra_config
 from cluster.subjects.vllm.connectors.servers import free_port, running
+from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 
 _SERVER_ARGUMENTS = "lmcache.mp.autostart.server_args"  # LMCache's own key for them
 _CONNECTOR = "lmcache.integration.vllm.lmcache_mp_connector"
 _QUIET = {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1", "LMCACHE_DISABLE_BANNER": "1"}
 _SIMULATED_PORT = 5555
-_CHUNK_BLOCKS = 2
+CHUNK_BLOCKS = 2
 
 
-class LMCache(Harness):
+class LMCache(ShippedHarness):
     serves = ("LMCacheMPConnector",)
     stores_whole_blocks = True
     can_fail = True
@@ -52,7 +47,7 @@ class LMCache(Harness):
     }
 
     def why_unavailable(self, release: int) -> str:
-        if not (theirs := _installed_version()):
+        if not (theirs := installed_version()):
             return "it needs `pip install lmcache`"
         too_old = theirs.startswith("0.5.7") and release > 33
         return f"LMCache {theirs} needs vLLM 0.33 or older, and this is 0.{release}" if too_old else ""
@@ -62,9 +57,7 @@ class LMCache(Harness):
 
         def splits_a_block(config: Config) -> bool:
             size = config.engine.block_size
-            return any(
-                each.window < _CHUNK_BLOCKS * size and each.window % size for each in groups_of(config)
-            )
+            return any(each.window < CHUNK_BLOCKS * size and each.window % size for each in groups_of(config))
 
         yield Limit(
             "groups: in LMCache, a window that is shorter than a chunk must be whole blocks", splits_a_block
@@ -108,21 +101,26 @@ class LMCache(Harness):
 
 
 @cache
-def _installed_version() -> str:
+def installed_version() -> str:
     return metadata.version("lmcache") if find_spec("lmcache") else ""
+
+
+def quiet_lmcache() -> None:
+    """Before it is imported. It reports its usage unless it is told not to."""
+    os.environ.update(_QUIET)
+    os.environ.setdefault("LMCACHE_LOG_LEVEL", "CRITICAL")
 
 
 def import_lmcache(*_: Process) -> None:
     """Where LMCache's connector does not import, vLLM would use an old copy of it in silence."""
-    os.environ.update(_QUIET)
-    os.environ.setdefault("LMCACHE_LOG_LEVEL", "CRITICAL")
+    quiet_lmcache()
     find(f"{_CONNECTOR}:LMCacheMPConnector")
 
 
 def _server_arguments(settings: Settings, port: int, block_size: int, sizes: str) -> list[str]:
     given = extra_config(settings).get(_SERVER_ARGUMENTS, "")
     return shlex.split(
-        f"--chunk-size {_CHUNK_BLOCKS * block_size} {sizes} --eviction-policy LRU {given} "
+        f"--chunk-size {CHUNK_BLOCKS * block_size} {sizes} --eviction-policy LRU {given} "
         f"--host {HOST} --port {port} --no-l1-use-lazy --disable-observability"
     )
 

@@ -17,22 +17,15 @@ from cluster.subjects.limits import Limit
 from cluster.subjects.not_drawn import ADDRESS, HARDWARE, TIMEOUT
 from cluster.subjects.proxies import RealProxies
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options
-from cluster.subjects.vllm.connectors.harness import (
-    V1,
-    Harness,
-    Sabotage,
-    Settings,
-    SimulatedWorker,
-    extra_config,
-    kv_role,
-)
+from cluster.subjects.vllm.connectors.harness import V1, Sabotage, ShippedHarness, extra_config, kv_role
 from cluster.subjects.vllm.connectors.servers import reserve_port
+from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 
 _BOOTSTRAP_PORT = 8998
 _REGISTRY = f"{V1}.mooncake.transfer_engine_registry"
 
 
-class Mooncake(Harness):
+class Mooncake(ShippedHarness):
     serves: ClassVar[tuple[str, ...]] = ("MooncakeConnector", "MooncakeBaseConnector")
     hands_off = can_fail = True
     packages: ClassVar = {"mooncake": "mooncake-transfer-engine-non-cuda"}

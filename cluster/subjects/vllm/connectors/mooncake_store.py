@@ -15,22 +15,16 @@ from cluster.protocol.layout import Layout
 from cluster.standins.net.tcp import HOST
 from cluster.subjects.not_drawn import ADDRESS, HARDWARE, PARALLELISM, TIMEOUT
 from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
-from cluster.subjects.vllm.connectors.harness import (
-    Harness,
-    Sabotage,
-    Settings,
-    SimulatedWorker,
-    extra_config,
-    give_file,
-)
+from cluster.subjects.vllm.connectors.harness import Sabotage, ShippedHarness, extra_config, give_file
 from cluster.subjects.vllm.connectors.mooncake import Mooncake, mooncake_on_a_cpu
 from cluster.subjects.vllm.connectors.servers import free_port, running
+from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 from cluster.subjects.vllm.model.shape import page_bytes
 
 _SETTINGS = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp"}
 
 
-class MooncakeStore(Harness):
+class MooncakeStore(ShippedHarness):
     serves = ("MooncakeStoreConnector",)
     stores_whole_blocks = True
     packages = Mooncake.packages

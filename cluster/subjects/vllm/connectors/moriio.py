@@ -18,14 +18,8 @@ from cluster.subjects.limits import Limit
 from cluster.subjects.not_drawn import ADDRESS, HARDWARE, PARALLELISM, TIMEOUT
 from cluster.subjects.proxies import RealProxies
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options
-from cluster.subjects.vllm.connectors.harness import (
-    V1,
-    Harness,
-    Settings,
-    SimulatedWorker,
-    extra_config,
-    kv_role,
-)
+from cluster.subjects.vllm.connectors.harness import V1, ShippedHarness, extra_config, kv_role
+from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 from cluster.subjects.vllm.parallelism import Place, Split, has_experts, most, split_of
 from cluster.subjects.vllm.serve_args import with_args
 
@@ -34,7 +28,7 @@ _PORTS_APART = 32  # for each engine, since every rank listens on the first port
 _PORTS = {"prefill": 10000, "decode": 20000, "colocated": 30000}
 
 
-class Moriio(Harness):
+class Moriio(ShippedHarness):
     serves = ("MoRIIOConnector",)
     hands_off = needs_gpu = True
     options: ClassVar[Options] = {

@@ -17,19 +17,13 @@ from cluster.subjects.limits import Limit
 from cluster.subjects.not_drawn import HARDWARE, TIMEOUT
 from cluster.subjects.proxies import RealProxies
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options
-from cluster.subjects.vllm.connectors.harness import (
-    V1,
-    Harness,
-    Sabotage,
-    Settings,
-    SimulatedWorker,
-    extra_config,
-)
+from cluster.subjects.vllm.connectors.harness import V1, Sabotage, ShippedHarness, extra_config
 from cluster.subjects.vllm.connectors.servers import reserve_port
+from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 from cluster.subjects.vllm.model.shape import KV_HEADS
 
 
-class Nixl(Harness):
+class Nixl(ShippedHarness):
     serves: ClassVar[tuple[str, ...]] = ("NixlConnector", "NixlPullConnector", "NixlBaseConnector")
     hands_off = can_fail = True
     share = 2

@@ -4,12 +4,10 @@ from typing import ClassVar
 
 from cluster.protocol.config import Config
 from cluster.subjects.groups import has_kind
-from cluster.subjects.not_drawn import FILES, HARDWARE
+from cluster.subjects.not_drawn import FOLDER, HARDWARE
 from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
-from cluster.subjects.vllm.connectors.harness import (
-    Harness,
-    Settings,
-)
+from cluster.subjects.vllm.connectors.harness import ShippedHarness, extra_config
+from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 from cluster.subjects.vllm.model.shape import page_bytes
 
 
@@ -17,7 +15,11 @@ def _tier_sizes(config: Config) -> list[int]:
     return [blocks * page_bytes(config.engine.block_size) for blocks in TIER_BLOCKS]
 
 
-class SimpleOffload(Harness):
+def _on_disk(extra: Settings) -> bool:
+    return extra.get("kv_offload_backend") == "disk"
+
+
+class SimpleOffload(ShippedHarness):
     serves = ("SimpleCPUOffloadConnector",)
     stores_whole_blocks = True
     needs_gpu = True
@@ -28,11 +30,20 @@ class SimpleOffload(Harness):
         "lazy_offload": Drawn((True,), 0.35),
         "canonical_kv": Drawn((True,), since=36),
         "cpu_hugepage_block_size": HARDWARE,
-        **dict.fromkeys(
-            ["kv_offload_backend", "disk_path", "disk_capacity_bytes", "disk_buffer_slots", "use_page_cache"],
-            FILES,
-        ),
+        "kv_offload_backend": Drawn(("disk",), 0.1),
+        "disk_capacity_bytes": Drawn(_tier_sizes, 1, suits=lambda _, drawn: _on_disk(drawn)),
+        "disk_buffer_slots": Drawn((1,), 0.3, suits=lambda _, drawn: _on_disk(drawn)),
+        "disk_path": FOLDER,
+        "use_page_cache": "it is always on, since `O_DIRECT` takes no block as small as the tag model's",
     }
 
     def suits_groups(self, config: Config, settings: Settings) -> bool:
         return has_kind(config, "full")
+
+    def asks_for_cuda(self, settings: Settings) -> bool:
+        return _on_disk(settings.get("kv_connector_extra_config", {}))
+
+    def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
+        if _on_disk(extra := extra_config(settings)):
+            extra.update(disk_path=f"{worker.folder}/{worker.name}.kv", use_page_cache=True)
+            extra.setdefault("disk_capacity_bytes", max(TIER_BLOCKS) * page_bytes(worker.block_size))

@@ -49,7 +49,13 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
     recorder.record(replay)
     model, arguments = _shared_arguments(config, recorder)
     recorder.constants |= {"MODEL": model | {"max_position_embeddings": 1 << 20}, "ARGS": arguments}
-    installers = recorder.installers + [install_torch_operations] * recorder.ran(tensors.queue_operation)
+    asks_for_cuda = any(
+        "kv_connector_module_path" in each or harness.own or harness.asks_for_cuda(each)
+        for each in connectors_of(config)
+        for harness in [harness_for(each, config)]
+    )
+    on_device = asks_for_cuda or recorder.ran(tensors.queue_operation)
+    installers = recorder.installers + [install_torch_operations] * on_device
     lines = [f"{recorder.expression(install)}()" for install in installers]
     lines += shortened(recorder.lines, violation)
     source = source_of(
@@ -99,7 +105,7 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
     if violation.rule.startswith(HOST_TABLE):
         yield f"assert_no_request_in({name}, {violation.rule.removeprefix(f'{HOST_TABLE}-')!r})"
     in_pool = violation.rule == "cached-too-soon"
-    stores = not all(harness_for(each).hands_off for each in leaves(settings_for(config, role)))
+    stores = not all(harness_for(each, config).hands_off for each in leaves(settings_for(config, role)))
     if violation.check not in ("race", "publish") or not (stores or in_pool):
         return
     size, whole = config.engine.block_size, dict[tuple[tuple[int, ...], Tenant, Images], None]()
@@ -165,5 +171,5 @@ def _needs(
         for name, value in settings.items():
             text = repr(value).replace("`", "\\x60")
             yield f"`{name}` of `{engine}`: `{text}`"
-    if any("lmcache" in harness_for(each).packages for each in connectors_of(config)):
+    if any("lmcache" in harness_for(each, config).packages for each in connectors_of(config)):
         yield f"The `lmcache` package, {version('lmcache')}"

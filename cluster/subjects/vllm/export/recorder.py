@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Iterable
-from copy import deepcopy
 from functools import partial
 from itertools import count
 from typing import Any
 
+from cluster.standins.folder import without_folder
 from cluster.standins.patching import after, around
 from cluster.subjects.export.recorder import Recorder, variable
 from cluster.subjects.export.script import prompt_literal
 from cluster.subjects.vllm.arguments import engine_arguments, model_installers, worker_arguments
+from cluster.subjects.vllm.export.own_harness import run_harness
 from cluster.subjects.vllm.export.scripted_engine import Engine
 from cluster.subjects.vllm.frontend import shared_part
 from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.node import VllmNode
+from cluster.subjects.vllm.options import options_of
 
 
 class VllmRecorder(Recorder):
@@ -34,12 +36,12 @@ class VllmRecorder(Recorder):
         me, name = node.out.me, variable(node.out.me)
         self.arguments[name] = engine_arguments(node.config, node.layout, node.own_args.passed)
         self.installers = model_installers(node.config, node.layout)
-        own = worker_arguments(deepcopy(node.settings), node.place) | {"env": node.set_up.env}
+        own = without_folder(worker_arguments(node.settings, node.place) | {"env": node.set_up.env})
         executor = own.pop("distributed_executor_backend", None)
         self.settings[name] = self.constants[name.upper()] = own
         words = [repr(str(me)), "model=model_folder(MODEL)", "**ARGS", f"**{name.upper()}"]
-        if node.set_up.steps:
-            words.append(f"steps=[{', '.join(map(self.expression, node.set_up.steps))}]")
+        if steps := [*_harness_steps(node), *node.set_up.steps]:
+            words.append(f"steps=[{', '.join(map(self.expression, steps))}]")
         if executor:
             words.append(f"distributed_executor_backend={self.expression(executor)}")
         if node.core:  # or it died as it started
@@ -114,7 +116,7 @@ class VllmRecorder(Recorder):
         self.say(node.out.me, f"add({', '.join(arguments)})")
 
     def _constant_for(self, params: dict[str, Any]) -> str:
-        shared = {key: value for key, value in params.items() if key != "transfer_id"}
+        shared = without_folder({key: value for key, value in params.items() if key != "transfer_id"})
         if own_id := shared.get("remote_request_id"):
             shared["remote_request_id"] = _readable(own_id)
         side = "TO_DECODE" if params.get("do_remote_decode") else "FROM_PREFILL"
@@ -129,6 +131,15 @@ class VllmRecorder(Recorder):
                 if events and events[-1].what == "taken":
                     what = f"allocated to {self._names[request.request_id]}"
                     events[-1] = events[-1]._replace(what=what, owner=attempt, entry=entry)
+
+
+def _harness_steps(node: VllmNode) -> list[partial[None]]:
+    worker, harness = node.set_up, options_of(node.config).harness or ""
+    own: dict[str, Any] = {"name": worker.name, "number": worker.number, "block_size": worker.block_size}
+    return [
+        partial(run_harness, harness=harness, settings=without_folder(each), **own)
+        for each in node.own_settings
+    ]
 
 
 def _readable(name: str) -> str:

@@ -9,6 +9,7 @@ from vllm import SamplingParams
 
 from cluster.protocol.tags import as_seen, namespace_of
 from cluster.protocol.tokens import next_token
+from cluster.standins.folder import with_folder
 from cluster.standins.host import Deliver, Host
 from cluster.standins.patching import nothing
 from cluster.standins.scripted import ScriptedHost, run_until
@@ -31,6 +32,7 @@ class Engine(ScriptedHost):
     ) -> None:
         super().__init__(name)
         install_device()
+        env, arguments = with_folder((env, arguments), self.process.world)
         set_up_process(self.process, env, steps)
         self.core = self.process.call(build_engine, arguments)
         self.ended: dict[str, Any] = {}  # each request's last output
@@ -62,6 +64,7 @@ class Engine(ScriptedHost):
             for _ in range(max_tokens + _MOST_DRAFTS):
                 tokens.append(next_token(tokens[-1], len(tokens), seed))
         self._namespaces[name] = namespace_of(more.get("cache_salt"), more.get("adapter"))
+        kv_transfer_params = with_folder(kv_transfer_params, self.process.world)
         extra = json.loads(json.dumps({"kv_transfer_params": kv_transfer_params}))  # as a proxy passes them
         sampling = SamplingParams(
             max_tokens=max_tokens,

@@ -48,9 +48,9 @@ class LiveVllmSubject(VllmSubject):
         refuse_broken(LIMITS, config)
         needs = {"vllm": "vllm", "triton": "triton"}
         for each in connectors_of(config):
-            if each.get("kv_connector_module_path"):
+            if each.get("kv_connector_module_path") or options_of(config).harness:
                 self.import_engine(config)
-            harness = harness_for(each)
+            harness = harness_for(each, config)
             if harness.needs_gpu:
                 raise InputError(
                     f"runtime: {each['kv_connector']} copies through a GPU's driver, and vLLM runs on CPUs "
@@ -69,7 +69,7 @@ class LiveVllmSubject(VllmSubject):
         with ExitStack() as stack:
             for name in dict.fromkeys(each["kv_connector"] for each in connectors):
                 users = [each for each in connectors if each["kv_connector"] == name]
-                stack.enter_context(harness_for(users[0]).server(users, layout))
+                stack.enter_context(harness_for(users[0], config).server(users, layout))
             yield with_options(config, kv_transfer_config=by_role)
 
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:

@@ -5,9 +5,11 @@ Nothing here is a plug-in: it takes effect only in a process in which kvrig buil
 
 import ctypes
 import os
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +28,8 @@ from cluster.standins.device.streams import (
 from cluster.standins.device.tensors import DeviceTensor, install_tensors
 from cluster.standins.errors import SimulatorError
 from cluster.standins.patching import assign, find, nothing, simulate, value_of, wrap
-from cluster.standins.world import Process
+from cluster.standins.world import Process, this_thread
+from cluster.subjects.vllm.model.platform import install_cuda_platform
 from cluster.subjects.vllm.model.releases import let_offloading_use_a_cpu, planning_module
 from cluster.subjects.vllm.model.tag_model import TagBackend, TagModel
 
@@ -37,6 +40,7 @@ PER_WORKER = (
 )
 """Globals of which each simulated worker has its own."""
 
+_THIS_PROGRAM = uuid.uuid4().hex[:8]  # containers can share /dev/shm, and have the same process ids
 _PLATFORM = "vllm.platforms.cpu:CpuPlatform"
 
 
@@ -92,8 +96,9 @@ def install_device() -> None:
 
 @cache
 def install_torch_operations() -> None:
-    """So that those on the KV cache are asynchronous."""
+    """So that those on the KV cache are asynchronous, and a connector finds it on CUDA."""
     install_tensors()
+    install_cuda_platform()
     wrap({"vllm.v1.worker.gpu.attn_utils:allocate_kv_cache": _as_device_tensors})
     wrap({"vllm.v1.worker.gpu.model_runner:GPUModelRunner.initialize_kv_cache": _with_all_its_caches})
 
@@ -127,8 +132,18 @@ def _with_all_its_caches(initialize: Any, runner: Any, *arguments: Any, **keywor
 
 
 def _named_by_process(init: Any, region: Any, engine_id: str, *arguments: Any, **keywords: Any) -> None:
-    """Its file in /dev/shm is named after the engine, and every scenario's engines have the same names."""
-    init(region, f"{os.getpid()}_{engine_id}", *arguments, **keywords)
+    """Its file in /dev/shm is named after the engine, and every scenario's engines have the same names. With
+    tiers, vLLM deletes it only as it shuts down, and the next engine of that name would take it up."""
+    name = f"{os.getpid()}_{_THIS_PROGRAM}_{engine_id}"
+
+    def close() -> None:
+        Path(f"/dev/shm/vllm_offload_{name}.mmap").unlink(missing_ok=True)
+        if (descriptor := vars(region).get("fd")) is not None:
+            os.close(descriptor)
+            region.fd = None
+
+    this_thread().process.at_exit[close] = close
+    init(region, name, *arguments, **keywords)
 
 
 def _in_stream_order(operation: Any, *arguments: Any) -> None:

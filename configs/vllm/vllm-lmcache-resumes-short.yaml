@@ -1,0 +1,22 @@
+# LMCache's in-process connector loads less than it promised a preempted request. See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: content/slot-not-filled
+  releases: ['0.31', '0.33']
+runtime: sim
+subject: vllm
+model: tiny-dense
+workers: {colocated: 1}
+engine: {block_size: 4, blocks: 8, steps_in_flight: 1}
+vllm:
+  kv_transfer_config:
+    colocated:
+      kv_connector: LMCacheConnectorV1Dynamic
+      kv_connector_module_path: lmcache.integration.vllm.lmcache_connector_v1
+      kv_role: kv_both
+      kv_connector_extra_config: {lmcache.save_decode_cache: true}
+workload:
+  requests:
+  - {prompt_token_ids: [1, 2, 3, 4, 5, 6, 7], max_tokens: 8}
+faults:
+- {kind: reset, when: decode, request: 0, after: 4}
