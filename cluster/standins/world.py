@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 import random
 import threading
 import zlib
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -146,6 +147,9 @@ class ClassAttributes:
         delattr(self._kind, key)
 
 
+_attributes_of = cache(ClassAttributes)
+
+
 class Process:
     """One incarnation of a worker, or a server beside the workers."""
 
@@ -163,20 +167,23 @@ class Process:
         self.at_exit: dict[object, Callable[[], None]] = {}  # what the kernel would close for it
         self.ranks: list[Rank] = []
         self.leader = ""  # a process of the same server, which runs beside its `call` even if paused
-        self._own: list[list[Any]] = []  # a namespace, a key, the value that is not in it now, and its owner
+        self._own: list[list[Any]] = []  # a namespace, a key, and the value that is not in it now
 
     def own(self, namespace: object, key: str, initial: object) -> None:
         """Gives it its own value of a module's global, a class's attribute, or a key in a mapping such as
         `os.environ`. Call it while none of its threads runs."""
-        mapping = namespace if isinstance(namespace, MutableMapping) else vars(namespace)
-        self._own = [each for each in self._own if not (each[1] == key and each[3] is namespace)]
-        held = ClassAttributes(namespace) if isinstance(namespace, type) else mapping
-        self._own.append([held, key, initial, namespace])
+        held: Any = namespace if isinstance(namespace, MutableMapping) else vars(namespace)
+        held = _attributes_of(namespace) if isinstance(namespace, type) else held
+        self._own = [each for each in self._own if not (each[0] is held and each[1] == key)]
+        self._own.append([held, key, initial])
 
     def add_rank(self) -> Rank:
-        """Call it from one of its threads. The rank starts with the globals that the process has now."""
+        """Call it from one of its threads. The rank starts with a copy of each of the process's globals."""
         rank = Rank(len(self.ranks))
-        rank.globals = [[names, key, names[key]] for names, key, _ in self._own if type(names) is dict]
+        for names, key, _ in self._own:
+            if names is not os.environ:
+                value = names.get(key)
+                rank.globals.append([names, key, value.copy() if type(value) in (dict, list, set) else value])
         self.ranks.append(rank)
         return rank
 

@@ -1,4 +1,4 @@
-"""An example of a user's connector, and of the function that lets kvrig test it. See docs/vllm.md.
+"""An example of a user's connector, and of the function that lets kvrig test it. See docs/connectors.md.
 
 It saves a finished request's prompt blocks, and loads them for a later prompt that starts alike.
 """

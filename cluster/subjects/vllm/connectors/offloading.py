@@ -87,7 +87,7 @@ class Offloading(ShippedHarness):
         return f"{_FILES} needs vLLM 0.{_FILES_SINCE}" if too_old else ""
 
     def asks_for_cuda(self, settings: Settings) -> bool:
-        return settings.get("kv_connector_extra_config", {}).get("spec_name") == _FILES
+        return bool(settings.get("kv_connector_extra_config", {}).get("spec_name") == _FILES)
 
     def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
         """The workers share the files, as they would on a network's file system."""

@@ -55,7 +55,7 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
         for harness in [harness_for(each, config)]
     )
     on_device = asks_for_cuda or recorder.ran(tensors.queue_operation)
-    installers = recorder.installers + [install_torch_operations] * on_device
+    installers = recorder.model_installers + [install_torch_operations] * on_device
     lines = [f"{recorder.expression(install)}()" for install in installers]
     lines += shortened(recorder.lines, violation)
     source = source_of(

@@ -28,14 +28,14 @@ class VllmRecorder(Recorder):
         self.called: list[Any] = [Engine]  # the functions and classes that its lines name
         self.settings: dict[str, dict[str, Any]] = {}  # of each engine, by its variable
         self.arguments: dict[str, dict[str, Any]] = {}  # likewise, the rest of them
-        self.installers: list[Any] = []
+        self.model_installers: list[Any] = []
         self.handed_off: dict[tuple[str, int], tuple[str, int]] = {}  # by worker and request: name, length
         self._names: dict[str, str] = {}  # of requests in the test, by their ids in the simulator
 
     def built(self, node: VllmNode) -> str:
         me, name = node.out.me, variable(node.out.me)
         self.arguments[name] = engine_arguments(node.config, node.layout, node.own_args.passed)
-        self.installers = model_installers(node.config, node.layout)
+        self.model_installers = model_installers(node.config, node.layout)
         own = without_folder(worker_arguments(node.settings, node.place) | {"env": node.set_up.env})
         executor = own.pop("distributed_executor_backend", None)
         self.settings[name] = self.constants[name.upper()] = own

@@ -1,4 +1,4 @@
-"""An example of a user's connector, with both halves as it would ship. See docs/vllm.md.
+"""An example of a user's connector, with both halves as it would ship. See docs/connectors.md.
 
 It adds a worker half to `PromptStore`, which copies blocks to and from pinned memory on a stream of its own.
 """
