@@ -95,8 +95,8 @@ def this_host() -> Host:
 
 
 def is_starting() -> bool:
-    """Whether this is the thread that builds its engine. No copy of the host's can end until it has."""
-    return this_thread().name == "main"
+    """Whether this thread's worker is building its engine. No copy of the host's can end until it has."""
+    return any(each.name == "main" for each in this_thread().process.threads)
 
 
 def address_of_buffer(buffer: Any) -> int:

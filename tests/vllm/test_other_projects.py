@@ -26,15 +26,19 @@ def spoolcache(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
+def open_files():
+    gc.collect()
+    return len(os.listdir("/proc/self/fd"))
+
+
 def repeats_and_leaves_nothing(folder, name, *overrides):
     first = run(name, *overrides)
-    descriptors = len(os.listdir("/proc/self/fd"))
+    descriptors = open_files()
     second = run(name, *overrides)
     assert first.violations == [] and first.digest == second.digest
     assert any(count for key, count in first.counters.items() if key.startswith("loads."))
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert open_files() <= descriptors
     assert not list(folder.glob("kvrig-*"))
-    gc.collect()
     assert "EngineCore" not in {type(each).__name__ for each in gc.get_objects()}
 
 
@@ -73,7 +77,9 @@ def test_what_comes_back_from_the_tier_of_files_is_checked(monkeypatch):
 
 def test_spoolcache_loads_and_starts_again_on_the_files_of_a_worker_that_was_killed(spoolcache, temporary):
     kill = "faults=[{kind: kill, when: decode, request: 2}]"
-    repeats_and_leaves_nothing(temporary, SPOOLCACHE, *TWICE, kill)
+    repeats_and_leaves_nothing(
+        temporary, SPOOLCACHE, *TWICE, "engine.prefix_cache=true", "engine.blocks=6", kill
+    )
 
 
 def first_that_only_the_bug_fails(name, plant):

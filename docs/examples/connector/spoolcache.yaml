@@ -13,8 +13,9 @@ vllm:
       kv_connector_module_path: spoolcache.vllm.connector
       kv_role: kv_both
 workload:
-  synthetic: {requests: 12, prefix_tokens: 24, prefixes: 4, prompt_tokens: [2, 12], output_tokens: [2, 6]}
+  synthetic: {requests: 8, prefix_tokens: 24, prefixes: 4, prompt_tokens: [2, 12], output_tokens: [2, 6]}
   concurrency: 2
+  passes: 2
 faults:
   - {kind: abort, when: decode, rate: 0.3}
 search:
