@@ -166,6 +166,12 @@ class RaceCheck:
             return None
         group = mine.group if mine.group is not None else theirs.group
         kind = None if group is None else self._layout.groups[group].kind
+        if (
+            self._layout.partial_hits
+            and kind == "full"
+            and _appends_beside_a_store(op, mine, earlier, theirs)
+        ):
+            return None
         message = (
             f"{f'{kind} ' if kind else ''}{block_name(mine.block)} is {'written' if mine.writes else 'read'} "
             f"by {describe(op, self._me)} request {mine.request} "
@@ -216,3 +222,9 @@ def _write_other_bytes(op: Operation, other: Operation) -> bool:
     return op.request == other.request and not any(
         start < end and first < stop for start, stop in op.spans for first, end in other.spans
     )
+
+
+def _appends_beside_a_store(op: Operation, mine: Access, earlier: Operation, theirs: Access) -> bool:
+    """The store is for the slots that were filled as it began, and a request's steps write only later ones."""
+    stores = isinstance(earlier, Copy) and earlier.target.tier == "host"
+    return stores and isinstance(op, Forward) and mine.request == theirs.request

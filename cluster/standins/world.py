@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 import random
 import threading
 import zlib
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -133,6 +134,22 @@ class SimThread(greenlet):
         raise GreenletExit
 
 
+class ClassAttributes:
+    """As a mapping that can be written to."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind, self.get = kind, vars(kind).get
+
+    def __setitem__(self, key: str, value: object) -> None:
+        setattr(self._kind, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        delattr(self._kind, key)
+
+
+_attributes_of = cache(ClassAttributes)
+
+
 class Process:
     """One incarnation of a worker, or a server beside the workers."""
 
@@ -153,15 +170,20 @@ class Process:
         self._own: list[list[Any]] = []  # a namespace, a key, and the value that is not in it now
 
     def own(self, namespace: object, key: str, initial: object) -> None:
-        """Gives it its own value of a module's global, or of a key in a mapping such as `os.environ`.
-        Call it while none of its threads runs."""
-        mapping = namespace if isinstance(namespace, MutableMapping) else vars(namespace)
-        self._own.append([mapping, key, initial])
+        """Gives it its own value of a module's global, a class's attribute, or a key in a mapping such as
+        `os.environ`. Call it while none of its threads runs."""
+        held: Any = namespace if isinstance(namespace, MutableMapping) else vars(namespace)
+        held = _attributes_of(namespace) if isinstance(namespace, type) else held
+        self._own = [each for each in self._own if not (each[0] is held and each[1] == key)]
+        self._own.append([held, key, initial])
 
     def add_rank(self) -> Rank:
-        """Call it from one of its threads. The rank starts with the globals that the process has now."""
+        """Call it from one of its threads. The rank starts with a copy of each of the process's globals."""
         rank = Rank(len(self.ranks))
-        rank.globals = [[names, key, names[key]] for names, key, _ in self._own if type(names) is dict]
+        for names, key, _ in self._own:
+            if names is not os.environ:
+                value = names.get(key)
+                rank.globals.append([names, key, value.copy() if type(value) in (dict, list, set) else value])
         self.ranks.append(rank)
         return rank
 
@@ -299,6 +321,9 @@ class World:
             self._shared[kind] = kind()
         found: T = self._shared[kind]
         return found
+
+    def has(self, kind: type) -> bool:
+        return kind in self._shared
 
     def woken(self) -> list[Process]:
         """Those that have a thread to run now, whatever their timers say."""

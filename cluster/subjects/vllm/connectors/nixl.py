@@ -19,15 +19,9 @@ from cluster.subjects.limits import Limit
 from cluster.subjects.not_drawn import HARDWARE, TIMEOUT
 from cluster.subjects.proxies import RealProxies
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options
-from cluster.subjects.vllm.connectors.harness import (
-    V1,
-    Harness,
-    Sabotage,
-    Settings,
-    SimulatedWorker,
-    extra_config,
-)
+from cluster.subjects.vllm.connectors.harness import V1, Sabotage, ShippedHarness, extra_config
 from cluster.subjects.vllm.connectors.servers import reserve_port
+from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 from cluster.subjects.vllm.model.shape import KV_HEADS
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.serve_args import LAYOUT, args_of, config_of, with_args, without_args
@@ -35,7 +29,7 @@ from cluster.subjects.vllm.serve_args import LAYOUT, args_of, config_of, with_ar
 _PERMUTE = "enable_permute_local_kv"
 
 
-class Nixl(Harness):
+class Nixl(ShippedHarness):
     serves: ClassVar[tuple[str, ...]] = ("NixlConnector", "NixlPullConnector", "NixlBaseConnector")
     hands_off = can_fail = True
     share = 2
@@ -59,15 +53,13 @@ class Nixl(Harness):
         return {"example": Proxy(cancels=False), "llm-d": Proxy(), "smg": Proxy(), "vllm-router": Proxy()}
 
     def with_unlike_ends(self, config: Config, rng: Random) -> Config:
-        if len(groups_of(config)) > 1:  # vLLM rearranges what arrives only in a single group
-            return config
         larger, permuted = rng.choice([(True, False), (True, False), (False, True), (True, True)])
         if larger:
             config = with_args(
                 config, "decode", block_size=config.engine.block_size * rng.choice([2, 2, 3, 4])
             )
         given = options_of(config).kv_transfer_config
-        if permuted and "decode" in given:
+        if permuted and "decode" in given and _can_permute(config):
             config = with_args(config, "decode", **{LAYOUT: "LBNHC"})
             config = with_options(
                 config, kv_transfer_config=given | {"decode": given["decode"] | {_PERMUTE: True}}
@@ -229,4 +221,8 @@ def _cannot_bridge_layouts(config: Config) -> bool:
         return False
     layouts = [args_of(config, role).get(LAYOUT, "LBHNC") for role in config.rank_counts]
     permutes = options_of(config).kv_transfer_config.get("decode", {}).get(_PERMUTE)
-    return not (permutes and len(groups_of(config)) == 1 and layouts in (["LBHNC", "LBNHC"], ["HND", "NHD"]))
+    return not (permutes and _can_permute(config) and layouts in (["LBHNC", "LBNHC"], ["HND", "NHD"]))
+
+
+def _can_permute(config: Config) -> bool:
+    return [group.kind for group in groups_of(config)] == ["full"]

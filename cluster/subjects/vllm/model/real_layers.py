@@ -4,7 +4,8 @@ So the KV cache specs, the layers' names and the Mamba metadata are the real mod
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from math import gcd
 from typing import Any
 from unittest import mock
 
@@ -78,12 +79,15 @@ class RealLayer(torch.nn.Module):
     spec: Any
     pages: torch.Tensor
 
-    def __init__(self, name: str, real: Any) -> None:
+    def __init__(self, name: str, real: Any, block_size: int) -> None:
         super().__init__()
         self.layer_name, self._is_state = name, isinstance(real, MambaBase)
         self._has_hooks = isinstance(real, Attention | MLAAttention)  # an indexer's cache has none
         if not (self._is_state or isinstance(real, Attention)):
             real.get_attn_backend = lambda: TagMlaBackend
+        if self._is_state and (every := real.get_cache_checkpoint_alignment()):
+            # Its kernel saves a state only every so many tokens, and vLLM would raise the block size to that.
+            real.get_cache_checkpoint_alignment = partial(gcd, every, block_size)
         after(real, "bind_kv_cache", lambda _, pages: vars(self).update(pages=pages))
 
     def sections(self) -> list[tuple[torch.Tensor, int]]:
@@ -123,7 +127,7 @@ class RealTagModel(TagModel):
             if not isinstance(layer, AttentionLayerBase):
                 del context[name]
             elif not layer.kv_sharing_target_layer_name:
-                self.layers.append(RealLayer(name, layer))
+                self.layers.append(RealLayer(name, layer, vllm_config.cache_config.block_size))
 
     def take_groups(self, made: Sequence[Any]) -> None:
         self.groups = [_kind_of(group, self._settings.cache_config.block_size) for group in made]
