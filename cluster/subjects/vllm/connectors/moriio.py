@@ -26,6 +26,7 @@ from cluster.subjects.vllm.connectors.harness import (
     extra_config,
     kv_role,
 )
+from cluster.subjects.vllm.model.shape import heads_held
 from cluster.subjects.vllm.parallelism import Place, Split, has_experts, most, split_of
 from cluster.subjects.vllm.serve_args import with_args
 
@@ -53,6 +54,17 @@ class Moriio(Harness):
             "worker, or set `read_mode: true`",
             lambda config: not _reads(settings) and config.workers.decode > split_of(config, "decode").data,
             {"layout": _with_one_decode_server},
+        )
+        yield Limit(
+            "ranks: with `read_mode`, MoRIIO needs as many KV heads in a decode rank as in a prefill rank",
+            lambda config: (
+                _reads(settings) and len({_heads(config, role) for role in config.rank_counts}) > 1
+            ),
+            {
+                "layout": lambda config: replace(
+                    config, ranks=replace(config.ranks, decode=config.ranks.prefill)
+                )
+            },
         )
         yield Limit(
             "vllm.args: under `data_parallel_size`, MoRIIO's ranks have ports of their own only with "
@@ -105,6 +117,10 @@ class Moriio(Harness):
 
 def _with_one_decode_server(config: Config) -> Config:
     return replace(config, workers=replace(config.workers, decode=split_of(config, "decode").data))
+
+
+def _heads(config: Config, role: Role) -> int:
+    return len(heads_held(0, config.ranks.of(role)))
 
 
 def _sizes(split: Split) -> dict[str, Any]:

@@ -129,6 +129,7 @@ class RanksInThreads(UniProcExecutor):  # type: ignore[misc]
             if any(isinstance(each, AsyncModelRunnerOutput) for each in replies):
                 outputs = self._on_each([partial(_output_of, each) for each in replies])
             if method in _STEP_METHODS and self.kv_output_aggregator:
+                outputs = list(map(copy.copy, outputs))  # it writes to one, which may be a constant
                 return self.kv_output_aggregator.aggregate(outputs, output_rank=self._output_rank)
             return outputs[self._output_rank] if single_value else outputs
 
