@@ -67,7 +67,7 @@ def describe(op: Operation, me: Address) -> str:
     if isinstance(op, Forward):
         return f"the forward pass (op {op.op}) of"
     if isinstance(op, Zero):
-        return f"zeroing (op {op.op}) for"
+        return f"the drafter's pass (op {op.op}) of" if op.drafting else f"zeroing (op {op.op}) for"
     if isinstance(op, PushRequest):
         return f"push {op.load} for"
     if op.target == Memory(me):

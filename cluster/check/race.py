@@ -204,4 +204,4 @@ class RaceCheck:
 
 
 def _layers(op: Operation) -> int:
-    return op.layers if isinstance(op, Forward | Copy) else ALL_LAYERS
+    return op.layers if not isinstance(op, PushRequest) else ALL_LAYERS

@@ -34,6 +34,8 @@ class Zero(Command, frozen=True):
     blocks: tuple[int, ...]
     owners: tuple[tuple[int, int], ...]  # per block: (request, group)
     rank: int | None = None  # where each rank zeroes its own part; unset: every rank's
+    layers: int = ALL_LAYERS
+    drafting: bool = False  # it is the pass of an engine's drafter, which writes KV there and not zeros
 
 
 class Chunk(Struct, frozen=True, gc=False):

@@ -67,7 +67,7 @@ def _source_given_up(load: Step, steps: Sequence[Step]) -> bool:
 
 def _fresh_blocks(op: object) -> Sequence[int]:
     if isinstance(op, Zero):
-        return op.blocks
+        return () if op.drafting else op.blocks
     if isinstance(op, Forward):
         return [block for chunk in op.chunks if not chunk.start for table in chunk.tables for block in table]
     return op.target_blocks if isinstance(op, Copy) and op.target == Memory(op.transfer.issuer) else ()

@@ -111,6 +111,8 @@ def _words(step: Step) -> str | None:
             pool, tier = [block for block in blocks if block >= 0], [~block for block in blocks if block < 0]
             parts = [f"{_blocks(pool)} from the prefix cache"] * bool(pool)
             return "evicts " + " and ".join(parts + [f"{_blocks(tier)} from the offload tier"] * bool(tier))
+        case Zero(op, blocks, drafting=True):
+            return f"queues the drafter's pass (op {op}), which writes {_blocks(blocks)}"
         case Zero(op, blocks) if blocks:  # one with none carries the first layers of a step
             return f"queues zeroing (op {op}) of {_blocks(blocks)}"
         case Forward(op, chunks):

@@ -21,6 +21,8 @@ from cluster.worker.rank_executor import RankExecutor
 from cluster.worker.ranked import RankedWorker
 from cluster.worker.worker import Worker
 
+_DRAFTER_SHARE = 0.25  # of a step's time, for each pass of a real engine's drafter
+
 
 class Machine:
     def __init__(
@@ -45,6 +47,7 @@ class Machine:
                 Memory(me, "host", rank): poisoned(layout),
             }
         self._turn_ns = round(config.cost.turn_ms * 1e6)
+        self._step_ns = 0  # of the latest
         self._mailbox: list[Event] = []
         self.owner = self.worker.node if isinstance(self.worker.node, OwnsMemory) else None
         self._holders = min(ranks, layout.slices)  # ranks that share a block's bytes
@@ -99,7 +102,10 @@ class Machine:
 
     def _duration_ns(self, op: Zero | Forward) -> int:
         if isinstance(op, Forward):
-            return self._cost.forward_ns(op.chunks, self._role)
+            self._step_ns = self._cost.forward_ns(op.chunks, self._role)
+            return self._step_ns
+        if op.drafting:
+            return round(self._step_ns * _DRAFTER_SHARE)
         return self._cost.zero_ns(len(op.blocks)) // self._holders
 
     def _compute(self, compute: Callable[..., ComputeDone], op: Zero | Forward) -> ComputeDone | None:

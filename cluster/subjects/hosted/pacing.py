@@ -10,10 +10,10 @@ _MOST_CONNECTOR_STEPS = 40  # steps in a row that only serve a connector, before
 
 
 class Pacer:
-    def __init__(self, node: HostedNode, has_input: Callable[[], object]) -> None:
+    def __init__(self, node: HostedNode, has_input: Callable[[], object], stages: int = 1) -> None:
         self._node, self._has_input = node, has_input
         # One more than the steps in flight is enough for a report to come back and be acted on.
-        self._idle_steps = node.config.engine.steps_in_flight + 1
+        self._idle_steps = node.config.engine.steps_in_flight + stages
         self._idle = self._connector_steps = self._events = 0
 
     def before_step(self, took_input: bool) -> None:

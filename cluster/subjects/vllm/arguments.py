@@ -7,14 +7,16 @@ from typing import Any
 
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Layout
+from cluster.subjects.vllm.model.draft_model import install_draft_model
 from cluster.subjects.vllm.model.drafter import install_drafter
 from cluster.subjects.vllm.model.experts import model_settings
 from cluster.subjects.vllm.model.images import install_images
 from cluster.subjects.vllm.model.ranks import RanksInThreads
 from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP
 from cluster.subjects.vllm.options import options_of
-from cluster.subjects.vllm.parallelism import Place, Split, has_experts
+from cluster.subjects.vllm.parallelism import Place, Split, has_experts, most
 from cluster.subjects.vllm.real_model import has_real_layers, hf_config_of, hf_overrides, keeps_fp8_kv
+from cluster.subjects.vllm.speculation import has_draft_kv, speculative_config
 
 MODEL_FOLDER = Path(__file__).with_name("model")
 _HEADS = 4  # as the built-in models have, so that the same ranks divide them
@@ -25,15 +27,16 @@ def engine_arguments(config: Config, layout: Layout, given: dict[str, Any] | Non
     given = dict(given or {})
     engine, groups = config.engine, layout.groups
     given.pop("hf_overrides", None)
+    ahead = engine.steps_in_flight + has_draft_kv(config)
     # vLLM keeps room for drafts even past a request's last token, which kvrig's pool sizes leave out.
-    draft_blocks = len(groups) * -(-engine.draft_tokens * engine.steps_in_flight // layout.block_size)
+    draft_blocks = len(groups) * -(-engine.draft_tokens * ahead // layout.block_size)
     ranked = any(request.priority for request in config.workload.requests or ())
     image = _longest_image(config)
-    drafting = {"method": "ngram_gpu", "num_speculative_tokens": engine.draft_tokens}
+    drafting = speculative_config(given.pop("speculative_config", {}), engine.draft_tokens)
     return {
         "model": str(MODEL_FOLDER),
         **_model_arguments(config, layout, given.get("max_model_len", 0)),
-        "block_size": layout.block_size,
+        "block_size": engine.block_size,
         "num_gpu_blocks_override": engine.blocks + 1 + draft_blocks,  # and the null block
         "max_num_batched_tokens": engine.max_batched_tokens,
         "max_num_seqs": min(engine.max_seqs, engine.max_batched_tokens),
@@ -61,7 +64,7 @@ def _model_arguments(config: Config, layout: Layout, max_model_len: int) -> dict
     ]
     model = ("TagHybridModel" if layout.has_state else "TagModel") + "WithImages" * bool(image)
     overrides = {
-        "num_hidden_layers": LAYERS_PER_GROUP * len(groups),
+        "num_hidden_layers": max(LAYERS_PER_GROUP, most(config, "pipeline")) * len(groups),
         "vocab_size": layout.vocab_size,
         "max_position_embeddings": max(layout.max_context, max_model_len),
         "tag_groups": groups,
@@ -89,7 +92,9 @@ def worker_arguments(transfer: dict[str, Any] | None, place: Place) -> dict[str,
 
 def model_installers(config: Config, layout: Layout) -> list[Callable[[], None]]:
     """For the parts that not every release has."""
-    installers: list[Callable[[], None]] = [install_drafter] if config.engine.draft_tokens else []
+    installers: list[Callable[[], None]] = []
+    if config.engine.draft_tokens:
+        installers.append(install_draft_model if has_draft_kv(config) else install_drafter)
     installers += [install_images] if _longest_image(config) else []
     if has_real_layers(config):
         from cluster.subjects.vllm.model.real_layers import install_real_layers

@@ -16,6 +16,7 @@ from cluster.subjects.hosted.lanes import CopyOwner
 from cluster.subjects.hosted.node import EngineNode
 from cluster.subjects.vllm.arguments import engine_arguments, model_installers, worker_arguments
 from cluster.subjects.vllm.device import TensorDevice
+from cluster.subjects.vllm.draft_launches import DraftLaunches
 from cluster.subjects.vllm.failed_loads import FailedLoads
 from cluster.subjects.vllm.frontend import Frontend, PieceDue
 from cluster.subjects.vllm.holdings import held_blocks, holdings, waits
@@ -23,6 +24,7 @@ from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.launches import ComputeStream, Launches
 from cluster.subjects.vllm.leases import LeaseWatch
 from cluster.subjects.vllm.listener import EngineListener
+from cluster.subjects.vllm.model.draft_pass import listen_to_drafters
 from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
 from cluster.subjects.vllm.model.state_tensors import state_tensors_of
@@ -65,7 +67,10 @@ class VllmEngineNode(EngineNode):
         runners = runners_of(core)
         self.device.kv, self.device.states = kv_tensors_of(runners), state_tensors_of(runners)
         made = tuple(Group(each["kind"], each["window"]) for each in runners[0].model.groups)
-        if (made, core.vllm_config.cache_config.block_size) != (self.layout.groups, self.layout.block_size):
+        if (made, core.vllm_config.cache_config.block_size) != (
+            self.layout.groups,
+            self.config.engine.block_size,
+        ):
             raise SimulatorError(f"vLLM made other KV cache groups or blocks than kvrig expects: {made}")
         self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout, proxy_of(self.config))
         self.launches = Launches(self.layout, self.out, self.lanes, stream, self.device, frontend.attempts)
@@ -73,6 +78,8 @@ class VllmEngineNode(EngineNode):
         self.listener = EngineListener(core, named, frontend, self.launches, self.layout, self.out)
         self.leases = LeaseWatch(self.config, frontend, self.out)
         self._failed_loads = FailedLoads(core, self.lanes)
+        drafts = DraftLaunches(self.launches, frontend.attempts, self.out, self.discards)
+        listen_to_drafters(runners, drafts, self.device.kv.drafter, self.listener.ranks_differ)
         self.core = core
 
     def event(self, event: Event) -> None:

@@ -15,10 +15,7 @@ from cluster.subjects.vllm.serve_args import ENGINE_KEYS, Args, args_of
 from cluster.subjects.vllm.serve_line import flags
 
 REFUSED = {
-    "kvrig does not run that kind of parallelism": """
-        pipeline_parallel_size decode_context_parallel_size prefill_context_parallel_size
-        """,
-    "set `engine.draft_tokens`": "speculative_config spec_method spec_model spec_tokens",
+    "give `speculative_config` instead": "spec_method spec_model spec_tokens",
     "set `engine.blocks`": "kv_cache_memory_bytes",
     "name the connector in `kv_transfer_config`": "kv_offloading_size kv_offloading_backend",
     "put that file's keys in `vllm.args`": "config",
@@ -38,7 +35,8 @@ REFUSED = {
 _PASSED_GROUPS = ("CacheConfig", "SchedulerConfig")
 _PASSED = """
     dtype max_model_len disable_sliding_window hf_overrides kv_events_config served_model_name seed
-    data_parallel_size enable_expert_parallel
+    data_parallel_size enable_expert_parallel pipeline_parallel_size decode_context_parallel_size
+    prefill_context_parallel_size cp_kv_cache_interleave_size dcp_kv_cache_interleave_size speculative_config
     VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
     """
 _IDLE_GROUPS = """
@@ -82,7 +80,7 @@ def _sorted(as_json: str) -> SortedArgs:
     found = SortedArgs({}, {}, [])
     for name, value in json.loads(as_json).items():
         reason = next((reason for reason, names in REFUSED.items() if name in names.split()), "")
-        if reason and not (name.endswith("_parallel_size") and value == 1):
+        if reason:
             raise ValueError(f"kvrig cannot honour `{name}`: {reason}")
         if name.isupper() and name in _PASSED.split():
             found.env[name] = str(value)
@@ -90,7 +88,7 @@ def _sorted(as_json: str) -> SortedArgs:
         group, typed = ("", None) if name.isupper() else _parsed(name, value)
         if _IDLE.fullmatch(name) or group in _IDLE_GROUPS.split():
             found.idle.append(name)
-        elif not (reason or group in _PASSED_GROUPS or name in _PASSED.split()):
+        elif not (group in _PASSED_GROUPS or name in _PASSED.split()):
             raise ValueError(f"kvrig cannot honour `{name}`: it is not known what that does to KV")
         elif name not in ENGINE_KEYS:
             found.passed[name] = typed if isinstance(typed, int | float | str | list | None) else value

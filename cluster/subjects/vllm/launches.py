@@ -85,11 +85,20 @@ class Launches:
     def zero(
         self, blocks: list[int], owners: list[tuple[int, int]], kernel: Callable[[], None], rank: int = 0
     ) -> None:
+        self.run(lambda op: Zero(op, tuple(blocks), tuple(owners), rank), lambda _: kernel())
+
+    def run(self, command: Callable[[int], Zero], kernel: Callable[[int], None]) -> None:
+        """Each is given the number of the operation."""
+
         def issue() -> None:
-            self._device.zeroings.append(kernel)
-            self._lanes.compute(Zero(self._out.next_op(), tuple(blocks), tuple(owners), rank))
+            op = self._out.next_op()
+            self._device.zeroings.append(partial(kernel, op))
+            self._lanes.compute(command(op))
 
         self._stream.launch(issue)
+
+    def stamps_of_batch(self) -> list[tuple[str, Sequence[int]]]:
+        return [(name, self._rows[name].stamps) for name in self.batch.req_ids]
 
     def begin(self, token_ids: list[int], positions: list[int]) -> None:
         batch, stamps = self.batch, []

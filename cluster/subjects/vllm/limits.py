@@ -17,6 +17,7 @@ from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.parallel_limits import PARALLEL_LIMITS
 from cluster.subjects.vllm.real_model import has_real_layers, hf_overrides
 from cluster.subjects.vllm.serve_args import args_of
+from cluster.subjects.vllm.speculation import DRAFTER_LIMITS
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
     harness_for,
@@ -118,6 +119,7 @@ LIMITS = (
         lambda c: any(args_of(c, role).get("hf_overrides", {}) != hf_overrides(c) for role in c.rank_counts),
     ),
     *PARALLEL_LIMITS,
+    *DRAFTER_LIMITS,
     Limit(
         "groups: vLLM's ring is one block, so its `window` may be `engine.block_size` at most",
         lambda c: any(group.kind == "ring" and group.window > c.engine.block_size for group in groups_of(c)),
@@ -258,9 +260,9 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
             yield Limit(f"vllm.kv_transfer_config: {name} cannot run: {reason}", lambda _: True)
         yield from harness.limits(settings)
     yield Limit(
-        "engine.draft_tokens: kvrig does not run drafts with ranks or Mamba layers in vLLM",
-        lambda c: c.engine.draft_tokens and (c.has_ranks or _has_mamba(c)),
-        {"policies": _without_drafts, "layout": _without_ranks, "groups": without_mamba},
+        "engine.draft_tokens: kvrig does not run drafts with Mamba layers in vLLM",
+        lambda c: c.engine.draft_tokens and _has_mamba(c),
+        {"policies": _without_drafts, "groups": without_mamba},
     )
     yield Limit(
         "capture_experts: kvrig does not run it with ranks or Mamba layers in vLLM",

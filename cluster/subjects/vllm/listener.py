@@ -17,7 +17,7 @@ from cluster.subjects.vllm.connectors.harness import Harness
 from cluster.subjects.vllm.frontend import Frontend, LiveRequest
 from cluster.subjects.vllm.launches import Launches
 from cluster.subjects.vllm.model.engine import leaf_connectors, runners_of
-from cluster.subjects.vllm.model.rank_passes import listen_to_ranks
+from cluster.subjects.vllm.model.rank_passes import listen_to_ranks, whole_batch
 
 
 class EngineListener:
@@ -47,8 +47,8 @@ class EngineListener:
         self._promised_tokens: dict[str, int] = {}  # that each has once its asynchronous load ends
         self._notes: list[tuple[Published, Any]] = []  # each with the hash that its block got
         (runner, *others), cache = runners_of(core), core.scheduler.kv_cache_manager
-        listen_to_ranks([runner, *others], launches, self._ranks_differ)
-        after(runner, "prepare_inputs", self._prepared)
+        listen_to_ranks([runner, *others], launches, self.ranks_differ)
+        after(runner, "prepare_inputs", partial(self._prepared, runner))
         around(core.scheduler, "schedule", self._scheduling)
         after(cache, "allocate_slots", self._allocated)
         after(cache.block_pool, "cache_full_blocks", self._cached)
@@ -62,7 +62,7 @@ class EngineListener:
             if each.kv_block_zeroer:
                 around(each.kv_block_zeroer, "zero_block_ids", partial(self._zero, rank))
 
-    def _ranks_differ(self, message: str) -> None:
+    def ranks_differ(self, message: str) -> None:
         violation = Violation("ranks", message, worker=self._out.me.name, rule="different-steps")
         self._out.send(DRIVER, Found(violation, final=True))
 
@@ -119,8 +119,8 @@ class EngineListener:
                 self._out.counters[f"loads.{named[0]}"] += 1
                 attempt.pulled = named[1].hands_off
 
-    def _prepared(self, batch: Any, *_: Any, **__: Any) -> None:
-        self._launches.batch = batch
+    def _prepared(self, runner: Any, batch: Any, *_: Any, **__: Any) -> None:
+        self._launches.batch = whole_batch(runner, batch)
 
     def _updating(self, update: Any, plan: Any, result: Any) -> Any:
         reports = result.kv_connector_output

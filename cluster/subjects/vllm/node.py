@@ -59,7 +59,7 @@ class VllmNode(VllmEngineNode, HostedNode):
             self._repeat_completions()
         self.listener.on_wait_ended = self._load_ended
         self._tables = connector_tables(core, self.frontend.request_in)
-        self._pacer = Pacer(self, lambda: self.frontend.loop.inputs)
+        self._pacer = Pacer(self, lambda: self.frontend.loop.inputs, self.place.split.pipeline)
         process.spawn(lambda: self.frontend.loop.run(self), "EngineCore")
 
     def message(self, message: Message) -> None:

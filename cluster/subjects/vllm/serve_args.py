@@ -86,7 +86,13 @@ def _engine_values(args: Args) -> Args:
         values["steps_in_flight"] += 1
     if "blocks" in values:
         values["blocks"] -= 1  # the null block
+    if count := drafter_in(args).get("num_speculative_tokens"):
+        values["draft_tokens"] = count
     return values
+
+
+def drafter_in(args: Args) -> Args:
+    return msgspec.convert(args.get("speculative_config", {}), dict[str, Any])
 
 
 def _with_role_keys(config: Config) -> Config:

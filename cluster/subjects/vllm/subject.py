@@ -22,7 +22,7 @@ from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on
 from cluster.subjects.vllm.options import VllmOptions, options_of
-from cluster.subjects.vllm.parallelism import with_whole_servers
+from cluster.subjects.vllm.parallelism import most, split_of, with_whole_servers
 from cluster.subjects.vllm.real_model import context_of, has_real_layers
 from cluster.subjects.vllm.scenarios import VllmSpace
 from cluster.subjects.vllm.serve_args import args_of, config_of, settled
@@ -113,12 +113,12 @@ class VllmSubject(Subject):
     def as_seen_by(self, role: Role, config: Config, layout: Layout) -> tuple[Config, Layout]:
         config = config_of(config, role)
         layout = replace(layout, block_size=config.engine.block_size)
-        if not has_real_layers(config):
-            return config, layout
-        self.import_engine(config)
-        from cluster.subjects.vllm.worker_layout import with_real_groups
+        if has_real_layers(config):
+            self.import_engine(config)
+            from cluster.subjects.vllm.worker_layout import with_real_groups
 
-        return with_real_groups(config, layout, role)
+            config, layout = with_real_groups(config, layout, role)
+        return config, replace(layout, block_size=layout.block_size * split_of(config, role).decode_context)
 
     def max_context(self, config: Config, layout: Layout) -> int:
         limits = [context_of(config) if has_real_layers(config) else layout.max_context]
@@ -155,11 +155,14 @@ class VllmSubject(Subject):
     def sizing(self, config: Config) -> Engine:
         """A window keeps its blocks for every step in flight."""
         engines = [config_of(config, role).engine for role in config.rank_counts]
-        size = config.engine.block_size
+        size, stages = config.engine.block_size, most(config, "pipeline")
         return replace(
             config.engine,
             blocks=min(each.blocks // -(-size // each.block_size) for each in engines),
-            max_batched_tokens=max(each.max_batched_tokens * each.steps_in_flight for each in engines) + 1,
+            max_batched_tokens=max(
+                each.max_batched_tokens * (each.steps_in_flight + stages - 1) for each in engines
+            )
+            + 1,
         )
 
     def notices(self, config: Config) -> list[str]:

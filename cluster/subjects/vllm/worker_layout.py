@@ -16,8 +16,16 @@ from cluster.subjects.vllm.arguments import engine_arguments, model_installers
 from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.model.edges import install_tag_model
 from cluster.subjects.vllm.model.engine import engine_config
+from cluster.subjects.vllm.parallelism import SIZES
 
-_NOT_OF_THE_LAYERS = ("num_gpu_blocks_override", "max_num_batched_tokens", "max_num_seqs", "async_scheduling")
+_NOT_OF_THE_LAYERS = (
+    "num_gpu_blocks_override",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "async_scheduling",
+    "speculative_config",
+    *SIZES,
+)
 
 
 def with_real_groups(config: Config, layout: Layout, role: Role) -> tuple[Config, Layout]:

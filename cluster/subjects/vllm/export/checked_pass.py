@@ -1,6 +1,6 @@
 """Attention in an exported test. Each slot gets a tag of its prefix, and each read is checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,10 +11,11 @@ import torch
 from cluster.protocol.tags import extend_stamps, group_bits, with_due_images
 from cluster.standins.patching import after, around
 from cluster.standins.scripted import WRONG, ScriptedHost, Work
+from cluster.subjects.vllm.model.draft_pass import Misread, listen_to_drafters
 from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.model.experts import ROUTERS
 from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
-from cluster.subjects.vllm.model.rank_passes import listen_to_ranks
+from cluster.subjects.vllm.model.rank_passes import listen_to_ranks, whole_batch
 from cluster.subjects.vllm.model.state_tensors import state_tensors_of
 
 
@@ -29,14 +30,20 @@ class CheckedPass:
         self._host, self._scheduler, self._tokens = host, core.scheduler, tokens
         self._settings = core.vllm_config.model_config.hf_config
         self._size = core.vllm_config.cache_config.block_size
+        self._size *= core.vllm_config.parallel_config.decode_context_parallel_size
         first, *_ = runners = runners_of(core)
         self._kv, self._states = kv_tensors_of(runners), state_tensors_of(runners)
         self._groups = first.model.groups
         self._kernel, self._actions = Work("", host, [], []), list[Callable[[], None]]()
         self._step, self._dropped = 0, dict[str, int]()  # by request: the last step whose token vLLM drops
-        after(first, "prepare_inputs", lambda batch, *_, **__: setattr(self, "_batch", batch))
+        after(
+            first,
+            "prepare_inputs",
+            lambda batch, *_, **__: setattr(self, "_batch", whole_batch(first, batch)),
+        )
         after(core.scheduler, "_handle_invalid_blocks", self._forgive)
         listen_to_ranks(runners, self, WRONG.append)
+        listen_to_drafters(runners, self, self._kv.drafter, WRONG.append)
         for rank, runner in enumerate(runners):
             if runner.kv_block_zeroer:
                 around(runner.kv_block_zeroer, "zero_block_ids", partial(self._zero, rank))
@@ -102,6 +109,17 @@ class CheckedPass:
         self._host.streams.default.before_next = None
         kernel.what = f"the forward pass of {', '.join(name for name, *_ in self._chunks)}"
         self._host.launch_on_stream(kernel, actions)
+
+    def drafting_for(self) -> list[tuple[str, Sequence[int]]]:
+        return [(name, stamps.tolist()) for name, _, _, stamps in self._chunks]
+
+    def launch_draft(self, layer: int, written: dict[int, str], kernel: Callable[[], list[Misread]]) -> None:
+        def run(step: int) -> None:
+            found = [each for each in kernel() if step > self._dropped.get(each.request, 0)]
+            WRONG.extend(f"{each.request}, in its drafter: {each.message}" for each in found)
+
+        work = Work("the drafter's pass", self._host, [], self._pages(layer, list(written)))
+        self._host.launch_on_stream(work, [partial(run, self._step)])
 
     def _zero(self, rank: int, zero: Callable[[list[int]], None], blocks: list[int]) -> None:
         pages = [each.page(block) for each in self._kv.regions() if each.rank == rank for block in blocks]

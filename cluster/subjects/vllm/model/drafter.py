@@ -1,4 +1,4 @@
-"""The tag model's drafter. vLLM schedules, verifies and rolls back its guesses with its own code."""
+"""The tag model's n-gram drafter. vLLM schedules, verifies and rolls back its guesses with its own code."""
 
 from typing import Any
 
@@ -10,6 +10,11 @@ from cluster.standins.patching import assign
 _WRONG_EVERY = 3  # positions
 
 
+def guess(token: int, position: int) -> int:
+    """At the token in that position, from the one before it."""
+    return (next_token(token, position) + (position % _WRONG_EVERY == 0)) % ALPHABET
+
+
 def propose(speculator: Any, input_batch: Any, *_: Any, **__: Any) -> torch.Tensor:
     """In place of `NgramGPUSpeculator.propose`, whose kernels Triton's interpreter cannot run."""
     states, drafts = speculator.req_states, []
@@ -17,7 +22,7 @@ def propose(speculator: Any, input_batch: Any, *_: Any, **__: Any) -> torch.Tens
         length = int(states.total_len.gpu[row])
         guesses = [int(states.all_token_ids.gpu[row, length - 1])]
         for position in range(length, length + speculator.num_speculative_steps):
-            guesses.append((next_token(guesses[-1], position) + (position % _WRONG_EVERY == 0)) % ALPHABET)
+            guesses.append(guess(guesses[-1], position))
         drafts.append(guesses[1:])
     return torch.tensor(drafts)
 

@@ -45,6 +45,8 @@ def engine_config(arguments: dict[str, Any]) -> Any:
     arguments = {"distributed_executor_backend": "uni"} | TAG_MODEL_ARGUMENTS | arguments
     for name, kind in ("kv_transfer_config", KVTransferConfig), ("kv_events_config", KVEventsConfig):
         arguments[name] = arguments.get(name) and kind(**arguments[name])
+    if (drafter := arguments.get("speculative_config")) and drafter["method"] != "ngram_gpu":
+        arguments["speculative_config"] = drafter | {"model": arguments["model"]}
     with ExitStack() as stack:
         if hf_config := arguments.pop("hf_config", None):
             folder = arguments["hf_config_path"] = stack.enter_context(TemporaryDirectory())

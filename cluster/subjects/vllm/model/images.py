@@ -62,7 +62,15 @@ class SeesImages(TagModel):
             embeddings[is_multimodal, : len(_SHIFTS)] = torch.cat(multimodal_embeddings)
         return embeddings
 
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **inputs: Any) -> torch.Tensor:
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        positions: torch.Tensor,
+        intermediate_tensors: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        if intermediate_tensors is not None:
+            return super().forward(input_ids, positions, intermediate_tensors)
         spelled = (inputs["inputs_embeds"][: len(input_ids), : len(_SHIFTS)].long() << _SHIFTS).sum(1)
         return super().forward(torch.where(spelled > 0, spelled, input_ids), positions)
 

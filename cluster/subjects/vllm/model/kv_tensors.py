@@ -10,6 +10,7 @@ import torch
 from cluster.protocol.tags import DAMAGED, POISON, ZERO
 from cluster.standins.device.regions import Region
 from cluster.standins.errors import SimulatorError
+from cluster.subjects.vllm.model.shards import Dealing, dealing_of
 
 _MIX = 0x9E3779B1
 
@@ -44,9 +45,10 @@ class LayerKv:
 
     def __init__(self, by_rank: Sequence[Any], block_size: int, flavour: int) -> None:
         layer = by_rank[0]
+        self._ranks = [each.rank for each in by_rank]
         self._words = [as_words(each.pages).swapaxes(1, 2) for each in by_rank]  # block, slot, head, word
         _, self._kernel_size, heads, width = self._words[0].shape
-        self._block_size, self._number, self._page_bytes = block_size, layer.number, layer.page_bytes
+        self._block_size, self.number, self._page_bytes = block_size, layer.number, layer.page_bytes
         ranks, everywhere = len(by_rank), min(len(by_rank) * heads, layer.total_heads)
         self._salts = [
             salts_of(layer.number, rank * everywhere // ranks + np.arange(heads), width, flavour)
@@ -59,12 +61,12 @@ class LayerKv:
     def regions(self) -> list[Region]:
         """A layout that puts heads outside blocks has a region for each head."""
         regions, split = [], self._block_size // self._kernel_size
-        for rank, words in enumerate(self._words):
+        for rank, words in zip(self._ranks, self._words, strict=True):
             whole = words.strides[2] < words.strides[0] or words.shape[2] == 1
             for piece in [words] if whole else np.moveaxis(words, 2, 0):
                 size = max(piece[0].nbytes * split, self._page_bytes * whole)
                 stride, pages = piece.strides[0] * split, len(piece) // split
-                regions.append(Region(piece.ctypes.data, stride, size, pages, self._number, rank=rank))
+                regions.append(Region(piece.ctypes.data, stride, size, pages, self.number, rank=rank))
         return regions
 
     def write(self, slots: Any, written: Any) -> None:
@@ -87,18 +89,47 @@ class LayerKv:
         return self.read(np.array(blocks, np.int64)[:, None] * self._block_size + np.arange(self._block_size))
 
     def damage(self, block: int, slot: int, rank: int) -> None:
-        self._words[rank][(*divmod(block * self._block_size + slot, self._kernel_size), 0, 0)] ^= 1
+        self._words[rank % len(self._words)][
+            (*divmod(block * self._block_size + slot, self._kernel_size), 0, 0)
+        ] ^= 1
+
+
+class ShardedKv(LayerKv):
+    """One layer's KV under decode context parallelism."""
+
+    def __init__(self, shards: Sequence[LayerKv], dealing: Dealing) -> None:
+        self._shards, self._dealing, self.salts = shards, dealing, shards[0].salts
+        self.number = shards[0].number
+        self._block_size = dealing.block_size * dealing.shards
+
+    def regions(self) -> list[Region]:
+        return [region for shard in self._shards for region in shard.regions()]
+
+    def write(self, slots: Any, written: Any) -> None:
+        holders, there = self._dealing.split(slots)
+        for number, shard in enumerate(self._shards):
+            shard.write(there[holders == number], written[holders == number])
+
+    def read(self, slots: Any) -> Any:
+        holders, there = self._dealing.split(slots)
+        found = np.stack([shard.read(there) for shard in self._shards])
+        return np.take_along_axis(found, holders[None, ..., None], axis=0)[0]
+
+    def damage(self, block: int, slot: int, rank: int) -> None:
+        holder, there = self._dealing.split(slot)
+        self._shards[holder].damage(block, there, rank // len(self._shards))
 
 
 class KvTensors:
     """The groups share one pool: a block's bytes are the same memory whichever group holds it."""
 
-    def __init__(self, groups: Mapping[int, Sequence[LayerKv]]) -> None:
+    def __init__(self, groups: Mapping[int, Sequence[LayerKv]], drafter: Sequence[LayerKv]) -> None:
+        self.drafter = drafter  # its layers, which share the first group's blocks
         self.groups = groups  # each one's layers, by its number; Mamba's are not here
         self._salts = {n: np.concatenate([each.salts for each in layers]) for n, layers in groups.items()}
 
     def regions(self) -> list[Region]:
-        layers = [layer for each in self.groups.values() for layer in each]
+        layers = [layer for each in (*self.groups.values(), self.drafter) for layer in each]
         return list(dict.fromkeys(region for layer in layers for region in layer.regions()))
 
     def decode(self, group: int, snapshots: Sequence[Any]) -> list[list[int]]:
@@ -114,18 +145,35 @@ def kv_tensors_of(runners: Sequence[Any]) -> KvTensors:
     # KV of another precision is other KV, even where it takes as many bytes.
     name = str(settings.model_config.dtype if precision == "auto" else precision).removeprefix("torch.")
     flavour = zlib.crc32(name.encode())
-    for runner in runners:
+    for rank, runner in enumerate(runners):
         runner.model.take_groups(runner.kv_cache_config.kv_cache_groups)
+        for layer in (*runner.model.layers, *runner.model.draft_layers):
+            layer.rank, layer.shard = rank, runner.dcp_rank
+    # A pipeline stage knows only the groups in which it has a layer.
+    groups = [next(filter(None, each)) for each in zip(*[each.model.groups for each in runners], strict=True)]
+    runners[0].model.groups, dealing = groups, dealing_of(runners[0])
+
+    def kv_of(by_rank: Sequence[Any]) -> LayerKv:
+        shards = [[each for each in by_rank if each.shard == shard] for shard in range(dealing.shards)]
+        found = [LayerKv(each, size, flavour) for each in shards]
+        return ShardedKv(found, dealing) if dealing.shards > 1 else found[0]
+
     return KvTensors(
         {
-            number: [LayerKv(each, size, flavour) for each in layers_by_rank(runners, number)]
-            for number, group in enumerate(runners[0].model.groups)
+            number: list(map(kv_of, layers_by_rank(runners, number)))
+            for number, group in enumerate(groups)
             if group["kind"] != "recurrent"
-        }
+        },
+        list(map(kv_of, layers_by_rank(runners, 0, drafters=True))),
     )
 
 
-def layers_by_rank(runners: Sequence[Any], group: int) -> list[tuple[Any, ...]]:
-    """For each layer of the group, that layer on every rank."""
-    mine = [[layer for layer in runner.model.layers if layer.group == group] for runner in runners]
-    return list(zip(*mine, strict=True))
+def layers_by_rank(runners: Sequence[Any], group: int, drafters: bool = False) -> list[list[Any]]:
+    """For each layer of the group, that layer on every rank that has it. It numbers them across stages."""
+    by_name: dict[str, list[Any]] = {}
+    for layer in [layer for each in runners for layer in (*each.model.layers, *each.model.draft_layers)]:
+        if layer.group == group:
+            by_name.setdefault(layer.layer_name, []).append(layer)
+            layer.number = list(by_name).index(layer.layer_name)
+    of_drafter = {layer.layer_name for layer in runners[-1].model.draft_layers}
+    return [layers for name, layers in by_name.items() if (name in of_drafter) == drafters]

@@ -40,10 +40,10 @@ def _state_shapes(vllm_config: Any) -> Any:
 class TagMamba(torch.nn.Module, MambaBase):  # type: ignore[misc]
     listener: Any
 
-    def __init__(self, vllm_config: Any, name: str, group: int, number: int) -> None:
+    def __init__(self, vllm_config: Any, name: str, group: int) -> None:
         super().__init__()
         self.layer_name = self.prefix = name
-        self.group, self.number = group, number
+        self.group = group
         self._shapes = _state_shapes(vllm_config)
         self.kv_cache = (torch.tensor([]), torch.tensor([]))
         vllm_config.compilation_config.static_forward_context[name] = self
@@ -109,10 +109,10 @@ class TagHybridModel(TagModel):
     def get_mamba_state_copy_funcs(cls, mamba_types: set[Any]) -> dict[Any, Any]:
         return dict.fromkeys(mamba_types, cls.get_mamba_state_copy_func())
 
-    def _layer(self, vllm_config: Any, group: int, number: int, kind: str, window: int, dtype: str) -> Any:
+    def _layer(self, vllm_config: Any, group: int, index: int, kind: str, window: int, dtype: str) -> Any:
         if kind != "recurrent":
-            return super()._layer(vllm_config, group, number, kind, window, dtype)
-        return TagMamba(vllm_config, f"model.layers.{len(self.layers)}.mixer", group, number)
+            return super()._layer(vllm_config, group, index, kind, window, dtype)
+        return TagMamba(vllm_config, f"model.layers.{index}.mixer", group)
 
 
 def _move_states_in_order(

@@ -6,6 +6,7 @@ own aggregator joins their reports.
 
 import copy
 import pickle
+import warnings
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -38,6 +39,7 @@ class RankCommunicator(DeviceCommunicatorBase):  # type: ignore[misc]
 
 @cache
 def install_ranks() -> None:
+    warnings.filterwarnings("ignore", "The given buffer is not writable")  # as a stage sends its metadata
     queue = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue"
     standins: dict[str, Callable[..., Any]] = {
         "vllm.distributed.parallel_state:_node_count": lambda _: 1,

@@ -3,6 +3,7 @@
 So the KV cache specs, the layers' names and the Mamba metadata are the real model's.
 """
 
+import copy
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -49,6 +50,7 @@ class TagMlaMetadataBuilder(TagMetadataBuilder):
 
 class TagMlaImpl(MLAAttentionImpl):  # type: ignore[misc]
     supports_dense_mha_prefill = False
+    supports_dcp = can_return_lse_for_decode = supports_mtp_with_cp_non_trivial_interleave_size = True
     forward_mha = forward_mqa = nothing
 
     def __init__(self, **settings: Any) -> None:
@@ -125,14 +127,28 @@ class RealTagModel(TagModel):
             elif not layer.kv_sharing_target_layer_name:
                 self.layers.append(RealLayer(name, layer))
 
+    def add_draft_layers(self, vllm_config: Any) -> None:
+        """They are copies of those that keep the KV of the model's last layer, as with MTP."""
+        context, depth = vllm_config.compilation_config.static_forward_context, self._depth
+        for last in self.layers:
+            name = last.layer_name.replace(f"layers.{depth - 1}.", f"layers.{depth}.")
+            if name != last.layer_name:
+                real = context[name] = copy.copy(context[last.layer_name])
+                del real.bind_kv_cache  # the original's listener
+                real.layer_name = real.prefix = name
+                self.draft_layers.append(RealLayer(name, real))
+
     def take_groups(self, made: Sequence[Any]) -> None:
-        self.groups = [_kind_of(group, self._settings.cache_config.block_size) for group in made]
+        size = self._settings.cache_config.block_size
+        self.groups = [_kind_of(group, size) if group.layer_names else {} for group in made]
         heads = self._settings.model_config.get_total_num_kv_heads()
         for index, group in enumerate(made):
-            mine = [layer for layer in self.layers if layer.layer_name in group.kv_cache_specs]
-            for number, layer in enumerate(mine):
+            mine = [
+                each for each in (*self.layers, *self.draft_layers) if each.layer_name in group.kv_cache_specs
+            ]
+            for layer in mine:
                 spec = layer.spec = group.kv_cache_specs[layer.layer_name]
-                layer.group, layer.number, layer.page_bytes = index, number, spec.page_size_bytes
+                layer.group, layer.page_bytes = index, spec.page_size_bytes
                 layer.total_heads = getattr(spec, "max_tp_shards", None) or heads
                 layer.ranks = self._settings.parallel_config.tensor_parallel_size
 

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed import get_pp_group
+from vllm.distributed.utils import get_pp_indices
 from vllm.model_executor.layers.attention import Attention
+from vllm.sequence import IntermediateTensors
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, MultipleOf
 
 from cluster.protocol.tokens import ALPHABET, next_token
@@ -80,6 +84,8 @@ class TagMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
 
 
 class TagAttentionImpl(AttentionImpl):  # type: ignore[misc]
+    supports_dcp = can_return_lse_for_decode = supports_mtp_with_cp_non_trivial_interleave_size = True
+
     def __init__(
         self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any
     ) -> None:
@@ -125,6 +131,7 @@ class TagBackend(AttentionBackend):  # type: ignore[misc]
 class TagModel(torch.nn.Module):
     """Each token follows from the one before and its position, so the host never has to wait for the KV."""
 
+    supports_pp = True
     listener: PassListener
     seeds: Sequence[int | None] = ()  # that vLLM's sampler holds for each token of the step; None if greedy
 
@@ -135,20 +142,26 @@ class TagModel(torch.nn.Module):
         self.routers = torch.nn.ModuleList(map(TagRouter, range(ROUTERS)))
         self._width = HEAD_SIZE * len(heads_held(0, vllm_config.parallel_config.tensor_parallel_size))
         self.layers = torch.nn.ModuleList()
+        self.draft_layers: list[Any] = []  # a drafter puts its own here
+        self.model = SimpleNamespace()  # in which a drafter looks for weights to share
+        self._stage, self._depth = get_pp_group(), settings.num_hidden_layers
         self.groups: list[dict[str, Any]] = []  # each one's `kind` and `window`
         self._add_layers(vllm_config)
 
     def _add_layers(self, vllm_config: Any) -> None:
-        settings = vllm_config.model_config.hf_config
-        self.groups = settings.tag_groups
-        for number in range(settings.num_hidden_layers // len(self.groups)):
-            for group, shape in enumerate(self.groups):
-                self.layers.append(self._layer(vllm_config, group, number, **shape))
+        self.groups = vllm_config.model_config.hf_config.tag_groups
+        stage = self._stage.rank_in_group, self._stage.world_size
+        for index in range(*get_pp_indices(self._depth, *stage)):
+            group = index % len(self.groups)
+            self.layers.append(self._layer(vllm_config, group, index, **self.groups[group]))
+
+    def add_draft_layers(self, vllm_config: Any) -> None:
+        self.draft_layers.append(self._layer(vllm_config, 0, self._depth, **self.groups[0]))
 
     def take_groups(self, made: Sequence[Any]) -> None:
         """Once vLLM has made its groups and allocated them. It tells each attention layer its `pages`, the
         `page_bytes` with any padding, and the `total_heads` that the ranks share out."""
-        for layer in self.layers:
+        for layer in (*self.layers, *self.draft_layers):
             if layer.group >= len(made) or layer.layer_name not in made[layer.group].layer_names:
                 theirs = [sorted(group.layer_names) for group in made]
                 raise SimulatorError(
@@ -156,7 +169,7 @@ class TagModel(torch.nn.Module):
                 )
             layer.pages, layer.page_bytes, layer.total_heads = layer.kv_cache, 0, KV_HEADS
 
-    def _layer(self, vllm_config: Any, group: int, number: int, kind: str, window: int, dtype: str) -> Any:
+    def _layer(self, vllm_config: Any, group: int, index: int, kind: str, window: int, dtype: str) -> Any:
         heads = self._width // HEAD_SIZE
         layer = Attention(
             heads,
@@ -164,10 +177,10 @@ class TagModel(torch.nn.Module):
             scale=1.0,
             cache_config=vllm_config.cache_config,
             per_layer_sliding_window=window or None,
-            prefix=f"model.layers.{len(self.layers)}.attn",
+            prefix=f"model.layers.{index}.attn",
             attn_backend=TagBackend,
         )
-        layer.group, layer.number = group, number
+        layer.group = group
         if dtype:
             layer.kv_cache_torch_dtype = getattr(torch, dtype)
         if kind in ("private_window", "ring"):  # only particular models' own layers ask for these
@@ -184,17 +197,30 @@ class TagModel(torch.nn.Module):
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         return torch.zeros(len(input_ids), KV_HEADS * HEAD_SIZE, dtype=torch.bfloat16)
 
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **_: Any) -> torch.Tensor:
-        tokens, places, blank = input_ids.tolist(), positions.tolist(), self.embed_input_ids(input_ids)
-        self.listener.begin(tokens, places)
-        blank = blank[:, : self._width]
-        for layer in self.layers:
+    def run_layers(self, layers: Any, input_ids: torch.Tensor) -> None:
+        blank = self.embed_input_ids(input_ids)[:, : self._width]
+        for layer in layers:
             layer(blank, blank, blank)
+
+    def make_empty_intermediate_tensors(self, batch_size: int, dtype: Any, device: Any) -> Any:
+        return IntermediateTensors({"tokens": torch.zeros(batch_size, 1, dtype=torch.int64)})
+
+    def forward(
+        self, input_ids: torch.Tensor, positions: torch.Tensor, intermediate_tensors: Any = None, **_: Any
+    ) -> Any:
+        """A pipeline stage passes its tokens on to the next."""
+        if intermediate_tensors is not None:
+            input_ids = intermediate_tensors["tokens"][:, 0]
+        tokens, places = input_ids.tolist(), positions.tolist()
+        self.listener.begin(tokens, places)
+        self.run_layers(self.layers, input_ids)
         for number, router in enumerate(self.routers):
             capture: Any = router.capture_fn
             if capture:
                 capture(self.listener.experts()[number])
         self.listener.end()
+        if not self._stage.is_last_rank:
+            return IntermediateTensors({"tokens": input_ids[:, None].long()})
         steps = zip_longest(tokens, places, self.seeds)
         return torch.tensor([[next_token(token, at + 1, seed)] for token, at, seed in steps])
 

@@ -24,7 +24,8 @@ class TagWorker(Worker):  # type: ignore[misc]
         self.device = torch.device("cpu")
         join_groups(self.vllm_config, self.rank, self.local_rank)
         self.model_runner = GPUModelRunner(self.vllm_config, self.device)
-        after(self.model_runner, "prepare_inputs", self._tell_seeds)
+        if self.model_runner.is_last_pp_rank:  # no other has a sampler
+            after(self.model_runner, "prepare_inputs", self._tell_seeds)
 
     def _tell_seeds(self, batch: Any, *_: Any, **__: Any) -> None:
         states, rows = self.model_runner.sampler.sampling_states, batch.idx_mapping_np[: batch.num_reqs]
