@@ -14,10 +14,10 @@ from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import known_proxy
 from cluster.subjects.vllm.options import options_of, with_options
-from cluster.subjects.vllm.parallel_limits import PARALLEL_LIMITS
+from cluster.subjects.vllm.parallel_limits import PARALLEL_LIMITS, parallel_limits_on
 from cluster.subjects.vllm.real_model import has_real_layers, hf_overrides
 from cluster.subjects.vllm.serve_args import args_of
-from cluster.subjects.vllm.speculation import DRAFTER_LIMITS
+from cluster.subjects.vllm.speculation import DRAFTER_LIMITS, has_draft_kv, without_drafter
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
     harness_for,
@@ -245,6 +245,12 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
             c.capture_experts and not (c.engine.prefix_cache and (release >= 35 or c.workers.colocated))
         ),
         {"groups": _without_experts, "policies": partial(with_engine, prefix_cache=True)},
+    )
+    yield from parallel_limits_on(release, config)
+    yield Limit(
+        "vllm.args: a drafter with KV needs vLLM 0.36",
+        lambda c: has_draft_kv(c) and release < 36,
+        {"policies": without_drafter},
     )
     real = real_proxies(config)
     yield known_proxy(real, "this connector")

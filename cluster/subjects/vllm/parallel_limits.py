@@ -1,17 +1,25 @@
-"""The kinds of parallelism that vLLM or kvrig cannot run together with something else."""
+"""What vLLM or kvrig cannot run under each kind of parallelism."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
+from cluster.model.describe import describe
 from cluster.protocol.config import Config
+from cluster.protocol.ids import Role
+from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
-from cluster.subjects.vllm.parallelism import most, with_whole_servers
-from cluster.subjects.vllm.serve_args import without_args
+from cluster.subjects.vllm.connectors.harness import Settings
+from cluster.subjects.vllm.model.shape import KV_HEADS
+from cluster.subjects.vllm.parallelism import DCP, PCP, PIPELINE, most, splits_of, with_whole_servers
+from cluster.subjects.vllm.real_model import has_real_layers
+from cluster.subjects.vllm.serve_args import args_of, with_args, without_args
+from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
 
 
-def without(name: str) -> Callable[[Config], Config]:
-    return lambda config: without_args(config, name)
+def _without(name: str, config: Config) -> Config:
+    return without_args(config, name)
 
 
 def _without_kills(config: Config) -> Config:
@@ -25,6 +33,15 @@ def _may_be_killed(config: Config) -> bool:
     return bool(drawn) or any(fault.kind == "kill" for fault in config.faults)
 
 
+def _lacks_ranks_to_deal_to(config: Config) -> bool:
+    """They must hold the same heads. Of a real model's heads, vLLM itself has the say."""
+    heads = 1 if has_real_layers(config) else KV_HEADS
+    return any(
+        (max(1, split.tensor // heads) * split.prefill_context) % split.decode_context
+        for split in splits_of(config).values()
+    )
+
+
 PARALLEL_LIMITS = (
     Limit(
         "workers: a role's count must be a multiple of its `data_parallel_size`",
@@ -36,4 +53,78 @@ PARALLEL_LIMITS = (
         lambda c: most(c, "data") > 1 and _may_be_killed(c),
         {"faults": _without_kills},
     ),
+    Limit(
+        f"vllm.args: `{DCP}` must divide the number of ranks that hold the same KV head",
+        _lacks_ranks_to_deal_to,
+        {"layout": partial(_without, DCP)},
+    ),
+    Limit(
+        f"vllm.args: kvrig runs `{DCP}` only for a model with one `full` group",
+        lambda c: most(c, "decode_context") > 1 and [group.kind for group in groups_of(c)] != ["full"],
+        {"layout": partial(_without, DCP)},
+    ),
+    Limit(
+        f"vllm.args: vLLM takes `{PCP}` only for a model with MLA",
+        lambda c: most(c, "prefill_context") > 1 and not describe(c).layout.latent,
+        {"layout": partial(_without, PCP)},
+    ),
+    Limit(
+        f"capture_experts: kvrig does not run it under `{PIPELINE}`",
+        lambda c: c.capture_experts and most(c, "pipeline") > 1,
+        {"layout": partial(_without, PIPELINE)},
+    ),
 )
+
+
+def parallel_limits_on(release: int, config: Config) -> Iterator[Limit]:
+    """Those of the installed release, and of the config's connectors."""
+    for name in PIPELINE, DCP, PCP:
+        for role in config.rank_counts:
+            if args_of(config, role).get(name, 1) == 1:
+                continue
+            reasons = ["kvrig runs it from vLLM 0.36 on"] * (release < 36)
+            for settings in leaves(settings_for(config, role)):
+                reasons += [reason for its, reason in _refusals(config, role, settings) if its == name]
+            if reasons:
+                yield Limit(
+                    f"vllm.args, for {role}: `{name}`: {reasons[0]}",
+                    lambda _: True,
+                    {"layout": partial(_without_for_role, name, role)},
+                )
+
+
+def _without_for_role(name: str, role: Role, config: Config) -> Config:
+    plainer = with_args(config, role, **{name: None})
+    return without_args(config, name) if name in args_of(plainer, role) else plainer
+
+
+def _refusals(config: Config, role: Role, settings: Settings) -> Iterator[tuple[str, str]]:
+    """Each argument that the connector cannot have on such a worker, and why. vLLM would stop at the start
+    with some of these, and fail every handshake with the others."""
+    name, extra = next(iter(harness_for(settings).serves), ""), settings.get("kv_connector_extra_config", {})
+    splits = splits_of(config)
+    mine, dealt = splits[role], {split.decode_context for split in splits.values()}
+    if name.startswith("Nixl"):
+        pushes = name == "NixlPushConnector"
+        if settings.get("kv_role") != "kv_producer" or extra.get("bidirectional_kv_xfer"):
+            for each in PIPELINE, PCP:
+                yield each, "NIXL takes it only for a `kv_producer`, without `bidirectional_kv_xfer`"
+        if dealt != {1} and not pushes:
+            yield PIPELINE, f"NIXL does not read from stages beside `{DCP}`"
+        if len(dealt) > 1 and mine.decode_context == 1:
+            yield PCP, f"NIXL does not take it where only decode has `{DCP}`"
+        if len(dealt) > 1 and pushes:
+            yield DCP, "NIXL pushes only if prefill and decode have the same"
+        if mine.decode_context != mine.tensor * mine.prefill_context and not pushes:
+            yield DCP, "NIXL reads only if it spans all the ranks"
+    if name in ("MooncakeConnector", "MooncakePullConnector"):
+        yield PCP, "each of its ranks would start Mooncake's bootstrap server, or release the same lease"
+    if name == "MoRIIOConnector":
+        yield PCP, "its ranks would all listen on one port of MoRIIO's"
+        if role != "prefill" or extra.get("read_mode"):
+            yield PIPELINE, "MoRIIO takes it only for prefill, without `read_mode`"
+        if role == "prefill" and len(dealt) > 1 and not extra.get("read_mode"):
+            yield (
+                DCP,
+                "MoRIIO does not write from a prefill worker that has it to a decode worker that differs",
+            )

@@ -12,12 +12,9 @@ from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Role
 from cluster.subjects.vllm.serve_args import args_of
 
-SIZES = (
-    "data_parallel_size",
-    "pipeline_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-)
+DATA, PIPELINE = "data_parallel_size", "pipeline_parallel_size"
+DCP, PCP = "decode_context_parallel_size", "prefill_context_parallel_size"
+SIZES = (DATA, PIPELINE, DCP, PCP)
 _Size = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 

@@ -1,6 +1,7 @@
 """How a hunt draws its scenarios for vLLM, and how the shrinker makes them plainer."""
 
 from collections.abc import Iterator
+from functools import partial
 from random import Random
 
 from msgspec.structs import replace
@@ -18,9 +19,11 @@ from cluster.subjects.vllm.connector_search import plainer_connectors, with_conn
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.parallel_limits import parallel_limits_on
 from cluster.subjects.vllm.parallel_search import with_parallelism
 from cluster.subjects.vllm.serve_args import without_each_arg
 from cluster.subjects.vllm.simulator import import_for_simulator
+from cluster.subjects.vllm.speculation import has_draft_kv
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
     harness_for,
@@ -46,8 +49,7 @@ class VllmSpace(SearchSpace):
             config = _with_real_shapes(config, rng)
         if "policies" in vary:
             config = _with_policies(config, rng)
-        if "layout" in vary:
-            config = with_parallelism(config, rng)
+        config = with_parallelism(config, release, rng)
         named = options_of(config).kv_transfer_config
         if "layout" in vary and not options_of(config).connector:
             config = with_connectors(config, release, rng)
@@ -60,7 +62,9 @@ class VllmSpace(SearchSpace):
         ):
             config = replace(config, groups=(Group("full"),))
         config = repaired(lambda each: [*LIMITS, *limits_on(release, each)], config)
-        return with_drawn_options(config, release, rng) if named and "options" in vary else config
+        if named and "options" in vary:
+            config = repaired(partial(parallel_limits_on, release), with_drawn_options(config, release, rng))
+        return config
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
         return _with_next_turns(_with_returning_prompts(_cut_down(config), rng), rng)
@@ -98,7 +102,11 @@ def _with_policies(config: Config, rng: Random) -> Config:
         config = with_options(
             config, extra_config={"offload_prompt_only": False} | options_of(config).extra_config
         )
-    return config if rng.random() < _DRAFTING_SHARE else with_engine(config, draft_tokens=0)
+    return (
+        config
+        if rng.random() < _DRAFTING_SHARE or has_draft_kv(config)
+        else with_engine(config, draft_tokens=0)
+    )
 
 
 def _with_a_proxy(config: Config, rng: Random) -> Config:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
 from cluster.protocol.proxy import Proxy
@@ -120,7 +121,7 @@ def _with_one_decode_server(config: Config) -> Config:
 
 
 def _heads(config: Config, role: Role) -> int:
-    return len(heads_held(0, config.ranks.of(role)))
+    return 1 if describe(config).layout.latent else len(heads_held(0, config.ranks.of(role)))
 
 
 def _sizes(split: Split) -> dict[str, Any]:
