@@ -114,6 +114,10 @@ class SearchSpace:
     shrink_trials = 2000  # the most scenarios to run for one finding's repro
     busy_opening = 30  # most of a hunt's first so many are busy: any that touches a shallow bug shows it
 
+    def unfit_inputs(self, config: Config) -> set[str]:
+        """Those of the subject's `request_keys` that this scenario cannot have."""
+        return set()
+
     def nearest_supported(self, config: Config, rng: Random) -> Config:
         """The nearest set-up to a scenario's that it can run, with its own options drawn."""
         return config
@@ -173,6 +177,10 @@ class Subject:
     def as_seen_by(self, role: Role, config: Config, layout: Layout) -> tuple[Config, Layout]:
         """In a worker. Its engine may have settings and KV cache groups of its own."""
         return config, layout
+
+    def has_own_layers(self, config: Config) -> bool:
+        """Whether it keeps KV as it would for the config's model, and not just in the same groups."""
+        return False
 
     def max_context(self, config: Config, layout: Layout) -> int:
         return layout.max_context

@@ -39,10 +39,6 @@ def without_drafter(config: Config) -> Config:
     return without_args(config, "speculative_config")
 
 
-def _has_request_with(config: Config, key: str) -> bool:
-    return any(getattr(each, key) for each in config.workload.requests or ())
-
-
 def _limit(message: str, broken: Any) -> Limit:
     return Limit(f"vllm.args: {message}", broken, {"policies": without_drafter})
 
@@ -75,8 +71,8 @@ DRAFTER_LIMITS = (
         lambda c: has_draft_kv(c) and most(c, "prefill_context") > 1,
     ),
     Limit(
-        "workload.requests: kvrig does not run `images` with a drafter that has KV",
-        lambda c: has_draft_kv(c) and _has_request_with(c, "images"),
+        "workload.requests: a drafter's KV does not follow `images` or `pieces`, so kvrig cannot check it",
+        lambda c: has_draft_kv(c) and any(each.images or each.pieces for each in c.workload.requests or ()),
         {"policies": without_drafter},
     ),
 )

@@ -14,6 +14,7 @@ from cluster.standins.patching import assign, wrap
 from cluster.subjects.vllm.model.drafter import guess
 from cluster.subjects.vllm.model.tag_model import PassListener
 
+_AS_THE_MODEL = ("vocab_size", "num_attention_heads", "max_position_embeddings")
 _SPEC_DECODE = "vllm.v1.worker.gpu.spec_decode"
 
 
@@ -63,12 +64,13 @@ def _with_layers(load: Any, speculator: Any, target: Any, *more: Any) -> Any:
 
 def drafter_overrides(speculative: Any) -> Any:
     """The drafter's config is the model's own file, under another name."""
-    return partial(as_drafter, vocab_size=speculative.target_model_config.get_vocab_size())
+    target = speculative.target_model_config.hf_text_config
+    return partial(as_drafter, **{name: getattr(target, name) for name in _AS_THE_MODEL})
 
 
-def as_drafter(hf_config: Any, vocab_size: int) -> Any:
-    settings = {"architectures": ["TagDrafter"], "vocab_size": vocab_size, "num_nextn_predict_layers": 1}
-    hf_config.update(settings | {"eagle_config": {"use_aux_hidden_state": False}})
+def as_drafter(hf_config: Any, **sizes: int) -> Any:
+    hf_config.update(sizes | {"architectures": ["TagDrafter"], "num_nextn_predict_layers": 1})
+    hf_config.eagle_config = {"use_aux_hidden_state": False}
     return hf_config
 
 
