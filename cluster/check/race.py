@@ -212,7 +212,7 @@ class RaceCheck:
 
 
 def _layers(op: Operation) -> int:
-    return op.layers if isinstance(op, Forward | Copy) else ALL_LAYERS
+    return ALL_LAYERS if isinstance(op, PushRequest) else op.layers
 
 
 def _write_other_bytes(op: Operation, other: Operation) -> bool:
@@ -225,6 +225,6 @@ def _write_other_bytes(op: Operation, other: Operation) -> bool:
 
 
 def _appends_beside_a_store(op: Operation, mine: Access, earlier: Operation, theirs: Access) -> bool:
-    """The store is for the slots that were filled as it began, and a request's steps write only later ones."""
+    """The store is for the slots that were filled as it began, and the steps write only later ones."""
     stores = isinstance(earlier, Copy) and earlier.target.tier == "host"
     return stores and isinstance(op, Forward) and mine.request == theirs.request

@@ -114,6 +114,10 @@ class SearchSpace:
     shrink_trials = 2000  # the most scenarios to run for one finding's repro
     busy_opening = 30  # most of a hunt's first so many are busy: any that touches a shallow bug shows it
 
+    def unfit_inputs(self, config: Config) -> set[str]:
+        """Those of the subject's `request_keys` that this scenario cannot have."""
+        return set()
+
     def nearest_supported(self, config: Config, rng: Random) -> Config:
         """The nearest set-up to a scenario's that it can run, with its own options drawn."""
         return config

@@ -15,11 +15,12 @@ _MOST_SAMPLED = 64  # tokens in a scenario; each costs milliseconds in Triton's 
 
 
 def draw_inputs(config: Config, rng: Random) -> Config:
-    keys, requests = subject_for(config).request_keys, list(requests_of(config))
+    subject, requests = subject_for(config), list(requests_of(config))
+    keys = set(subject.request_keys) - subject.space.unfit_inputs(config)
     sampled = _SAMPLED_CHOICES_SHARE if any(request.n > 1 for request in requests) else _SHARE
     if rng.random() < sampled and "temperature" in keys:
         requests = _with_sampling(requests, rng)
-    if rng.random() < _SHARE and "images" in keys:
+    if rng.random() < _SHARE and "images" in keys and not subject_for(config).has_own_layers(config):
         requests = _with_images(requests, config.engine.block_size, rng)
     if rng.random() < _SHARE and "pieces" in keys and not config.capture_experts:
         requests = [_in_pieces(each, config.engine.block_size, rng) for each in requests]

@@ -14,9 +14,10 @@ from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import known_proxy
 from cluster.subjects.vllm.options import options_of, with_options
-from cluster.subjects.vllm.parallel_limits import PARALLEL_LIMITS
+from cluster.subjects.vllm.parallel_limits import PARALLEL_LIMITS, parallel_limits_on
 from cluster.subjects.vllm.real_model import has_real_layers, hf_overrides
 from cluster.subjects.vllm.serve_args import args_of, without_args
+from cluster.subjects.vllm.speculation import DRAFTER_LIMITS, has_draft_kv, without_drafter
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
     harness_for,
@@ -141,6 +142,7 @@ LIMITS = (
         lambda c: any(args_of(c, role).get("hf_overrides", {}) != hf_overrides(c) for role in c.rank_counts),
     ),
     *PARALLEL_LIMITS,
+    *DRAFTER_LIMITS,
     Limit(
         "groups: vLLM's ring is one block, so its `window` may be `engine.block_size` at most",
         lambda c: any(group.kind == "ring" and group.window > c.engine.block_size for group in groups_of(c)),
@@ -267,6 +269,12 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
         ),
         {"groups": _without_experts, "policies": partial(with_engine, prefix_cache=True)},
     )
+    yield from parallel_limits_on(release, config)
+    yield Limit(
+        "vllm.args: a drafter with KV needs vLLM 0.36",
+        lambda c: has_draft_kv(c) and release < 36,
+        {"policies": without_drafter},
+    )
     real = real_proxies(config)
     yield known_proxy(real, "this connector")
     yield Limit(
@@ -281,9 +289,9 @@ def limits_on(release: int, config: Config) -> Iterator[Limit]:
             yield Limit(f"vllm.kv_transfer_config: {name} cannot run: {reason}", lambda _: True)
         yield from harness.limits(settings)
     yield Limit(
-        "engine.draft_tokens: kvrig does not run drafts with ranks or Mamba layers in vLLM",
-        lambda c: c.engine.draft_tokens and (c.has_ranks or _has_mamba(c)),
-        {"policies": _without_drafts, "layout": _without_ranks, "groups": without_mamba},
+        "engine.draft_tokens: kvrig does not run drafts with Mamba layers in vLLM",
+        lambda c: c.engine.draft_tokens and _has_mamba(c),
+        {"policies": _without_drafts, "groups": without_mamba},
     )
     yield Limit(
         "capture_experts: kvrig does not run it with ranks or Mamba layers in vLLM",

@@ -1,6 +1,7 @@
 """How a hunt draws its scenarios for vLLM, and how the shrinker makes them plainer."""
 
 from collections.abc import Iterator
+from functools import partial
 from random import Random
 
 from msgspec.structs import replace
@@ -19,10 +20,12 @@ from cluster.subjects.vllm.deployment_search import plainer_deployments, with_a_
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, with_groups, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.parallel_limits import parallel_limits_on
 from cluster.subjects.vllm.parallel_search import with_parallelism
 from cluster.subjects.vllm.real_model import has_real_layers
 from cluster.subjects.vllm.serve_args import without_each_arg
 from cluster.subjects.vllm.simulator import import_for_simulator
+from cluster.subjects.vllm.speculation import has_draft_kv
 from cluster.subjects.vllm.transfer_config import (
     connectors_of,
     harness_for,
@@ -48,8 +51,7 @@ class VllmSpace(SearchSpace):
             config = _with_real_shapes(config, release, rng)
         if "policies" in vary:
             config = _with_policies(config, rng)
-        if "layout" in vary:
-            config = with_parallelism(config, rng)
+        config = with_parallelism(config, release, rng)
         named = options_of(config).kv_transfer_config
         if "layout" in vary and not options_of(config).connector:
             config = with_connectors(config, release, rng)
@@ -65,7 +67,14 @@ class VllmSpace(SearchSpace):
         deployed = with_a_deployment(config, release, rng)
         if not any(limit.broken(deployed) for limit in [*LIMITS, *limits_on(release, deployed)]):
             config = deployed
-        return with_drawn_options(config, release, rng) if named and "options" in vary else config
+        if named and "options" in vary:
+            config = repaired(partial(parallel_limits_on, release), with_drawn_options(config, release, rng))
+        return config
+
+    def unfit_inputs(self, config: Config) -> set[str]:
+        return (
+            {"images", "pieces"} if has_draft_kv(config) else {"images"} if has_real_layers(config) else set()
+        )
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
         return _with_next_turns(_with_returning_prompts(_cut_down(config), rng), rng)
@@ -106,7 +115,11 @@ def _with_policies(config: Config, rng: Random) -> Config:
         config = with_options(
             config, extra_config={"offload_prompt_only": False} | options_of(config).extra_config
         )
-    return config if rng.random() < _DRAFTING_SHARE else with_engine(config, draft_tokens=0)
+    return (
+        config
+        if rng.random() < _DRAFTING_SHARE or has_draft_kv(config)
+        else with_engine(config, draft_tokens=0)
+    )
 
 
 def _with_a_proxy(config: Config, rng: Random) -> Config:
