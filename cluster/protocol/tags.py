@@ -77,6 +77,11 @@ def group_bits(group: int) -> int:
     return (group % 7 + 1) << _GROUP_SHIFT
 
 
+def slice_bits(head_slice: int) -> int:
+    """What tells a tag of that slice from one of the first."""
+    return head_slice << _DIGEST_BITS
+
+
 def group_of(tag: int) -> int:
     return (tag >> _GROUP_SHIFT) - 1
 

@@ -42,6 +42,16 @@ _VARIABLES = {
 }
 
 
+# DeepSeek-V3's keys, by which SGLang knows an MLA model.
+_MLA = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "kv_lora_rank": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+}
+
+
 def is_hybrid(config: Config) -> bool:
     return any(group.window for group in describe(config).layout.groups)
 
@@ -125,4 +135,4 @@ def model_shape(layout: Layout) -> dict[str, Any]:
     if window := max(group.window for group in layout.groups):
         pattern = [int(bool(group.window)) for group in layout.groups]
         shape |= {"is_hybrid_swa": True, "hybrid_layer_pattern": pattern, "sliding_window": window}
-    return shape
+    return shape | (_MLA if layout.latent else {})

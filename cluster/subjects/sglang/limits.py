@@ -5,11 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cluster.model.describe import describe
+from cluster.model.files import description_folder, read_json
+from cluster.model.shape.keys import Keys
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Group
 from cluster.protocol.proxy import Proxy
 from cluster.subjects.groups import groups_of
-from cluster.subjects.limits import NO_MLA, Limit, with_engine
+from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import RealProxies, known_proxy
 from cluster.subjects.sglang.options import options_of
 
@@ -30,11 +33,21 @@ def _with_a_window_at_most(config: Config) -> Config:
     return replace(config, groups=(Group("full"), *windows[:1]))
 
 
+def _has_indexer(config: Config) -> bool:
+    model = describe(config)
+    path = None if model.builtin else description_folder(model.source) / "config.json"
+    return bool(path and Keys(read_json(path)).get("index_head_dim"))
+
+
 REAL_PROXIES: RealProxies = {"example": Proxy(), "llm-d": Proxy(cancels=False)}
 """The example is SGLang's own router. Each sends both legs at once, which is all that SGLang takes."""
 
 LIMITS = (
-    NO_MLA,
+    Limit(
+        "model: it has a sparse-attention indexer, and kvrig does not run SGLang's pool for that; use a "
+        "model without `index_head_dim`",
+        _has_indexer,
+    ),
     known_proxy(REAL_PROXIES, "SGLang"),
     Limit(
         "groups: SGLang gets a `full` group, alone or before a `window` group; try `model: tiny-dense`",
@@ -45,6 +58,11 @@ LIMITS = (
         "groups: SGLang takes a window of 1 for none; make it 2 or more",
         lambda c: any(group.window == 1 for group in groups_of(c)),
         {"groups": _with_a_window_at_most},
+    ),
+    Limit(
+        "groups: kvrig gives SGLang an MLA model with one `full` group only, and no window",
+        lambda c: len(groups_of(c)) > 1 and describe(c).layout.latent,
+        {"groups": partial(replace, groups=(Group("full"),))},
     ),
     Limit(
         "engine.draft_tokens: kvrig runs SGLang without speculative decoding",

@@ -1,6 +1,7 @@
-"""SGLang's KV tensors as one numbered pool of pages. Each slot's key and value hold its tag."""
+"""SGLang's KV tensors as one numbered pool of pages."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +13,14 @@ from cluster.protocol.events import Sampled
 from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.tokens import next_token
 from cluster.standins.device.regions import Region
+from cluster.subjects.sglang.model.kv_layers import KvLayer, layers_of
 
 
 class Layer(NamedTuple):
     """The one layer of a group."""
 
-    keys: Any  # one word of each slot
-    values: Any
+    kv: KvLayer
     first_block: int
-    to_slots: Callable[[torch.Tensor], torch.Tensor]  # from the ids in a request's row
     allocator: Any  # None if it keeps no list of this layer's free pages
 
 
@@ -33,32 +33,24 @@ class KvPages:
         self._layout, self._size = layout, layout.block_size
 
     def attach(self, scheduler: Any) -> None:
-        allocator = scheduler.token_to_kv_pool_allocator
-        pool, unified = allocator.get_kvcache(), scheduler.enable_unified_memory
-        spaces = (
-            list(allocator.id_spaces().values()) if scheduler.is_hybrid_swa else None
-        )  # full, then window
-        for number, group in enumerate(self._layout.groups):
-            keys, values = pool.get_key_buffer(number), pool.get_value_buffer(number)
-            # Unified memory gives both groups their pages from one buffer.
-            first = 0 if unified else sum(len(layer.keys) // self._size for layer in self.layers)
+        allocator, unified = scheduler.token_to_kv_pool_allocator, scheduler.enable_unified_memory
+        first = 0
+        for group, kv in zip(self._layout.groups, layers_of(scheduler), strict=True):
             own = getattr(
                 allocator, "swa_attn_allocator" if group.window else "full_attn_allocator", allocator
             )
-            self.layers.append(
-                Layer(
-                    _words(keys)[:, 0],
-                    _words(values)[:, -1],
-                    first,
-                    spaces[number].ids if spaces else lambda ids: ids,
-                    None if unified else own,
-                )
-            )
-            interleaved = keys.stride(0) > keys[0].numel()
-            for tensor in [min(keys, values, key=torch.Tensor.data_ptr)] if interleaved else [keys, values]:
-                page_bytes = self._size * tensor.stride(0) * tensor.element_size()
-                pages = len(tensor) // self._size
-                self.regions.append(Region(tensor.data_ptr(), page_bytes, page_bytes, pages, 0, first))
+            self.layers.append(Layer(kv, first, None if unified else own))
+            self._add_regions(kv, first)
+            # Unified memory gives both groups their pages from one buffer.
+            first += 0 if unified else len(kv.tensors[0]) // self._size
+
+    def _add_regions(self, kv: KvLayer, first_block: int) -> None:
+        keys = kv.tensors[0]
+        interleaved = keys.stride(0) > keys[0].numel()
+        for tensor in [min(kv.tensors, key=torch.Tensor.data_ptr)] if interleaved else kv.tensors:
+            page_bytes = self._size * tensor.stride(0) * tensor.element_size()
+            pages = len(tensor) // self._size
+            self.regions.append(Region(tensor.data_ptr(), page_bytes, page_bytes, pages, 0, first_block))
 
     def table(self, group: int, slots: list[int]) -> Table:
         """By the last slot of each page, since a window may begin in mid-page."""
@@ -70,7 +62,7 @@ class KvPages:
         """Those that a row of SGLang's request table names and its allocators do not count as free."""
         blocks: set[int] = set()
         for layer in self.layers:
-            pages = {slot // self._size for slot in layer.to_slots(row.long()).tolist()} - {0}
+            pages = {slot // self._size for slot in layer.kv.to_slots(row.long()).tolist()} - {0}
             if layer.allocator:
                 pages.difference_update(layer.allocator.get_all_free_pages().tolist())
             blocks.update(layer.first_block + page for page in pages)
@@ -80,9 +72,10 @@ class KvPages:
         size = self._size
         for piece in pieces:
             for group, (layer, table) in enumerate(zip(self.layers, piece.tables, strict=True)):
-                for position, stamp in enumerate((piece.stamps or ())[piece.start :], piece.start):
-                    slot = (table[position // size] - layer.first_block) * size + position % size
-                    layer.keys[slot] = layer.values[slot] = stamp | tags.group_bits(group)
+                new = range(piece.start, len(piece.stamps or ()))
+                slots = [(table[each // size] - layer.first_block) * size + each % size for each in new]
+                stamps = (piece.stamps or [])[piece.start :]
+                layer.kv.write(slots, [stamp | tags.group_bits(group) for stamp in stamps])
         tokens = [(next_token(piece.tokens[-1], len(piece.tokens)),) * piece.samples for piece in pieces]
         return [Sampled(each, (0.0,) * len(each)) for each in tokens]
 
@@ -93,19 +86,19 @@ class KvPages:
         raise AssertionError("SGLang runs without drafts")
 
     def read_tags(self, blocks: Sequence[int]) -> Callable[[], list[list[int]]]:
-        pages = []
-        for block in blocks:
-            layer, start = self._find(block)
-            keys = layer.keys[start : start + self._size].tolist()
-            values = layer.values[start : start + self._size].tolist()
-            pages.append(
-                keys if keys == values else np.where(np.equal(keys, values), keys, tags.DAMAGED).tolist()
-            )
+        """A slot whose words differ is damaged."""
+        pages: list[list[int]] = []
+        for layer, run in groupby(blocks, self._layer_of):
+            starts = [(block - layer.first_block) * self._size for block in run]
+            words = layer.kv.read([start + slot for start in starts for slot in range(self._size)])
+            alike = (words == words[:, :1]).all(axis=1)
+            pages += np.where(alike, words[:, 0], tags.DAMAGED).reshape(-1, self._size).tolist()
         return lambda: pages
 
-    def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
-        layer, start = self._find(block)
-        layer.keys[start + slot] = layer.values[start + slot] = tags.DAMAGED
+    def corrupt(self, block: int, slot: int) -> None:
+        layer = self._layer_of(block)
+        for words in layer.kv.words:
+            words[(block - layer.first_block) * self._size + slot] = tags.DAMAGED
 
     def zero(self, blocks: Sequence[int]) -> None:
         raise AssertionError("SGLang zeroes no page on the compute lane")
@@ -113,10 +106,5 @@ class KvPages:
     def replay(self, pieces: Sequence[Piece]) -> None:
         raise AssertionError("SGLang is given no private group")
 
-    def _find(self, block: int) -> tuple[Layer, int]:
-        layer = self.layers[-1] if block >= self.layers[-1].first_block else self.layers[0]
-        return layer, (block - layer.first_block) * self._size
-
-
-def _words(tensor: torch.Tensor) -> Any:
-    return tensor.as_subclass(torch.Tensor)[:, 0].view(torch.int64).numpy()
+    def _layer_of(self, block: int) -> Layer:
+        return self.layers[-1] if block >= self.layers[-1].first_block else self.layers[0]

@@ -10,9 +10,11 @@ from cluster.protocol.subject import SearchSpace
 from cluster.subjects.limits import repaired, with_call_faults, with_engine
 from cluster.subjects.proxies import drawn_proxy, plainer_proxies
 from cluster.subjects.sglang import variation
+from cluster.subjects.sglang.arguments import is_hybrid
 from cluster.subjects.sglang.limits import LIMITS, REAL_PROXIES
 
 _MOST_CHUNKS = 24
+_MLA_SHARE = 0.45  # of the models without a window
 
 
 class SglangSpace(SearchSpace):
@@ -28,6 +30,8 @@ class SglangSpace(SearchSpace):
             ):  # its default, with an allocator of its own
                 config = with_engine(config, block_size=1)
         config = repaired(lambda _: LIMITS, replace(config, transfer=replace(config.transfer, mode="push")))
+        if "groups" in vary and not is_hybrid(config) and rng.random() < _MLA_SHARE:
+            config = replace(config, model="tiny-mla")
         return variation.draw(config, rng) if "policies" in vary else config
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
@@ -58,5 +62,7 @@ class SglangSpace(SearchSpace):
         return config
 
     def simpler(self, config: Config) -> Iterator[Config]:
+        if config.model == "tiny-mla":
+            yield replace(config, model="tiny-dense")
         yield from plainer_proxies(config, REAL_PROXIES)
         yield from variation.plainer(config)

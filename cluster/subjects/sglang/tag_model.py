@@ -47,7 +47,7 @@ class TagModel:
         rows = runner.req_to_token_pool.req_to_token[batch.req_pool_indices, : max(ends)].long()
         written = batch.out_cache_loc if batch.out_cache_loc_virtual is None else batch.out_cache_loc_virtual
         ids, written = rows.tolist(), written.tolist()
-        slots = [layer.to_slots(rows.flatten()).view_as(rows).tolist() for layer in self._pages.layers]
+        slots = [layer.kv.to_slots(rows.flatten()).view_as(rows).tolist() for layer in self._pages.layers]
         chunks, at = [], 0
         for place, (rid, end, count) in enumerate(zip(batch.rids, ends, counts, strict=True)):
             routed, start = self._frontend.find(rid), end - count

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.results import HOST_TABLE, Violation
@@ -12,6 +13,7 @@ from cluster.subjects.export.places import places
 from cluster.subjects.export.pytest_file import fails_with, last_assertions, source_of
 from cluster.subjects.export.recorder import variable
 from cluster.subjects.export.script import shortened
+from cluster.subjects.export.table_check import assert_no_request_in
 from cluster.subjects.groups import groups_of
 from cluster.subjects.sglang import arguments, installed
 from cluster.subjects.sglang.export.recorder import SglangRecorder
@@ -36,7 +38,7 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
         engine=f"SGLang {installed.version()}",
         variables=installed.OFFLINE,
         first_import="sglang.srt.managers.scheduler",
-        called=[Engine],
+        called=[Engine, *[assert_no_request_in] * violation.rule.startswith(HOST_TABLE)],
         first_calls=[install_placeholders],
     )
     found = places(recorder, violation, config.engine.block_size)
@@ -57,13 +59,14 @@ def _lines(recorder: SglangRecorder, violation: Violation) -> Iterator[str]:
         yield f"{variable(worker)}.assert_served({room})"
     if violation.rule.startswith(HOST_TABLE):
         table = violation.rule.removeprefix(f"{HOST_TABLE}-")
-        yield f"{recorder.alive[violation.worker or '']}.assert_no_request_in({table!r})"
+        yield f"assert_no_request_in({recorder.alive[violation.worker or '']}.tables(), {table!r})"
     yield from last_assertions(violation)
 
 
 def _needs(config: Config) -> Iterator[str]:
     window = max(group.window for group in groups_of(config))
-    yield f"A model with full attention{f' and a sliding window of {window}' if window else ''}"
+    attention = "MLA" if describe(config).layout.latent else "full attention"
+    yield f"A model with {attention}{f' and a sliding window of {window}' if window else ''}"
     for role in config.rank_counts:
         given = arguments.sizes(config, role) | arguments.choices(config, role)
         sizes = [f"{name}={given[name]}" for name in arguments.sizes(config, role)]

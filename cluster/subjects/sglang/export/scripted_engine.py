@@ -14,10 +14,11 @@ from cluster.standins.device.streams import current_stream
 from cluster.standins.host import BatchCopy
 from cluster.standins.patching import simulate_around
 from cluster.standins.python.clock import sleep
-from cluster.standins.scripted import WORLD, WRONG, ScriptedHost, Work, run_until
+from cluster.standins.scripted import WORLD, WRONG, ScriptedHost, Work
 from cluster.standins.world import this_thread
 from cluster.subjects.sglang.incoming import T_ERR_NS
 from cluster.subjects.sglang.model.edges import install_edges
+from cluster.subjects.sglang.model.kv_layers import KvLayer, layers_of
 from cluster.subjects.sglang.model.server import Server, generate_request, number_of, outputs_in, rid_of
 from cluster.subjects.sglang.tables import SchedulerTables
 
@@ -61,6 +62,8 @@ class Engine(ScriptedHost):
         self._namespaces: dict[str, int] = {}
         self.server = ScriptedServer(self)
         self.server.build(self.process, arguments, env)
+        with self.process.entered():
+            self._layers = layers_of(self.server.scheduler)
         self.process.spawn(self.server.run, "scheduler")
 
     def submit(
@@ -98,29 +101,20 @@ class Engine(ScriptedHost):
         end = self.ends[rid_of(room)]
         assert end["type"] != "abort", f"request {room} ended with an error: {end}"
 
-    def assert_no_request_in(self, table: str) -> None:
-        """It is named as `Class.attribute`, and has ten minutes to drop them."""
-        tables = SchedulerTables(self.server.scheduler, lambda number: number)
-
-        def left() -> list[int]:
-            return [each.request for each in tables.entries() if each.name == table]
-
-        run_until(lambda: not left())
-        assert not left(), f"the ended requests {left()} are kept for ever in {table}"
+    def tables(self) -> SchedulerTables:
+        return SchedulerTables(self.server.scheduler, lambda number: number)
 
     def assert_writes_are_held_by(self, decode: "Engine") -> None:
         """A write may touch memory until it is done, or for T_err after it has failed."""
-        scheduler = decode.server.scheduler
-        size, nothing_held = scheduler.page_size, scheduler.req_to_token_pool.req_to_token[0, :0]
+        size = decode.server.scheduler.page_size
         for copy in self.copies:
             over = copy.ok or (copy.ok is False and WORLD.now_ns >= copy.ended_ns + T_ERR_NS)
-            row = decode.server.row_of(rid_of(self.rooms[copy])) if self.rooms[copy] else None
-            with decode.process.entered():
-                layers = _slots_of(scheduler, nothing_held if row is None else row)
-            for words, slots in layers if self.rooms[copy] and not over else ():
-                freed = set(range(len(words) // size)) - set((slots // size).tolist())
-                starts = [span.start for span in _word_spans(words, torch.tensor(list(freed)) * size)]
-                assert not any(start in written for written in copy.writes for start in starts), (
+            for layer in decode._layers if self.rooms[copy] and not over else ():
+                with decode.process.entered():
+                    row = decode.server.row_of(rid_of(self.rooms[copy]))
+                    held = set() if row is None else set((layer.to_slots(row.long()) // size).tolist())
+                freed = layer.spans([slot for slot in range(len(layer.words[0])) if slot // size not in held])
+                assert not any(written.start in span for written in copy.writes for span in freed), (
                     f"the KV cache is corrupted: a copy for room {self.rooms[copy]} may write a freed page"
                 )
 
@@ -155,36 +149,21 @@ class Engine(ScriptedHost):
             if [next(fed) for _ in range(count)] != tokens[start:]:
                 WRONG.append(f"request {rid} is fed a wrong token")
             extend_stamps(stamps, tokens, namespace=self._namespaces[rid])
-            layers = _slots_of(self.server.scheduler, runner.req_to_token_pool.req_to_token[row, :end])
-            for layer, (words, slots) in enumerate(layers):
-                tags = torch.tensor(stamps) | group_bits(layer)
-                first = max(0, start - runner.sliding_window_size) if layer else 0
-                writes.append(partial(words.__setitem__, slots[start:], tags[start:]))
-                checks.append(partial(_check, f"request {rid}, layer {layer}", words, slots, tags, first))
-                kernel.reads += _word_spans(words, slots[first:start])
-                kernel.writes += _word_spans(words, slots[start:])
+            ids = runner.req_to_token_pool.req_to_token[row, :end].long()
+            for number, layer in enumerate(self._layers):
+                slots, tags = layer.to_slots(ids).tolist(), [stamp | group_bits(number) for stamp in stamps]
+                first = max(0, start - runner.sliding_window_size) if number else 0
+                writes.append(partial(layer.write, slots[start:], tags[start:]))
+                checks.append(partial(_check, f"request {rid}, layer {number}", layer, slots, tags, first))
+                kernel.reads += layer.spans(slots[first:start])
+                kernel.writes += layer.spans(slots[start:])
         current_stream().launch(partial(self.launch, kernel, [*writes, *checks]))
         return torch.tensor(
             [next_token(self._tokens[rid][end - 1], end) for rid, end in zip(batch.rids, ends, strict=True)]
         )
 
 
-def _check(label: str, words: torch.Tensor, slots: torch.Tensor, tags: torch.Tensor, first: int) -> None:
-    if wrong := (first + (words[slots] != tags)[first:].nonzero()[:, 0]).tolist():
+def _check(label: str, layer: KvLayer, slots: list[int], tags: list[int], first: int) -> None:
+    found = layer.read(slots)
+    if wrong := [place for place in range(first, len(slots)) if (found[place] != tags[place]).any()]:
         WRONG.append(f"{label}: attention read wrong KV at positions {wrong}")
-
-
-def _slots_of(scheduler: Any, row: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """For each layer: the first word of each of its keys, and where a row's tokens lie among them."""
-    allocator, row = scheduler.token_to_kv_pool_allocator, row.long().clone()
-    spaces = list(allocator.id_spaces().values()) if scheduler.is_hybrid_swa else None
-    keys = map(allocator.get_kvcache().get_key_buffer, range(scheduler.model_config.num_hidden_layers))
-    return [
-        (each.as_subclass(torch.Tensor).view(torch.int64)[:, 0, 0], spaces[n].ids(row) if spaces else row)
-        for n, each in enumerate(keys)
-    ]
-
-
-def _word_spans(words: torch.Tensor, slots: torch.Tensor) -> list[range]:
-    starts = [words.data_ptr() + slot * words.stride(0) * 8 for slot in slots.tolist()]
-    return [range(start, start + 8) for start in starts]

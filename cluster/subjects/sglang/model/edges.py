@@ -14,6 +14,7 @@ from sglang.srt.arg_groups import arg_utils
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor import model_runner
+from sglang.srt.models.llama import LlamaForCausalLM
 from torch.testing._internal.distributed import fake_pg
 
 from cluster.standins.device.streams import (
@@ -32,9 +33,11 @@ from cluster.subjects.sglang.model.gpu import (
     HostStream,
     create_arena,
     create_buffers,
+    create_latents,
     read_back,
     torch_on_a_gpu,
     torch_with_a_gpu,
+    validate_latents,
 )
 from cluster.subjects.sglang.model.kernels import (
     ALLOC_DECODE,
@@ -52,7 +55,10 @@ from cluster.subjects.sglang.model.server import Server
 _CONN = "sglang.srt.disaggregation.common.conn"
 RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 SCHEDULER = "sglang.srt.managers.scheduler"
-_HOST_POOL = "sglang.srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost"
+_HOST_POOLS = (
+    "sglang.srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost",
+    "sglang.srt.mem_cache.pool_host.mla:MLATokenToKVPoolHost",
+)
 _KERNELS = "sglang.kernels.ops.kvcache"
 _MEMORY_GB = 1024  # so that `max_total_tokens` alone sizes the pool
 
@@ -133,12 +139,13 @@ def _no_program(*_: object, **__: object) -> NoReturn:
 
 HOST_TIER_KERNELS: dict[str, Callable[..., Any]] = {
     "sglang.srt.mem_cache.pool_host.unified:UnifiedPageEnvelopeHostPool._transfer_pages": copy_pages,
-    f"{_HOST_POOL}.backup_from_device_all_layer": store_to_host,
-    f"{_HOST_POOL}.load_to_device_per_layer": load_from_host,
+    **{f"{pool}.backup_from_device_all_layer": store_to_host for pool in _HOST_POOLS},
+    **{f"{pool}.load_to_device_per_layer": load_from_host for pool in _HOST_POOLS},
 }
 
 EDGES: dict[str, Callable[..., Any]] = {
-    # The model.
+    # The model. SGLang asks its class a few things, though none is built.
+    "sglang.srt.model_loader.utils:get_model_architecture": lambda _: (LlamaForCausalLM, "LlamaForCausalLM"),
     f"{RUNNER}.load_model": _load_model,
     f"{RUNNER}.init_attention_backends": _no_attention,
     f"{RUNNER}.init_cuda_graphs": _no_graphs,
@@ -187,6 +194,8 @@ EDGES: dict[str, Callable[..., Any]] = {
 AROUND: dict[str, Callable[..., Any]] = {
     f"{SCHEDULER}:Scheduler.init_streams": _init_streams,
     "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._create_buffers_normal": create_buffers,
+    "sglang.srt.mem_cache.memory_pool:MLATokenToKVPool._create_buffers": create_latents,
+    "sglang.srt.mem_cache.device_pool_info:MLABufferInfo.validate": validate_latents,
     "sglang.srt.mem_cache.kv.memory.arena:KVArena.__init__": create_arena,
     f"{_KERNELS}.zero_pages:bind_zero_pages": bind_zero_pages,
     **{f"torch:Tensor.{name}": read_back for name in ("cpu", "item", "tolist")},

@@ -5,6 +5,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from cluster.standins.device.streams import Stream, StreamEvent, current_stream, use_stream
 from cluster.standins.device.tensors import DeviceTensor
@@ -45,6 +46,16 @@ def create_buffers(real: Callable[..., None], pool: Any) -> None:
     real(pool)
     for buffers in pool.k_buffer, pool.v_buffer:
         buffers[:] = [each.as_subclass(DeviceTensor) for each in buffers]
+
+
+def create_latents(real: Callable[..., None], pool: Any) -> None:
+    real(pool)
+    pool.kv_buffer[:] = [each.as_subclass(DeviceTensor) for each in pool.kv_buffer]
+
+
+def validate_latents(real: Callable[..., None], info: Any, **keywords: Any) -> None:
+    """It takes the device from a table of pointers, and here only KV is on the device."""
+    real(replace(info, device=info.buffers[0].device), **keywords)
 
 
 def create_arena(real: Callable[..., None], arena: Any, **keywords: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.disaggregation.checksum import state_entry_rows
 from sglang.srt.mem_cache.allocator import paged
+from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
 from cluster.standins.device.streams import current_stream
 from cluster.standins.host import this_host
@@ -64,15 +65,22 @@ def _slot_addresses(pool: Any, layers: range, host_ids: Any, device_ids: Any) ->
     device: list[int] = []
     host: list[int] = []
     for layer in layers:
-        for on_device, on_host in (
-            (pool.device_k_buffers[layer], pool.k_data_refs[layer]),
-            (pool.device_v_buffers[layer], pool.v_data_refs[layer]),
-        ):
+        for on_device, on_host in _tensors_of(pool, layer):
             device += _addresses_of(on_device, device_ids, 1)
             host += _addresses_of(
                 on_host, host_ids, pool.page_size if pool.layout == "page_first_direct" else 1
             )
     return device, host
+
+
+def _tensors_of(pool: Any, layer: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """A layer's latents, or its keys and values: each on the device and on the host."""
+    if isinstance(pool, MLATokenToKVPoolHost):
+        return [(pool.device_kv_buffers[layer], pool.data_refs[layer])]
+    return [
+        (pool.device_k_buffers[layer], pool.k_data_refs[layer]),
+        (pool.device_v_buffers[layer], pool.v_data_refs[layer]),
+    ]
 
 
 def _addresses_of(tensor: torch.Tensor, slots: torch.Tensor, slots_per_row: int) -> list[int]:

@@ -20,10 +20,11 @@ from cluster.standins.device import tensors
 from cluster.subjects.export.places import places
 from cluster.subjects.export.pytest_file import fails_with, last_assertions, source_of
 from cluster.subjects.export.script import prompt_literal, shortened
+from cluster.subjects.export.table_check import assert_no_request_in
 from cluster.subjects.hosted.node import LONGEST_WAIT_S
 from cluster.subjects.vllm.arguments import MODEL_FOLDER
 from cluster.subjects.vllm.export.recorder import VllmRecorder
-from cluster.subjects.vllm.export.table_check import assert_no_request_in
+from cluster.subjects.vllm.export.table_check import tables_of
 from cluster.subjects.vllm.installed import OFFLINE
 from cluster.subjects.vllm.model.edges import install_torch_operations
 from cluster.subjects.vllm.options import options_of
@@ -61,7 +62,7 @@ def export(config: Config, violation: Violation, replay: Replay) -> ExportedTest
         first_import="vllm.v1.worker.cpu.shm",
         called=[
             *recorder.called,
-            *[assert_no_request_in] * violation.rule.startswith(HOST_TABLE),
+            *[assert_no_request_in, tables_of] * violation.rule.startswith(HOST_TABLE),
         ],
     )
     needs = list(_needs(config, model, arguments, recorder.settings))
@@ -97,7 +98,7 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
         request, length = recorder.handed_off[violation.worker, violation.request or 0]
         yield f"{name}.assert_handed_off({request!r}, tokens={tokens_due(length, config.engine.block_size)})"
     if violation.rule.startswith(HOST_TABLE):
-        yield f"assert_no_request_in({name}, {violation.rule.removeprefix(f'{HOST_TABLE}-')!r})"
+        yield f"assert_no_request_in(tables_of({name}), {violation.rule.removeprefix(f'{HOST_TABLE}-')!r})"
     in_pool = violation.rule == "cached-too-soon"
     stores = not all(harness_for(each).hands_off for each in leaves(settings_for(config, role)))
     if violation.check not in ("race", "publish") or not (stores or in_pool):
