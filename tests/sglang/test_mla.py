@@ -45,14 +45,14 @@ def test_the_host_tier_gives_latents_back():
 
 @needs_sglang
 def test_a_hunt_finds_a_bug_that_only_mla_has(monkeypatch):
-    pool = sglang_class("mem_cache.memory_pool:MLATokenToKVPool")
-    real = pool.get_contiguous_buf_infos
+    manager = sglang_class("disaggregation.common.conn:CommonKVManager")
+    real = manager.get_mla_kv_ptrs_with_pp
 
-    def without_the_rope_part(self):
-        pointers, sizes, _ = real(self)
-        return pointers, sizes, [self.kv_lora_rank * self.store_dtype.itemsize * self.page_size]
+    def a_layer_short(self, *arguments):
+        sources, targets, layers = real(self, *arguments)
+        return sources, targets, layers - self.is_mla_backend
 
-    monkeypatch.setattr(pool, "get_contiguous_buf_infos", without_the_rope_part)
+    monkeypatch.setattr(manager, "get_mla_kv_ptrs_with_pp", a_layer_short)
     with_mla = (each for each in scenarios(20) if each.model == "tiny-mla")
     assert any((try_scenario(each).finding or "").startswith("content") for each in with_mla)
 
