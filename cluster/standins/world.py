@@ -49,6 +49,7 @@ class Rank:
         self.number = number
         self.attached: dict[type, Any] = {}
         self.skew_ns = 0  # of its wall clock, over the worker's
+        self.random: random.Random | None = None  # for the `random` module, if ranks are seeded alike
         self.globals: list[list[Any]] = []  # as in `Process`
 
 
@@ -62,6 +63,7 @@ class SimThread(greenlet):
         self.handle: threading.Thread | None = None  # what `threading.current_thread()` gives
         self.event_loop: Any = None
         self.priority = process.next_priority()  # of those that are ready, the highest runs first
+        self.slices = 0
         self.done, self.simulated = False, True
         self.raised: BaseException | None = None
         self.until: Callable[[], object] | None = lambda: True
@@ -259,6 +261,7 @@ class Process:
     def _resume(self, thread: SimThread) -> None:
         thread.parent = getcurrent()
         self.slices += 1
+        thread.slices += 1
         of_rank = thread.rank.globals if thread.rank else []
         _exchange(self._own)
         _exchange(of_rank)

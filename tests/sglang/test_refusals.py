@@ -23,13 +23,19 @@ def test_what_is_not_simulated_is_refused_by_name(override, message):
         run(override)
 
 
+def test_unified_memory_is_refused_between_unequal_ranks():
+    with pytest.raises(InputError, match="between unequal `ranks`"):
+        run("ranks.decode=2", "sglang.args.all.enable_unified_memory=true")
+
+
 @needs_sglang
 @pytest.mark.parametrize(
     ("override", "message"),
     [
         ("args.all.disable_radix_cach=true", "did you mean `disable_radix_cache`"),
         ("args.all.max_running_requests=many", "Expected `int"),
-        ("args.all.tp_size=2", "sets this argument itself"),
+        ("args.all.tp_size=2", "sets this argument itself, from `ranks`"),
+        ("args.all.enable_dp_attention=true", "no stand-in"),
         ("args.all.enable_lmcache=true", "no stand-in"),
         ("args.prefill.disaggregation_transfer_backend=nixl", "the same for both roles"),
         ("args.all.schedule_policy=newest", "does not start with this config"),

@@ -13,8 +13,13 @@ from typing import Any
 
 import torch
 
+from cluster.standins.errors import EngineFault
 from cluster.standins.patching import nothing, wrap
 from cluster.standins.world import current, this_thread, wait_until
+
+
+class RanksOutOfStep(EngineFault):
+    """Real ranks would hang here, or mix up their data."""
 
 
 @dataclass
@@ -65,8 +70,11 @@ class ProcessGroup:
         wait_until(lambda: box)
         return box.popleft()
 
-    def gather(self, value: Any) -> list[Any]:
-        return self.meeting.meet(_member().rank, value)
+    def gather(self, value: Any, call: str = "a collective") -> list[Any]:
+        calls, values = zip(*self.meeting.meet(_member().rank, (call, value)), strict=True)
+        if len(set(calls)) > 1:
+            raise RanksOutOfStep(f"the ranks have come to different calls: {'; '.join(calls)}")
+        return list(values)
 
 
 class Member:
@@ -122,7 +130,7 @@ def _rank_in(group: ProcessGroup | None = None) -> int:
 def _all_reduce(tensor: Any, op: Any = None, group: ProcessGroup | None = None) -> None:
     kinds = torch.distributed.ReduceOp
     join = torch.minimum if op == kinds.MIN else torch.maximum if op == kinds.MAX else torch.add
-    tensor.copy_(reduce(join, _group(group).gather(tensor.clone())))
+    tensor.copy_(reduce(join, _group(group).gather(tensor.clone(), f"all_reduce of {tensor.numel()}")))
 
 
 def _all_gather_tensor(output: Any, tensor: Any, group: ProcessGroup | None = None) -> None:

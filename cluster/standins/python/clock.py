@@ -43,10 +43,15 @@ def random_bytes(count: int) -> bytes:
     return this_thread().process.random.randbytes(count)
 
 
+def _generator() -> random.Random:
+    thread = this_thread()
+    return (thread.rank and thread.rank.random) or thread.process.random
+
+
 def seeded(name: str) -> Callable[..., Any]:
     """A function of the `random` module, on the generator of the process that calls it."""
     method = getattr(random.Random, name)
-    return lambda *arguments, **keywords: method(this_thread().process.random, *arguments, **keywords)
+    return lambda *arguments, **keywords: method(_generator(), *arguments, **keywords)
 
 
 @cache

@@ -146,6 +146,7 @@ def install_threads() -> None:
             "threading:Thread.join": join_thread,
             "threading:Thread.is_alive": thread_is_alive,
             "concurrent.futures:Future.__hash__": hash_of_future,
+            "concurrent.futures.thread:_global_shutdown_lock": Lock(),  # a pool's `submit` holds it
             "queue:SimpleQueue": SimpleQueue,
         }
     )

@@ -1,6 +1,7 @@
 """Turns a config into one worker's server arguments and environment variables."""
 
 import json
+from math import lcm
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,11 @@ def is_hybrid(config: Config) -> bool:
     return any(group.window for group in describe(config).layout.groups)
 
 
+def slices_heads(config: Config) -> bool:
+    """Whether a transfer cuts pages by KV head: between unequal ranks, unless they hold latents."""
+    return len(set(config.rank_counts.values())) > 1 and not describe(config).layout.latent
+
+
 def sizes(config: Config, role: Role) -> dict[str, Any]:
     """From `engine`. SGLang's defaults for these suit a pool thousands of times as large."""
     engine = config.engine
@@ -97,9 +103,10 @@ def server_arguments(config: Config, layout: Layout, role: Role, bootstrap_port:
         "context_length", min(layout.max_context + _SPARE_TOKENS, arguments["max_total_tokens"])
     )
     return arguments | {
+        "tp_size": config.ranks.of(role),
         "disaggregation_mode": "null" if role == "colocated" else role,
         "disaggregation_bootstrap_port": bootstrap_port,
-        "json_model_override_args": json.dumps(model_shape(layout)),
+        "json_model_override_args": json.dumps(model_shape(config, layout)),
     }
 
 
@@ -129,9 +136,14 @@ def as_variable(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
-def model_shape(layout: Layout) -> dict[str, Any]:
-    """A layer for each group, in their order."""
+def model_shape(config: Config, layout: Layout) -> dict[str, Any]:
+    """A layer for each group, in their order, and the fewest heads that split as the model's do."""
     shape: dict[str, Any] = {"num_hidden_layers": len(layout.groups)}
+    if config.has_ranks:
+        shape |= {
+            "num_attention_heads": lcm(*config.rank_counts.values()),
+            "num_key_value_heads": layout.slices,
+        }
     if window := max(group.window for group in layout.groups):
         pattern = [int(bool(group.window)) for group in layout.groups]
         shape |= {"is_hybrid_swa": True, "hybrid_layer_pattern": pattern, "sliding_window": window}

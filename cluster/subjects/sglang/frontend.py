@@ -57,6 +57,8 @@ class RoutedRequest:
     ended_ns: int | None = None
     admission: dict[str, Any] = field(default_factory=dict)
     reported: bool = False  # its transfer's outcome has been sent, or received
+    outcomes_due: int = 0  # on a decode worker: from each rank of its peer, to each of its own that it serves
+    outcomes: set[object] = field(default_factory=set)  # those that have come
     prefilled: bool = False  # the prefill worker has answered that all went well
     hold_expired: bool = False  # decode held its pages until the hold's deadline
     places: dict[int, tuple[int, int]] = field(default_factory=dict)  # of the blocks that it last wrote
@@ -64,6 +66,10 @@ class RoutedRequest:
     @property
     def rid(self) -> str:
         return rid_of(self.request.attempt)
+
+    @property
+    def lacks_an_outcome(self) -> bool:
+        return self.prefilled and len(self.outcomes) < max(1, self.outcomes_due)
 
 
 class Frontend:
@@ -198,12 +204,12 @@ class Frontend:
         routed.fate = routed.fate or ((finish, error) if failed else None)
 
     def has_lost_an_outcome(self) -> bool:
-        return self._lost_one or any(each.prefilled and not each.reported for each in self.open.values())
+        return self._lost_one or any(each.lacks_an_outcome for each in self.open.values())
 
     def _excuse_if_lost(self, routed: RoutedRequest, error: str) -> None:
         """Only a fault loses a transfer's outcome. Its request then keeps its pages until it times out, and
         those that wait for the pages time out with it."""
-        lost = routed.prefilled and not routed.reported
+        lost = routed.lacks_an_outcome
         self._lost_one = lost or self.has_lost_an_outcome()
         if lost or ("timed out" in error.lower() and (self._lost_one or self.lost_elsewhere())):
             self._out.send(DRIVER, Excuse("outcome-lost", routed.request.id))

@@ -36,7 +36,8 @@ class IncomingWrite:
 class IncomingWrites:
     """Times are on the engine's clock."""
 
-    def __init__(self, blocks_of: Callable[[RoutedRequest], set[int]], speed: float) -> None:
+    def __init__(self, blocks_of: Callable[[RoutedRequest, int], set[int]], speed: float) -> None:
+        """`blocks_of` gives those that a request has on a rank."""
         self.writes: list[IncomingWrite] = []
         self._blocks_of, self._speed = blocks_of, speed
 
@@ -75,7 +76,8 @@ class IncomingWrites:
     ) -> Violation | None:
         for write, pairs in writes:
             if write.job.target.tier == "pool":
-                freed = {target for _, target in pairs} - self._blocks_of(write.routed)
+                rank = write.job.ranks[1] if write.job.ranks else 0
+                freed = {target for _, target in pairs} - self._blocks_of(write.routed, rank)
                 if freed:
                     self.writes.remove(write)
                     return self._violation(write, min(freed), now_ns, worker)

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from cluster.model.describe import describe
 from cluster.model.files import description_folder, read_json
 from cluster.model.shape.keys import Keys
-from cluster.protocol.config import Config
+from cluster.protocol.config import Config, Ranks
 from cluster.protocol.layout import Group
 from cluster.protocol.proxy import Proxy
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import RealProxies, known_proxy
+from cluster.subjects.sglang.arguments import slices_heads
 from cluster.subjects.sglang.options import options_of
 
 
@@ -31,6 +32,10 @@ def _page_sizes(config: Config) -> list[Any]:
 def _with_a_window_at_most(config: Config) -> Config:
     windows = [Group("window", max(2, each.window)) for each in groups_of(config) if "window" in each.kind]
     return replace(config, groups=(Group("full"), *windows[:1]))
+
+
+def _with_one_rank(config: Config) -> Config:
+    return replace(config, ranks=Ranks())
 
 
 def _has_indexer(config: Config) -> bool:
@@ -68,6 +73,19 @@ LIMITS = (
         "engine.draft_tokens: kvrig runs SGLang without speculative decoding",
         lambda c: c.engine.draft_tokens,
         {"policies": partial(with_engine, draft_tokens=0)},
+    ),
+    Limit(
+        "ranks: SGLang hands KV over only where one role's ranks divide the other's",
+        lambda c: max(c.rank_counts.values()) % min(c.rank_counts.values()),
+        {"layout": _with_one_rank},
+    ),
+    Limit(
+        "sglang.args: with `enable_unified_memory`, SGLang cannot hand KV over between unequal `ranks`",
+        lambda c: (
+            slices_heads(c)
+            and any(options_of(c).args.of(role).get("enable_unified_memory") for role in c.rank_counts)
+        ),
+        {"layout": _with_one_rank},
     ),
     Limit(
         "capture_experts: kvrig does not run SGLang's capture of routed experts",

@@ -15,6 +15,7 @@ from cluster.standins.world import this_thread
 from cluster.subjects.hosted.blame import raise_if_adapter_failed
 from cluster.subjects.sglang.local_copies import Purpose
 from cluster.subjects.sglang.model.edges import HOST_TIER_KERNELS, install_edges
+from cluster.subjects.sglang.model.ranks import rank_number
 from cluster.subjects.sglang.model.server import number_of
 from cluster.subjects.sglang.node import SglangNode
 
@@ -22,13 +23,6 @@ from cluster.subjects.sglang.node import SglangNode
 def _node() -> SglangNode:
     node: SglangNode = this_thread().process.attached[SglangNode]
     return node
-
-
-def _next_chunk(real: Any, queue: Any) -> Any:
-    chunk = real(queue)
-    if chunk is not None:
-        _node().outgoing.sends_next(_node().frontend.find(chunk.room))
-    return chunk
 
 
 def _send_status(real: Any, manager: Any, **keywords: Any) -> None:
@@ -39,6 +33,7 @@ def _send_status(real: Any, manager: Any, **keywords: Any) -> None:
         return
     routed = _node().frontend.find(keywords["bootstrap_room"])
     _node().outgoing.concluded(routed, keywords.get("failure_reason") or "")
+    _node().expect_outcomes(routed, len(keywords["targets"]))
     with _node().side_channel.sending(routed, ok=keywords["status"] == KVPoll.Success):
         real(manager, **keywords)
 
@@ -50,20 +45,21 @@ def _send_abort(real: Any, receiver: Any, **keywords: Any) -> None:
 
 def _commit_transfer(real: Any, queue: Any, entry: Any) -> Any:
     """Faults at `loaded` follow, and so find the request in the waiting queue if the batch is full."""
-    if load := _node().frontend.find(entry.req.rid).load:
+    if not rank_number() and (load := _node().frontend.find(entry.req.rid).load):
         _node().out.emit(LoadEnded(load))
     return real(queue, entry)
 
 
 def _release_hold(real: Any, queue: Any, entry: Any, row: int) -> None:
     held = [deadline for each, _, deadline, *_ in queue._deferred_releases.items() if each is entry]
-    _node().frontend.find(entry.req.rid).hold_expired = any(time.monotonic() >= each for each in held)
+    _node().frontend.find(entry.req.rid).hold_expired |= any(time.monotonic() >= each for each in held)
     real(queue, entry, row)
 
 
 def _retract(real: Any, request: Any) -> None:
     real(request)
-    _node().out.emit(Preempted(_node().frontend.find(request.rid).request.attempt))
+    if not rank_number():
+        _node().out.emit(Preempted(_node().frontend.find(request.rid).request.attempt))
 
 
 def _copy_for(purpose: Purpose, real: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -74,7 +70,6 @@ def _copy_for(purpose: Purpose, real: Any, *arguments: Any, **keywords: Any) -> 
 _CONN = "sglang.srt.disaggregation.common.conn"
 
 WATCHED: dict[str, Callable[..., Any]] = {
-    "sglang.srt.disaggregation.common.utils:FastQueue.get": _next_chunk,
     f"{_CONN}:CommonKVManager.send_kv_status_message": _send_status,
     f"{_CONN}:CommonKVReceiver._send_abort_notification": _send_abort,
     "sglang.srt.disaggregation.decode:DecodeTransferQueue._commit_transfer_to_req": _commit_transfer,

@@ -1,11 +1,13 @@
 """Follows the copies within one worker: whose KV each reads, and what it is for."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 from cluster.protocol.commands import Chunk
 from cluster.protocol.outbox import Outbox
+from cluster.standins.world import this_thread
 from cluster.subjects.hosted.lanes import Job
 from cluster.subjects.sglang.frontend import RoutedRequest
 
@@ -16,7 +18,7 @@ class LocalCopies:
     def __init__(self, out: Outbox, page_size: int) -> None:
         self.writers: dict[int, RoutedRequest] = {}  # by block: whose step wrote what it holds
         self._out, self._size = out, page_size
-        self._purposes: set[Purpose] = set()  # of the copies that the scheduler now issues
+        self._purposes = defaultdict[int, set[Purpose]](set)  # by thread: of the copies that it now issues
 
     def computes(self, routed: RoutedRequest, chunk: Chunk) -> None:
         """The checks count a request's tokens anew each time that it is admitted."""
@@ -41,14 +43,16 @@ class LocalCopies:
 
     @contextmanager
     def issuing(self, purpose: Purpose) -> Iterator[None]:
-        self._purposes.add(purpose)
+        purposes = self._purposes[this_thread().ident]
+        purposes.add(purpose)
         try:
             yield
         finally:
-            self._purposes.remove(purpose)
+            purposes.remove(purpose)
 
     def issued(self, job: Job) -> None:
         """Only the cache takes the pages that it stores for full ones. A backup has a request's last too."""
-        job.whole_blocks = self._purposes == {"host tier"}
-        if "host tier" in self._purposes:
+        purposes = self._purposes[this_thread().ident]
+        job.whole_blocks = purposes == {"host tier"}
+        if "host tier" in purposes:
             self._out.counters["stores.hicache" if job.target.tier == "host" else "loads.hicache"] += 1

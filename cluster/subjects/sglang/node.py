@@ -1,4 +1,4 @@
-"""One SGLang worker in the simulator: its real scheduler and transfer threads, on the stand-ins."""
+"""One SGLang worker in the simulator: its real schedulers and transfer threads, on the stand-ins."""
 
 import gc
 from collections.abc import Iterable, Sequence
@@ -59,7 +59,7 @@ class SglangNode(HostedNode):
         self.role, self.backend = role, arguments.backend(config)
         self.device = self.pages = KvPages(layout)
         self.server = PacedServer(
-            self, lambda output: self.frontend.output(output), lambda *both: self.model.launch(*both)
+            self, lambda output: self.frontend.output(output), lambda rows: self.model.launch(rows)
         )
         self.frontend: Frontend = Frontend(
             self.server,
@@ -72,18 +72,16 @@ class SglangNode(HostedNode):
         self.side_channel = SideChannel(self.out)
         self.local_copies = LocalCopies(self.out, layout.block_size)
         self.incoming = IncomingWrites(self._blocks_of, self.speed)
-        self.outgoing = OutgoingWrites(self.out, self.speed, self.backend, self._receiver)
+        self.outgoing = OutgoingWrites(self.out, self.speed, self.backend, self._receiver, self.frontend.find)
 
     def build(self) -> None:
-        process = self.host.process
-        self.port = _FIRST_PORT + len(process.world.processes)
+        self.port = _FIRST_PORT + len(self.host.process.world.processes)
         self.model: TagModel = TagModel(self.layout, self.pages, self.frontend, self.host, self.local_copies)
-        process.attached[SglangNode] = self
-        self.server.build(process, self.arguments(), arguments.environment(self.config, self.role))
-        self.pages.attach(self.server.scheduler)
+        self.host.process.attached[SglangNode] = self
+        self.server.start(self.host.process, self.arguments(), arguments.environment(self.config, self.role))
+        self.pages.attach(self.server.ranks)
         self.host.memory.add_pool(self.out.me, self.pages.regions)
-        self._tables = SchedulerTables(self.server.scheduler, self._request_of)
-        process.spawn(self.server.run, "scheduler")
+        self._tables = SchedulerTables(self.server, self._request_of)
         self.out.counters.update(f"option.{each}" for each in arguments.needs(self.config, self.role))
 
     def arguments(self) -> dict[str, Any]:
@@ -128,13 +126,19 @@ class SglangNode(HostedNode):
         known = (each.frontend.get(attempt) for each in self._nodes())
         return next((routed.request.id for routed in known if routed), None)
 
+    def expect_outcomes(self, routed: RoutedRequest, count: int) -> None:
+        if theirs := routed.peer and self._peer(routed.peer).frontend.get(routed.request.attempt):
+            theirs.outcomes_due += count
+
     def _transfer_ended(self, outcome: TransferOutcome) -> None:
         routed = self.frontend.open.get(outcome.attempt)
+        if routed:
+            routed.outcomes.add(outcome.deliver)
         if routed and not routed.reported:
             routed.reported = True
             if not outcome.ok:  # one that went well ends when the scheduler takes it in
                 self.out.emit(LoadEnded(outcome.load, ok=False))
-            request = self.server.find(routed.rid)
+            request = self.server.ranks[0].find(routed.rid)
             hit = routed.hit = request.prefix_len if request else 0
             routed.admission = {
                 "prefix_hit": outcome.prefix_hit,
@@ -225,7 +229,8 @@ class SglangNode(HostedNode):
         peer = self._peer(routed.peer)
         return peer.incoming, peer.frontend.find(routed.rid)
 
-    def _blocks_of(self, routed: RoutedRequest) -> set[int]:
-        row = self.server.row_of(routed.rid)
-        with runtime_context.use_context(self.server.context):
-            return set() if row is None else self.pages.blocks_of(row)
+    def _blocks_of(self, routed: RoutedRequest, number: int) -> set[int]:
+        rank = self.server.ranks[number]
+        row = rank.row_of(routed.rid)
+        with runtime_context.use_context(rank.context):
+            return set() if row is None else self.pages.blocks_of(row, number)

@@ -6,10 +6,11 @@ It has every option of disaggregation and of the hierarchical cache, and a test 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
 from cluster.subjects.not_drawn import ADDRESS, HARDWARE, OWN_CODE, PARALLELISM, TIMEOUT
-from cluster.subjects.sglang.arguments import choices, is_hybrid, is_optimistic
+from cluster.subjects.sglang.arguments import choices, is_hybrid, is_optimistic, slices_heads
 from cluster.subjects.sglang.options import options_of
 
 Scope = Role | Literal["all"]
@@ -23,6 +24,7 @@ class SetUp:
         self.env = options_of(config).env.of(role)
         self.disaggregated = role != "colocated"
         self.hybrid = is_hybrid(config)
+        self.latent, self.slices_heads = describe(config).layout.latent, slices_heads(config)
         self.window_pool = self.hybrid and not self.args.get("disable_hybrid_swa_memory")
         self.overlap = not self.args.get("disable_overlap_schedule")
         self.host_tier = bool(self.args.get("enable_hierarchical_cache"))
@@ -94,10 +96,14 @@ OPTIONS = (
     Option(_MEGA, _DECODE, _ON, lambda s: s.overlap),
     Option("SGLANG_ENABLE_NV_MEGA_PDDEC_RUNTIME_OPTIMIZATION", _DECODE, _OFF, lambda s: s.env.get(_MEGA)),
     Option("SGLANG_FORCE_COARSE_WAR_BARRIER", _EACH, _ON, lambda s: s.overlap),
+    Option("SGLANG_OPT_SCHEDULER_SHM_SYNC", _ALL, _OFF, lambda s: s.config.has_ranks),
     # The pools.
     Option("disable_hybrid_swa_memory", _ALL, _ON, lambda s: s.hybrid),
     Option(
-        "enable_unified_memory", _ALL, _ON, lambda s: s.window_pool and (s.mooncake or not s.disaggregated)
+        "enable_unified_memory",
+        _ALL,
+        _ON,
+        lambda s: s.window_pool and not s.slices_heads and (s.mooncake or not s.disaggregated),
     ),
     Option("swa_full_tokens_ratio", _EACH, (0.6, 1.0), lambda s: s.window_pool),
     Option("SGLANG_SWA_EVICTION_INTERVAL", _EACH, (1, 2, 4), lambda s: s.window_pool),
@@ -129,7 +135,12 @@ OPTIONS = (
     Option("enable_mixed_chunk", ("colocated",), _ON),
     Option("schedule_conservativeness", _DECODING, (0.1,)),
     Option("num_reserved_decode_tokens", _DECODE, (0, 4)),
-    Option("disaggregation_decode_retraction_backup", _DECODE, ("host_pool",), lambda s: not s.priorities),
+    Option(
+        "disaggregation_decode_retraction_backup",
+        _DECODE,
+        ("host_pool",),
+        lambda s: not (s.priorities or s.latent),
+    ),
     Option("disaggregation_decode_retraction_backup", _DECODE, ("cpu_tensor", "cpu_tensor", "none")),
     Option("hicache_ratio", _DECODE, (2.0,), lambda s: s.host_backup and not s.host_tier),
     Option("SGLANG_RETRACT_DECODE_STEPS", _DECODING, (1,)),

@@ -8,11 +8,11 @@ from cluster.protocol.commands import ALL_LAYERS, Command, PeerWrite, PeerWriteE
 from cluster.protocol.ids import DRIVER, Address, TransferId
 from cluster.protocol.messages import Excuse, ExcuseReason
 from cluster.protocol.outbox import Outbox
-from cluster.standins.world import this_thread
 from cluster.subjects.hosted.copies import AddressedJob
 from cluster.subjects.hosted.lanes import Job
 from cluster.subjects.sglang.frontend import RoutedRequest
 from cluster.subjects.sglang.incoming import IncomingWrite, IncomingWrites
+from cluster.subjects.sglang.model.senders import sending_room
 
 _MOONCAKE_TIMEOUT_NS = 30 * 10**9
 _SESSION_DOWN = "is not alive"
@@ -22,20 +22,24 @@ Receiver = Callable[[RoutedRequest], tuple[IncomingWrites, RoutedRequest]]
 
 
 class OutgoingWrites:
-    def __init__(self, out: Outbox, speed: float, backend: str, receiver: Receiver) -> None:
+    def __init__(
+        self,
+        out: Outbox,
+        speed: float,
+        backend: str,
+        receiver: Receiver,
+        find: Callable[[int], RoutedRequest],
+    ) -> None:
         self._out, self._speed, self._backend, self._receiver = out, speed, backend, receiver
         self._timed_out: set[AddressedJob] = set()
-        self._senders: dict[int, RoutedRequest] = {}  # by transfer thread
+        self._find = find
         self._running: dict[AddressedJob, tuple[RoutedRequest, int]] = {}  # with when each began
         self._names: dict[TransferId, RoutedRequest] = {}  # of the copies that `race` knows
         self._broken: set[Address] = set()  # peers to which a copy has failed or timed out
 
-    def sends_next(self, routed: RoutedRequest) -> None:
-        """The calling thread has taken one of its chunks from the queue."""
-        self._senders[this_thread().ident] = routed
-
     def sender(self) -> RoutedRequest | None:
-        return self._senders.get(this_thread().ident)
+        """The request that the calling thread sends."""
+        return self._find(room) if (room := sending_room()) else None
 
     def issued(self, job: Job, routed: RoutedRequest) -> None:
         counters = self._out.counters

@@ -1,4 +1,4 @@
-"""SGLang's KV tensors as one numbered pool of pages."""
+"""SGLang's KV tensors as one numbered pool of pages. A block is the same page on every rank."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -13,15 +13,16 @@ from cluster.protocol.events import Sampled
 from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.tokens import next_token
 from cluster.standins.device.regions import Region
-from cluster.subjects.sglang.model.kv_layers import KvLayer, layers_of
+from cluster.subjects.sglang.model.kv_layers import KvLayer
+from cluster.subjects.sglang.model.server import RankScheduler
 
 
 class Layer(NamedTuple):
     """The one layer of a group."""
 
-    kv: KvLayer
+    kv: list[KvLayer]  # by rank
     first_block: int
-    allocator: Any  # None if it keeps no list of this layer's free pages
+    allocators: list[Any]  # by rank, if they keep lists of this layer's free pages
 
 
 class KvPages:
@@ -32,25 +33,29 @@ class KvPages:
         self.layers: list[Layer] = []
         self._layout, self._size = layout, layout.block_size
 
-    def attach(self, scheduler: Any) -> None:
-        allocator, unified = scheduler.token_to_kv_pool_allocator, scheduler.enable_unified_memory
-        first = 0
-        for group, kv in zip(self._layout.groups, layers_of(scheduler), strict=True):
-            own = getattr(
-                allocator, "swa_attn_allocator" if group.window else "full_attn_allocator", allocator
+    def attach(self, ranks: list[RankScheduler]) -> None:
+        whole = [rank.scheduler.token_to_kv_pool_allocator for rank in ranks]
+        first, unified = 0, ranks[0].scheduler.enable_unified_memory
+        for number, group in enumerate(self._layout.groups):
+            name = "swa_attn_allocator" if group.window else "full_attn_allocator"
+            kv = [rank.layers[number] for rank in ranks]
+            self.layers.append(
+                Layer(kv, first, [] if unified else [getattr(each, name, each) for each in whole])
             )
-            self.layers.append(Layer(kv, first, None if unified else own))
-            self._add_regions(kv, first)
+            for rank, own in enumerate(kv):
+                self._add_regions(own, rank, first)
             # Unified memory gives both groups their pages from one buffer.
-            first += 0 if unified else len(kv.tensors[0]) // self._size
+            first += 0 if unified else len(kv[0].tensors[0]) // self._size
 
-    def _add_regions(self, kv: KvLayer, first_block: int) -> None:
+    def _add_regions(self, kv: KvLayer, rank: int, first_block: int) -> None:
         keys = kv.tensors[0]
         interleaved = keys.stride(0) > keys[0].numel()
         for tensor in [min(kv.tensors, key=torch.Tensor.data_ptr)] if interleaved else kv.tensors:
             page_bytes = self._size * tensor.stride(0) * tensor.element_size()
             pages = len(tensor) // self._size
-            self.regions.append(Region(tensor.data_ptr(), page_bytes, page_bytes, pages, 0, first_block))
+            self.regions.append(
+                Region(tensor.data_ptr(), page_bytes, page_bytes, pages, 0, first_block, rank)
+            )
 
     def table(self, group: int, slots: list[int]) -> Table:
         """By the last slot of each page, since a window may begin in mid-page."""
@@ -58,13 +63,13 @@ class KvPages:
         ends = slots[self._size - 1 :: self._size] + (slots[-1:] if len(slots) % self._size else [])
         return tuple([first + slot // self._size if slot >= self._size else NO_BLOCK for slot in ends])
 
-    def blocks_of(self, row: torch.Tensor) -> set[int]:
+    def blocks_of(self, row: torch.Tensor, rank: int) -> set[int]:
         """Those that a row of SGLang's request table names and its allocators do not count as free."""
         blocks: set[int] = set()
         for layer in self.layers:
-            pages = {slot // self._size for slot in layer.kv.to_slots(row.long()).tolist()} - {0}
-            if layer.allocator:
-                pages.difference_update(layer.allocator.get_all_free_pages().tolist())
+            pages = {slot // self._size for slot in layer.kv[rank].to_slots(row.long()).tolist()} - {0}
+            if layer.allocators:
+                pages.difference_update(layer.allocators[rank].get_all_free_pages().tolist())
             blocks.update(layer.first_block + page for page in pages)
         return blocks
 
@@ -75,7 +80,8 @@ class KvPages:
                 new = range(piece.start, len(piece.stamps or ()))
                 slots = [(table[each // size] - layer.first_block) * size + each % size for each in new]
                 stamps = (piece.stamps or [])[piece.start :]
-                layer.kv.write(slots, [stamp | tags.group_bits(group) for stamp in stamps])
+                for kv in layer.kv:
+                    kv.write(slots, [stamp | tags.group_bits(group) for stamp in stamps])
         tokens = [(next_token(piece.tokens[-1], len(piece.tokens)),) * piece.samples for piece in pieces]
         return [Sampled(each, (0.0,) * len(each)) for each in tokens]
 
@@ -86,18 +92,19 @@ class KvPages:
         raise AssertionError("SGLang runs without drafts")
 
     def read_tags(self, blocks: Sequence[int]) -> Callable[[], list[list[int]]]:
-        """A slot whose words differ is damaged."""
+        """A slot whose words differ, on one rank or between them, is damaged."""
         pages: list[list[int]] = []
         for layer, run in groupby(blocks, self._layer_of):
             starts = [(block - layer.first_block) * self._size for block in run]
-            words = layer.kv.read([start + slot for start in starts for slot in range(self._size)])
+            slots = [start + slot for start in starts for slot in range(self._size)]
+            words = np.hstack([kv.read(slots) for kv in layer.kv])
             alike = (words == words[:, :1]).all(axis=1)
             pages += np.where(alike, words[:, 0], tags.DAMAGED).reshape(-1, self._size).tolist()
         return lambda: pages
 
-    def corrupt(self, block: int, slot: int) -> None:
+    def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
         layer = self._layer_of(block)
-        for words in layer.kv.words:
+        for words in layer.kv[rank].words:
             words[(block - layer.first_block) * self._size + slot] = tags.DAMAGED
 
     def zero(self, blocks: Sequence[int]) -> None:

@@ -18,14 +18,18 @@ from cluster.subjects.sglang.options import options_of
 
 _NOT_SIMULATED = (
     "disaggregation_decode_enable_offload_kvcache",
+    "enable_dp_attention",
     "enable_flexkv",
     "enable_hisparse",
+    "enable_kv_cache_sharding",
     "enable_lmcache",
     "enable_lora",
     "enable_pd_role_switch",
     "enable_unified_cache_external_linker",
     "hicache_storage_backend",
 )
+_SET_BY = {"tp_size": "ranks"}
+_OTHER_PARALLELISM = ("attn_cp_size", "attn_dp_size", "dcp_size", "dwdp_size", "moe_dp_size", "nnodes")
 
 
 def check_settings(config: Config) -> None:
@@ -53,8 +57,9 @@ def _argument_types() -> dict[str, Any]:
 
 def _check_argument(key: str, name: str, value: Any) -> None:
     if name in FIXED:
-        raise InputError(f"{key}: the simulator sets this argument itself")
-    if name in _NOT_SIMULATED and value:
+        hint = _SET_BY.get(name, "")
+        raise InputError(f"{key}: the simulator sets this argument itself{hint and f', from `{hint}`'}")
+    if (name in _NOT_SIMULATED and value) or (name in _OTHER_PARALLELISM and value != 1):
         raise InputError(f"{key}: kvrig has no stand-in for what this needs (see docs/sglang.md)")
     _check_known(key, name, _argument_types())
     try:

@@ -52,6 +52,7 @@ class SglangSubject(Subject):
             shows_caches=False,
             shows_leases=False,
             ranks_share_operations=False,
+            names_ranks=True,
             runs_the_model=False,
             uses_kvrigs_transports=False,
             runs_on_standins=True,
@@ -63,7 +64,7 @@ class SglangSubject(Subject):
         )
 
     def lacks(self, config: Config) -> set[str]:
-        return {"ranks", "recurrent"}
+        return {"recurrent"}
 
     def version(self, config: Config) -> str:
         return installed.version()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from cluster.subjects.hosted.host_tables import HostTables
-from cluster.subjects.sglang.model.server import number_of
+from cluster.subjects.sglang.model.server import Server, number_of
 
 _MODULES = ("sglang.srt.disaggregation", "sglang.srt.managers.scheduler", "sglang.srt.mem_cache")
 _RID = re.compile(r"(\d+)\.")
@@ -14,9 +14,13 @@ _RID = re.compile(r"(\d+)\.")
 class SchedulerTables(HostTables):
     """SGLang names a request by its id or by its bootstrap room, and keeps sets of rooms for each peer."""
 
-    def __init__(self, scheduler: Any, request_of: Callable[[int], int | None]) -> None:
+    def __init__(self, server: Server, request_of: Callable[[int], int | None]) -> None:
         """`request_of` takes the number of an attempt."""
-        super().__init__([scheduler], self._named_by, lambda module: module.startswith(_MODULES))
+        super().__init__(
+            [rank.scheduler for rank in server.ranks],
+            self._named_by,
+            lambda module: module.startswith(_MODULES),
+        )
         self._request_of = request_of
 
     def attributes(self, owner: Any) -> Iterable[tuple[str, Any]]:

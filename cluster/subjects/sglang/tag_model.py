@@ -1,20 +1,17 @@
 """Takes the place of SGLang's model: each batch becomes a forward pass on the compute lane."""
 
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from cluster.protocol.commands import Admitted, Chunk, Forward, Served
 from cluster.protocol.ids import DRIVER
 from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.messages import Found
 from cluster.protocol.results import Violation
-from cluster.protocol.tokens import next_token
 from cluster.standins.device.streams import current_stream
 from cluster.subjects.hosted.host import SimHost
 from cluster.subjects.sglang.frontend import Frontend, RoutedRequest
 from cluster.subjects.sglang.local_copies import LocalCopies
+from cluster.subjects.sglang.model.batches import Row
 from cluster.subjects.sglang.pages import KvPages
 
 
@@ -36,36 +33,23 @@ class TagModel:
         self._ended: list[int] = []
         self._count = 0
 
-    def launch(self, runner: Any, batch: Any) -> torch.Tensor:
-        """The tables are read now, and the KV when the pass runs. Returns the tokens that it will sample."""
-        for layer in range(len(self._layout.groups)):  # as attention does, which waits for the host tier
-            runner.token_to_kv_pool.get_key_buffer(layer)
+    def launch(self, rows: list[Row]) -> None:
         for routed in [each for each in self._stays if each.ended_ns is not None]:
             self._ended.append(self._stays.pop(routed).number)
-        ends, fed = batch.seq_lens.tolist(), batch.input_ids.tolist()
-        counts = batch.extend_seq_lens_cpu if batch.forward_mode.is_extend() else [1] * len(ends)
-        rows = runner.req_to_token_pool.req_to_token[batch.req_pool_indices, : max(ends)].long()
-        written = batch.out_cache_loc if batch.out_cache_loc_virtual is None else batch.out_cache_loc_virtual
-        ids, written = rows.tolist(), written.tolist()
-        slots = [layer.kv.to_slots(rows.flatten()).view_as(rows).tolist() for layer in self._pages.layers]
-        chunks, at = [], 0
-        for place, (rid, end, count) in enumerate(zip(batch.rids, ends, counts, strict=True)):
-            routed, start = self._frontend.find(rid), end - count
-            if written[at : at + count] != ids[place][start:end]:
+        chunks = []
+        for row in rows:
+            routed = self._frontend.find(row.rid)
+            if not row.writes_its_row:
                 self._report(
                     routed, "written-elsewhere", "writes its new KV to slots that are not in its row"
                 )
-            tables = tuple(self._table(routed, n, each[place][:end], start) for n, each in enumerate(slots))
-            chunks.append(self._chunk(routed, start, fed[at : at + count], tables))
+            tables = tuple(self._table(routed, n, each, row.start) for n, each in enumerate(row.slots))
+            chunks.append(self._chunk(routed, row.start, row.fed, tables))
             self._copies.computes(routed, chunks[-1])
-            at += count
         ended, self._ended = tuple(self._ended), []
         host = self._host
         host.out.counters["steps"] += 1
         current_stream().launch(lambda: host.lanes.compute(Forward(host.out.next_op(), tuple(chunks), ended)))
-        return torch.tensor(
-            [next_token(chunk.tokens[-1], end) for chunk, end in zip(chunks, ends, strict=True)]
-        )
 
     def _table(self, routed: RoutedRequest, group: int, slots: list[int], start: int) -> Table:
         """A row names each slot, and paged attention takes them to fill whole pages in order."""

@@ -71,6 +71,7 @@ def _needs(config: Config) -> Iterator[str]:
         given = arguments.sizes(config, role) | arguments.choices(config, role)
         sizes = [f"{name}={given[name]}" for name in arguments.sizes(config, role)]
         options = [each.partition(".")[2] for each in arguments.needs(config, role)]
+        sizes += [f"tp_size={config.ranks.of(role)}"] * config.has_ranks
         yield f"Sizes of a {role} server: {_listed(sizes)}"
         yield f"Its options other than the defaults: {_listed(options) or 'none'}"
 

@@ -37,8 +37,8 @@ class SglangRecorder(Recorder):
         after(node.server, "evict", lambda _: self.say(me, "evict()"))
         after(node.server, "wait_for_pass", lambda _: self.say(me, "step()"))
         for layer in node.pages.layers:
-            for call in _ALLOCATOR_CALLS if layer.allocator else ():
-                around(layer.allocator, call, partial(self._allocator_call, me.name, layer))
+            for call in _ALLOCATOR_CALLS if layer.allocators else ():
+                around(layer.allocators[0], call, partial(self._allocator_call, me.name, layer))
         return f"Engine({str(me)!r}, model_path=model_folder(MODEL), **{name})"
 
     def _sent(self, node: SglangNode, _: None, message: Any) -> None:
@@ -67,9 +67,9 @@ class SglangRecorder(Recorder):
         self.say(me, f"submit({', '.join(words)})")
 
     def _allocator_call(self, worker: str, layer: Layer, call: Any, *arguments: Any, **keywords: Any) -> Any:
-        before = set(layer.allocator.get_all_free_pages().tolist())
+        before = set(layer.allocators[0].get_all_free_pages().tolist())
         result = call(*arguments, **keywords)
-        now = set(layer.allocator.get_all_free_pages().tolist())
+        now = set(layer.allocators[0].get_all_free_pages().tolist())
         for what, pages in ("allocated", before - now), ("freed", now - before):
             self.note(worker, [layer.first_block + page for page in pages], what)
         return result

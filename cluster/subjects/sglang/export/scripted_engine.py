@@ -5,24 +5,23 @@ from collections.abc import Collection, Hashable, Sequence
 from functools import cache, partial
 from typing import Any
 
-import torch
 from sglang.srt.managers import io_struct
+from sglang.srt.runtime_context import use_context
 
 from cluster.protocol.tags import extend_stamps, group_bits, namespace_of
 from cluster.protocol.tokens import next_token
 from cluster.standins.device.streams import current_stream
 from cluster.standins.host import BatchCopy
-from cluster.standins.patching import simulate_around
 from cluster.standins.python.clock import sleep
 from cluster.standins.scripted import WORLD, WRONG, ScriptedHost, Work
 from cluster.standins.world import this_thread
 from cluster.subjects.sglang.incoming import T_ERR_NS
+from cluster.subjects.sglang.model.batches import Row
 from cluster.subjects.sglang.model.edges import install_edges
-from cluster.subjects.sglang.model.kv_layers import KvLayer, layers_of
+from cluster.subjects.sglang.model.kv_layers import KvLayer
+from cluster.subjects.sglang.model.senders import sending_room
 from cluster.subjects.sglang.model.server import Server, generate_request, number_of, outputs_in, rid_of
 from cluster.subjects.sglang.tables import SchedulerTables
-
-_ROOMS: dict[object, int] = {}  # by transfer thread: whose chunk it took last
 
 
 class ScriptedServer(Server):
@@ -34,20 +33,11 @@ class ScriptedServer(Server):
         self._engine.may_step(interrupted=bool)
 
     def sleep(self, seconds: float) -> None:
-        if seconds or this_thread() is not self.thread:
+        if seconds or this_thread() not in self.loops:
             sleep(seconds)
 
 
-def _next_chunk(real: Any, queue: Any) -> Any:
-    chunk = real(queue)
-    _ROOMS[this_thread()] = number_of(chunk.room) if chunk else 0
-    return chunk
-
-
-@cache
-def _install() -> None:
-    install_edges()
-    simulate_around({"sglang.srt.disaggregation.common.utils:FastQueue.get": _next_chunk})
+_install = cache(install_edges)
 
 
 class Engine(ScriptedHost):
@@ -61,10 +51,7 @@ class Engine(ScriptedHost):
         self._due: dict[str, deque[int]] = {}  # what it has yet to give
         self._namespaces: dict[str, int] = {}
         self.server = ScriptedServer(self)
-        self.server.build(self.process, arguments, env)
-        with self.process.entered():
-            self._layers = layers_of(self.server.scheduler)
-        self.process.spawn(self.server.run, "scheduler")
+        self.server.start(self.process, arguments, env)
 
     def submit(
         self,
@@ -102,16 +89,17 @@ class Engine(ScriptedHost):
         assert end["type"] != "abort", f"request {room} ended with an error: {end}"
 
     def tables(self) -> SchedulerTables:
-        return SchedulerTables(self.server.scheduler, lambda number: number)
+        return SchedulerTables(self.server, lambda number: number)
 
     def assert_writes_are_held_by(self, decode: "Engine") -> None:
         """A write may touch memory until it is done, or for T_err after it has failed."""
         size = decode.server.scheduler.page_size
         for copy in self.copies:
             over = copy.ok or (copy.ok is False and WORLD.now_ns >= copy.ended_ns + T_ERR_NS)
-            for layer in decode._layers if self.rooms[copy] and not over else ():
-                with decode.process.entered():
-                    row = decode.server.row_of(rid_of(self.rooms[copy]))
+            layers = [(rank, layer) for rank in decode.server.ranks for layer in rank.layers]
+            for rank, layer in layers if self.rooms[copy] and not over else ():
+                with use_context(rank.context):
+                    row = rank.row_of(rid_of(self.rooms[copy]))
                     held = set() if row is None else set((layer.to_slots(row.long()) // size).tolist())
                 freed = layer.spans([slot for slot in range(len(layer.words[0])) if slot // size not in held])
                 assert not any(written.start in span for written in copy.writes for span in freed), (
@@ -120,7 +108,7 @@ class Engine(ScriptedHost):
 
     def plan_copy(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int]) -> BatchCopy:
         copy = super().plan_copy(sources, targets, sizes)
-        self.rooms[copy] = _ROOMS.get(this_thread(), 0)
+        self.rooms[copy] = number_of(room) if (room := sending_room()) else 0
         return copy
 
     def positions(self) -> Collection[Hashable]:
@@ -139,28 +127,27 @@ class Engine(ScriptedHost):
                     WRONG.append(f"request {rid} gives a wrong token")
             self.ends |= {rid: reason} if reason else {}
 
-    def forward(self, runner: Any, batch: Any) -> torch.Tensor:
+    def forward(self, rows: list[Row]) -> None:
         """Each slot gets a tag of the tokens up to it."""
-        ends, fed = batch.seq_lens.tolist(), iter(batch.input_ids.tolist())
-        counts = batch.extend_seq_lens_cpu if batch.forward_mode.is_extend() else [1] * len(ends)
-        kernel, writes, checks = Work(f"the forward pass of {' '.join(batch.rids)}", self, [], []), [], []
-        for rid, row, end, count in zip(batch.rids, batch.req_pool_indices, ends, counts, strict=True):
-            tokens, start, stamps = self._tokens[rid][:end], end - count, list[int]()
-            if [next(fed) for _ in range(count)] != tokens[start:]:
-                WRONG.append(f"request {rid} is fed a wrong token")
-            extend_stamps(stamps, tokens, namespace=self._namespaces[rid])
-            ids = runner.req_to_token_pool.req_to_token[row, :end].long()
-            for number, layer in enumerate(self._layers):
-                slots, tags = layer.to_slots(ids).tolist(), [stamp | group_bits(number) for stamp in stamps]
-                first = max(0, start - runner.sliding_window_size) if number else 0
-                writes.append(partial(layer.write, slots[start:], tags[start:]))
-                checks.append(partial(_check, f"request {rid}, layer {number}", layer, slots, tags, first))
-                kernel.reads += layer.spans(slots[first:start])
-                kernel.writes += layer.spans(slots[start:])
+        kernel = Work(f"the forward pass of {' '.join(row.rid for row in rows)}", self, [], [])
+        window, writes, checks = self.server.scheduler.tp_worker.model_runner.sliding_window_size, [], []
+        for row in rows:
+            tokens, start, stamps = self._tokens[row.rid][: row.end], row.start, list[int]()
+            if row.fed != tokens[start:]:
+                WRONG.append(f"request {row.rid} is fed a wrong token")
+            extend_stamps(stamps, tokens, namespace=self._namespaces[row.rid])
+            for number, slots in enumerate(row.slots):
+                tags, first = (
+                    [stamp | group_bits(number) for stamp in stamps],
+                    max(0, start - window) if number else 0,
+                )
+                for rank, layer in enumerate(each.layers[number] for each in self.server.ranks):
+                    label = f"request {row.rid}, layer {number}, rank {rank}"
+                    writes.append(partial(layer.write, slots[start:], tags[start:]))
+                    checks.append(partial(_check, label, layer, slots, tags, first))
+                    kernel.reads += layer.spans(slots[first:start])
+                    kernel.writes += layer.spans(slots[start:])
         current_stream().launch(partial(self.launch, kernel, [*writes, *checks]))
-        return torch.tensor(
-            [next_token(self._tokens[rid][end - 1], end) for rid, end in zip(batch.rids, ends, strict=True)]
-        )
 
 
 def _check(label: str, layer: KvLayer, slots: list[int], tags: list[int], first: int) -> None:

@@ -6,16 +6,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups import arg_utils
-from sglang.srt.distributed import bootstrap
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.disaggregation.prefill import PREFILL_INPUT_POLL_INTERVAL_S
 from sglang.srt.model_executor import model_runner
 from sglang.srt.models.llama import LlamaForCausalLM
-from torch.testing._internal.distributed import fake_pg
 
 from cluster.standins.device.streams import (
     Stream,
@@ -29,6 +26,7 @@ from cluster.standins.device.tensors import install_tensors
 from cluster.standins.host import this_host
 from cluster.standins.patching import assign, nothing, simulate, value_of
 from cluster.standins.world import this_thread
+from cluster.subjects.sglang.model.batches import output_of, rows_of
 from cluster.subjects.sglang.model.gpu import (
     HostStream,
     create_arena,
@@ -50,6 +48,8 @@ from cluster.subjects.sglang.model.kernels import (
     store_to_host,
     zero_pages,
 )
+from cluster.subjects.sglang.model.ranks import SharedTable, init_coordinator, init_parallel, of_this_rank
+from cluster.subjects.sglang.model.senders import hand_to_pool, take_chunk
 from cluster.subjects.sglang.model.server import Server
 
 _CONN = "sglang.srt.disaggregation.common.conn"
@@ -91,11 +91,11 @@ def _server() -> Server:
 
 
 def _forward(runner: Any, batch: Any, **_: object) -> Any:
-    """The tokens that the pass will sample stand for its logits."""
     runner._reset_new_request_rows()
     runner.shared_read_done_event = StreamEvent()  # the tables are read at launch
-    logits = LogitsProcessorOutput(next_token_logits=_server().launch(runner, batch)[:, None])
-    return model_runner.ModelRunnerOutput(logits_output=logits, can_run_graph=False)
+    rows = rows_of(runner, batch, _server().this_rank().layers)
+    _server().forward(rows)
+    return model_runner.ModelRunnerOutput(logits_output=output_of(rows), can_run_graph=False)
 
 
 def _init_streams(real: Any, scheduler: Any, runner: Any) -> None:
@@ -104,23 +104,7 @@ def _init_streams(real: Any, scheduler: Any, runner: Any) -> None:
         scheduler.schedule_stream = HostStream()
 
 
-@cache
-def _groups_of_one() -> dict[str, Any]:
-    """One set serves every worker, on a backend of torch's that opens no socket."""
-    torch.distributed.init_process_group("fake", fake_pg.FakeStore(), rank=0, world_size=1)
-    real = torch.distributed.new_group
-    with mock.patch("torch.distributed.new_group", lambda ranks, **_: real(ranks, backend="fake")):
-        arguments = runtime_context.get_context().server_args
-        bootstrap._init_parallel_groups(backend="fake", dist_init_method="", server_args=arguments, gpu_id=0)
-    return dict(runtime_context.get_parallel()._stamp)
-
-
-def _init_parallel(**_: object) -> None:
-    runtime_context.get_parallel()._stamp.update(_groups_of_one())
-    bootstrap.maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
-
-
-class _PerWorker(UserDict[str, Any]):
+class _PerProcess(UserDict[str, Any]):
     """For a table that SGLang keeps on a class, and so once in each process."""
 
     def __init__(self, name: str) -> None:
@@ -128,7 +112,7 @@ class _PerWorker(UserDict[str, Any]):
 
     @property
     def data(self) -> dict[str, Any]:  # type: ignore[override]
-        tables: dict[str, dict[str, Any]] = this_thread().process.attached.setdefault(_PerWorker, {})
+        tables: dict[str, dict[str, Any]] = of_this_rank().setdefault(_PerProcess, {})
         return tables.setdefault(self._name, {})
 
 
@@ -173,8 +157,11 @@ EDGES: dict[str, Callable[..., Any]] = {
     "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes": (
         lambda *_: _MEMORY_GB << 30
     ),
+    # The ranks. Several would spin in their collectives, where one alone sleeps.
+    "sglang.srt.distributed.parallel_state:in_the_same_node_as": lambda group, **_: [True] * group.size(),
+    f"{SCHEDULER}:Scheduler._yield_gil_if_needed": lambda _: _server().sleep(PREFILL_INPUT_POLL_INTERVAL_S),
     # The process.
-    "sglang.srt.distributed.bootstrap:init_parallel_runtime": _init_parallel,
+    "sglang.srt.distributed.bootstrap:init_parallel_runtime": init_parallel,
     f"{SCHEDULER}:create_scheduler_watchdog": nothing,
     f"{SCHEDULER}:create_load_snapshot_writer": nothing,
     f"{SCHEDULER}:SchedulerIpcChannels.create": lambda **_: _server().channels(),
@@ -193,6 +180,9 @@ EDGES: dict[str, Callable[..., Any]] = {
 
 AROUND: dict[str, Callable[..., Any]] = {
     f"{SCHEDULER}:Scheduler.init_streams": _init_streams,
+    "sglang.srt.distributed.parallel_state:GroupCoordinator.__init__": init_coordinator,
+    "sglang.srt.disaggregation.common.utils:FastQueue.get": take_chunk,
+    "concurrent.futures:ThreadPoolExecutor.submit": hand_to_pool,
     "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._create_buffers_normal": create_buffers,
     "sglang.srt.mem_cache.memory_pool:MLATokenToKVPool._create_buffers": create_latents,
     "sglang.srt.mem_cache.device_pool_info:MLABufferInfo.validate": validate_latents,
@@ -207,8 +197,9 @@ ASSIGNED: dict[str, object] = {
     "sglang.srt.mem_cache.kv.alloc.band:torch": torch_on_a_gpu(),
     "sglang.srt.mem_cache.kv.alloc.chain:alloc_extend_kernel": ALLOC_EXTEND,
     "sglang.srt.mem_cache.kv.alloc.chain:alloc_decode_kernel": ALLOC_DECODE,
-    f"{_CONN}:CommonKVReceiver._socket_cache": _PerWorker("sockets"),
-    f"{_CONN}:CommonKVReceiver._socket_locks": _PerWorker("locks"),
+    f"{SCHEDULER}_components.shm_tag_exchange:ShmTagExchange": SharedTable,
+    f"{_CONN}:CommonKVReceiver._socket_cache": _PerProcess("sockets"),
+    f"{_CONN}:CommonKVReceiver._socket_locks": _PerProcess("locks"),
     # Only for speed: the model's config has no aliases, and no attribute that differs by layer.
     "transformers:LlamaConfig.__getattribute__": object.__getattribute__,
 }

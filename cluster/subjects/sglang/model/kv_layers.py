@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.runtime_context import get_parallel
 
+from cluster.protocol.ranks import slices_held
 from cluster.protocol.tags import slice_bits
 
 
@@ -20,7 +22,9 @@ class KvLayer:
         self.tensors = [pool.get_key_buffer(number)]
         self.tensors += [] if runner.use_mla_backend else [pool.get_value_buffer(number)]
         self.words = [each.as_subclass(torch.Tensor).view(torch.int64).numpy() for each in self.tensors]
-        self._heads = np.array([[slice_bits(head)] for head in range(self.tensors[0].shape[1])])
+        heads = 1 if runner.use_mla_backend else runner.model_config.get_total_num_kv_heads()
+        rank, ranks = get_parallel().tp_rank, get_parallel().tp_size
+        self._heads = np.array([[slice_bits(head)] for head in slices_held(rank, ranks, heads)])
 
     def write(self, slots: list[int], tags: list[int]) -> None:
         for words in self.words:
@@ -38,7 +42,7 @@ class KvLayer:
 
 
 def layers_of(scheduler: Any) -> list[KvLayer]:
-    """One for each group: full attention, and then any window."""
+    """Of the calling rank. One for each group: full attention, and then any window."""
     runner, allocator = scheduler.tp_worker.model_runner, scheduler.token_to_kv_pool_allocator
     spaces = list(allocator.id_spaces().values()) if scheduler.is_hybrid_swa else None
     return [
