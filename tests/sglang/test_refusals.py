@@ -14,7 +14,7 @@ from tests.support.sglang import needs_sglang, run
     ("override", "message"),
     [
         ("groups=[{kind: window, window: 4}]", "a `full` group, alone or before a `window` group"),
-        ("engine.draft_tokens=2", "without speculative decoding"),
+        ("engine={draft_tokens: 2, draft_acceptance: 0.5}", "leave it unset"),
         ("sglang.args={prefill: {page_size: 2}, decode: {page_size: 4}}", "one whole number"),
     ],
 )
@@ -36,6 +36,7 @@ def test_unified_memory_is_refused_between_unequal_ranks():
         ("args.all.max_running_requests=many", "Expected `int"),
         ("args.all.tp_size=2", "sets this argument itself, from `ranks`"),
         ("args.all.enable_dp_attention=true", "no stand-in"),
+        ("args.all.speculative_adaptive=true", "no stand-in"),
         ("args.all.enable_lmcache=true", "no stand-in"),
         ("args.prefill.disaggregation_transfer_backend=nixl", "the same for both roles"),
         ("args.all.schedule_policy=newest", "does not start with this config"),

@@ -18,6 +18,7 @@ HYBRID = "groups=[{kind: full}, {kind: window, window: 6}]"
 TABLES = ("request_status", "failure_records", "_deferred_ack_poisoned_rooms", "_staging_outstanding")
 KNOWN = (
     "content/slot-not-filled",
+    "content/wrong-draft-kv",
     "content/wrong-hit",
     "crash/RemoteDisconnect-in-transport.import_registration",
     "crash/RuntimeError-in-conn.transfer_worker",

@@ -30,6 +30,10 @@ FIXED: dict[str, Any] = {
     "pp_size": 1,
     "dp_size": 1,
     "speculative_algorithm": None,
+    "speculative_draft_model_path": None,
+    "speculative_eagle_topk": None,
+    "speculative_num_steps": None,
+    "speculative_num_draft_tokens": None,
     "disaggregation_mode": None,
     "disaggregation_bootstrap_port": None,
     "json_model_override_args": None,
@@ -66,14 +70,15 @@ def sizes(config: Config, role: Role) -> dict[str, Any]:
     """From `engine`. SGLang's defaults for these suit a pool thousands of times as large."""
     engine = config.engine
     size = engine.block_size
-    spare = max(_SPARE_PAGES, -(-_SPARE_TOKENS // size))
+    ahead = 2 * (engine.draft_tokens + 1) if engine.draft_tokens else 0  # slots that SGLang keeps for drafts
+    spare = max(_SPARE_PAGES, -(-_SPARE_TOKENS // size)) + -(-ahead // size)
     found = {
         "page_size": size,
         "max_total_tokens": (engine.blocks + spare) * size,
         "max_running_requests": engine.max_seqs,
         "chunked_prefill_size": -(-engine.max_batched_tokens // size) * size,
     }
-    return found | ({"num_reserved_decode_tokens": 1} if role == "decode" else {})
+    return found | ({"num_reserved_decode_tokens": max(1, ahead)} if role == "decode" else {})
 
 
 def choices(config: Config, role: Role) -> dict[str, Any]:
@@ -94,8 +99,20 @@ def choices(config: Config, role: Role) -> dict[str, Any]:
     return found | own
 
 
+def drafter(config: Config) -> dict[str, Any]:
+    """EAGLE with one chain of drafts. For an MLA model SGLang makes that DeepSeek's MTP."""
+    if not (drafts := config.engine.draft_tokens):
+        return {}
+    return {
+        "speculative_algorithm": "EAGLE",
+        "speculative_eagle_topk": 1,
+        "speculative_num_steps": drafts,
+        "speculative_num_draft_tokens": drafts + 1,
+    }
+
+
 def server_arguments(config: Config, layout: Layout, role: Role, bootstrap_port: int) -> dict[str, Any]:
-    arguments = FIXED | sizes(config, role) | choices(config, role)
+    arguments = FIXED | sizes(config, role) | choices(config, role) | drafter(config)
     if config.offload.blocks and arguments.get("enable_hierarchical_cache"):
         tokens = config.offload.blocks * config.engine.block_size
         arguments.setdefault("hicache_ratio", tokens / arguments["max_total_tokens"])

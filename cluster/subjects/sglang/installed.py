@@ -17,6 +17,7 @@ OFFLINE = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_RUST_BUILD_MODE": "never",
     "SGLANG_USE_CPU_ENGINE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
 }
 
 READ_AT_IMPORT: set[str] = set()  # variables that SGLang keeps in a module's constant

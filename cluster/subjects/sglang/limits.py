@@ -38,6 +38,10 @@ def _with_one_rank(config: Config) -> Config:
     return replace(config, ranks=Ranks())
 
 
+def _has_unified_memory(config: Config) -> bool:
+    return any(options_of(config).args.of(role).get("enable_unified_memory") for role in config.rank_counts)
+
+
 def _has_indexer(config: Config) -> bool:
     model = describe(config)
     path = None if model.builtin else description_folder(model.source) / "config.json"
@@ -70,22 +74,23 @@ LIMITS = (
         {"groups": partial(replace, groups=(Group("full"),))},
     ),
     Limit(
-        "engine.draft_tokens: kvrig runs SGLang without speculative decoding",
-        lambda c: c.engine.draft_tokens,
-        {"policies": partial(with_engine, draft_tokens=0)},
-    ),
-    Limit(
         "ranks: SGLang hands KV over only where one role's ranks divide the other's",
         lambda c: max(c.rank_counts.values()) % min(c.rank_counts.values()),
         {"layout": _with_one_rank},
     ),
     Limit(
         "sglang.args: with `enable_unified_memory`, SGLang cannot hand KV over between unequal `ranks`",
-        lambda c: (
-            slices_heads(c)
-            and any(options_of(c).args.of(role).get("enable_unified_memory") for role in c.rank_counts)
-        ),
+        lambda c: slices_heads(c) and _has_unified_memory(c),
         {"layout": _with_one_rank},
+    ),
+    Limit(
+        "engine.draft_tokens: kvrig runs no drafter of SGLang's with `enable_unified_memory`",
+        lambda c: c.engine.draft_tokens and _has_unified_memory(c),
+        {"policies": partial(with_engine, draft_tokens=0)},
+    ),
+    Limit(
+        "engine.draft_acceptance: the drafter that SGLang gets is right three times in four; leave it unset",
+        lambda c: c.engine.draft_acceptance is not None,
     ),
     Limit(
         "capture_experts: kvrig does not run SGLang's capture of routed experts",

@@ -20,15 +20,15 @@ class LocalCopies:
         self._out, self._size = out, page_size
         self._purposes = defaultdict[int, set[Purpose]](set)  # by thread: of the copies that it now issues
 
-    def computes(self, routed: RoutedRequest, chunk: Chunk) -> None:
+    def computes(self, routed: RoutedRequest, chunk: Chunk, kept: list[int]) -> None:
         """The checks count a request's tokens anew each time that it is admitted."""
         if chunk.context is not None:
             routed.places.clear()
-        request, end = routed.request, chunk.start + len(chunk.tokens)
+        request, end = routed.request, chunk.start + len(kept)
         # An overlapped step computes the last token too, and SGLang caches it. `publish` never counts it.
         outputs = end - len(request.prompt)
         past_its_end = outputs >= request.max_tokens or (
-            outputs > 0 and chunk.tokens[-1] in request.stop_tokens
+            outputs > 0 and any(token in request.stop_tokens for token in kept[-outputs:])
         )
         for group, table in enumerate(chunk.tables):
             for entry in range(chunk.start // self._size, -(-end // self._size)):

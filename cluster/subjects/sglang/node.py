@@ -59,7 +59,7 @@ class SglangNode(HostedNode):
         self.role, self.backend = role, arguments.backend(config)
         self.device = self.pages = KvPages(layout)
         self.server = PacedServer(
-            self, lambda output: self.frontend.output(output), lambda rows: self.model.launch(rows)
+            self, lambda output: self.frontend.output(output), lambda *both: self.model.launch(*both)
         )
         self.frontend: Frontend = Frontend(
             self.server,

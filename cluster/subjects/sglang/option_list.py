@@ -25,6 +25,7 @@ class SetUp:
         self.disaggregated = role != "colocated"
         self.hybrid = is_hybrid(config)
         self.latent, self.slices_heads = describe(config).layout.latent, slices_heads(config)
+        self.drafts = bool(config.engine.draft_tokens)
         self.window_pool = self.hybrid and not self.args.get("disable_hybrid_swa_memory")
         self.overlap = not self.args.get("disable_overlap_schedule")
         self.host_tier = bool(self.args.get("enable_hierarchical_cache"))
@@ -103,7 +104,7 @@ OPTIONS = (
         "enable_unified_memory",
         _ALL,
         _ON,
-        lambda s: s.window_pool and not s.slices_heads and (s.mooncake or not s.disaggregated),
+        lambda s: s.window_pool and not (s.slices_heads or s.drafts) and (s.mooncake or not s.disaggregated),
     ),
     Option("swa_full_tokens_ratio", _EACH, (0.6, 1.0), lambda s: s.window_pool),
     Option("SGLANG_SWA_EVICTION_INTERVAL", _EACH, (1, 2, 4), lambda s: s.window_pool),
@@ -196,7 +197,7 @@ NOT_DRAWN = {
         enable_unified_cache_external_linker unified_cache_external_linker_backend
         unified_cache_external_linker_config enable_linker_mla_dedup enable_lmcache lmcache_config_file
         enable_flexkv flexkv_config_file""",
-    "it needs an encoder, a draft model, sparse attention, engrams or a recurrent state": """
+    "it needs an encoder, a draft server, sparse attention, engrams or a recurrent state": """
         encoder_only language_only language_model_only encoder_transfer_backend encoder_urls
         encoder_bootstrap_port encoder_register_urls enable_adaptive_dispatch_to_encoder
         decoupled_spec_bind_endpoint decoupled_spec_connect_endpoints decoupled_spec_rank decoupled_spec_role

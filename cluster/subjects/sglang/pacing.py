@@ -7,9 +7,8 @@ from typing import Any
 from cluster.standins.python.clock import sleep
 from cluster.standins.world import this_thread, wait_until
 from cluster.subjects.hosted.node import HostedNode
-from cluster.subjects.sglang.model.batches import Row
 from cluster.subjects.sglang.model.ranks import rank_number
-from cluster.subjects.sglang.model.server import Server
+from cluster.subjects.sglang.model.server import Launch, Server
 
 _POLL_S = 0.01  # a shorter sleep is a loop that waits for news
 _FIRST_NAP_S, _LONGEST_NAP_S = 1, 60
@@ -19,9 +18,7 @@ _MOST_COPY_PASSES = 100  # that only move KV to or from the host, with no input 
 class PacedServer(Server):
     """It runs until its queues stop changing, then naps until there is news."""
 
-    def __init__(
-        self, node: HostedNode, on_output: Callable[[Any], None], launch: Callable[[list[Row]], None]
-    ) -> None:
+    def __init__(self, node: HostedNode, on_output: Callable[[Any], None], launch: Launch) -> None:
         super().__init__(on_output, launch)
         self._node = node
         self._state: object = None

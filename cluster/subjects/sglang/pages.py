@@ -1,5 +1,6 @@
 """SGLang's KV tensors as one numbered pool of pages. A block is the same page on every rank."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -31,6 +32,10 @@ class KvPages:
     def __init__(self, layout: Layout) -> None:
         self.regions: list[Region] = []
         self.layers: list[Layer] = []
+        self.drafter: list[KvLayer] = []  # its layer on each rank, whose blocks are the first group's
+        self.draft_passes: deque[Callable[[], None]] = (
+            deque()
+        )  # on the compute lane, as steps without a chunk
         self._layout, self._size = layout, layout.block_size
 
     def attach(self, ranks: list[RankScheduler]) -> None:
@@ -46,6 +51,9 @@ class KvPages:
                 self._add_regions(own, rank, first)
             # Unified memory gives both groups their pages from one buffer.
             first += 0 if unified else len(kv[0].tensors[0]) // self._size
+        self.drafter = [layer for rank in ranks for layer in rank.draft_layers]
+        for rank, own in enumerate(self.drafter):
+            self._add_regions(own, rank, 0)
 
     def _add_regions(self, kv: KvLayer, rank: int, first_block: int) -> None:
         keys = kv.tensors[0]
@@ -74,6 +82,8 @@ class KvPages:
         return blocks
 
     def forward(self, pieces: Sequence[Piece]) -> list[Sampled]:
+        if not pieces:
+            self.draft_passes.popleft()()
         size = self._size
         for piece in pieces:
             for group, (layer, table) in enumerate(zip(self.layers, piece.tables, strict=True)):
@@ -82,14 +92,14 @@ class KvPages:
                 stamps = (piece.stamps or [])[piece.start :]
                 for kv in layer.kv:
                     kv.write(slots, [stamp | tags.group_bits(group) for stamp in stamps])
-        tokens = [(next_token(piece.tokens[-1], len(piece.tokens)),) * piece.samples for piece in pieces]
+        tokens = list(map(_sampled, pieces))
         return [Sampled(each, (0.0,) * len(each)) for each in tokens]
 
     def launch(self, pieces: Sequence[Piece]) -> Callable[[], list[Sampled]]:
         return self.forward(pieces).copy
 
     def keep_drafts(self, pieces: Sequence[Piece]) -> None:
-        raise AssertionError("SGLang runs without drafts")
+        raise AssertionError("SGLang is given no recurrent state")
 
     def read_tags(self, blocks: Sequence[int]) -> Callable[[], list[list[int]]]:
         """A slot whose words differ, on one rank or between them, is damaged."""
@@ -115,3 +125,8 @@ class KvPages:
 
     def _layer_of(self, block: int) -> Layer:
         return self.layers[-1] if block >= self.layers[-1].first_block else self.layers[0]
+
+
+def _sampled(piece: Piece) -> tuple[int, ...]:
+    ends = range(len(piece.tokens) - piece.samples + 1, len(piece.tokens) + 1)
+    return tuple(next_token(piece.tokens[end - 1], end) for end in ends)

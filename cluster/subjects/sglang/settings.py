@@ -24,11 +24,14 @@ _NOT_SIMULATED = (
     "enable_kv_cache_sharding",
     "enable_lmcache",
     "enable_lora",
+    "enable_multi_layer_eagle",
     "enable_pd_role_switch",
     "enable_unified_cache_external_linker",
     "hicache_storage_backend",
 )
-_SET_BY = {"tp_size": "ranks"}
+_SET_BY = {"tp_size": "ranks"} | dict.fromkeys(
+    ("speculative_algorithm", "speculative_num_steps", "speculative_num_draft_tokens"), "engine.draft_tokens"
+)
 _OTHER_PARALLELISM = ("attn_cp_size", "attn_dp_size", "dcp_size", "dwdp_size", "moe_dp_size", "nnodes")
 
 
@@ -59,7 +62,8 @@ def _check_argument(key: str, name: str, value: Any) -> None:
     if name in FIXED:
         hint = _SET_BY.get(name, "")
         raise InputError(f"{key}: the simulator sets this argument itself{hint and f', from `{hint}`'}")
-    if (name in _NOT_SIMULATED and value) or (name in _OTHER_PARALLELISM and value != 1):
+    switched_on = value and (name in _NOT_SIMULATED or name.startswith("speculative_"))
+    if switched_on or (name in _OTHER_PARALLELISM and value != 1):
         raise InputError(f"{key}: kvrig has no stand-in for what this needs (see docs/sglang.md)")
     _check_known(key, name, _argument_types())
     try:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cluster.protocol.commands import Admitted, Chunk, Forward, Served
+from cluster.protocol.commands import Admitted, Chunk, Forward, Hold, Served
 from cluster.protocol.ids import DRIVER
 from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.messages import Found
@@ -12,7 +12,10 @@ from cluster.subjects.hosted.host import SimHost
 from cluster.subjects.sglang.frontend import Frontend, RoutedRequest
 from cluster.subjects.sglang.local_copies import LocalCopies
 from cluster.subjects.sglang.model.batches import Row
+from cluster.subjects.sglang.model.drafter import DraftPass
 from cluster.subjects.sglang.pages import KvPages
+
+_DRAFT_PASS_NS = 200_000  # long enough for a copy that does not wait for it to come first
 
 
 @dataclass
@@ -33,19 +36,55 @@ class TagModel:
         self._ended: list[int] = []
         self._count = 0
 
-    def launch(self, rows: list[Row]) -> None:
+    def launch(self, rows: list[Row], of_drafter: bool) -> None:
+        for row in rows:
+            if not row.writes_its_row:
+                text = "writes its new KV to slots that are not in its row"
+                self._report(self._frontend.find(row.rid), "written-elsewhere", text)
+        if of_drafter:
+            self._launch_drafter(rows)
+        else:
+            self._launch_model(rows)
+
+    def _launch_drafter(self, rows: list[Row]) -> None:
+        host, passes = self._host, []
+        for row in rows:
+            routed = self._frontend.find(row.rid)
+            request = routed.request
+            prompt = [*request.prompt, *request.output]
+            draft = DraftPass(row, self._pages.drafter, prompt, request.tenant.namespace)
+            passes.append((routed, draft))
+            if not draft.has_its_state:
+                text = f"gives its drafter another hidden state than that of position {row.start}"
+                self._report(routed, "wrong-hidden-state", text)
+
+        def run() -> None:
+            for routed, draft in passes:
+                if wrong := draft.run():
+                    block, slot = divmod(wrong.slot, self._layout.block_size)
+                    text = (
+                        f"has its drafter read block {block}, slot {slot} on rank {wrong.rank}, which does "
+                        f"not hold its draft KV for position {wrong.position}"
+                    )
+                    self._report(routed, "wrong-draft-kv", text)
+
+        def issue() -> None:
+            self._pages.draft_passes.append(run)
+            host.out.emit(Hold("compute", _DRAFT_PASS_NS))
+            host.lanes.compute(Forward(host.out.next_op(), ()))
+
+        host.out.counters["steps.drafter"] += 1
+        current_stream().launch(issue)
+
+    def _launch_model(self, rows: list[Row]) -> None:
         for routed in [each for each in self._stays if each.ended_ns is not None]:
             self._ended.append(self._stays.pop(routed).number)
         chunks = []
         for row in rows:
             routed = self._frontend.find(row.rid)
-            if not row.writes_its_row:
-                self._report(
-                    routed, "written-elsewhere", "writes its new KV to slots that are not in its row"
-                )
             tables = tuple(self._table(routed, n, each, row.start) for n, each in enumerate(row.slots))
-            chunks.append(self._chunk(routed, row.start, row.fed, tables))
-            self._copies.computes(routed, chunks[-1])
+            chunks.append(self._chunk(routed, row, tables))
+            self._copies.computes(routed, chunks[-1], row.kept)
         ended, self._ended = tuple(self._ended), []
         host = self._host
         host.out.counters["steps"] += 1
@@ -63,8 +102,8 @@ class TagModel:
                 break
         return table
 
-    def _chunk(self, routed: RoutedRequest, start: int, fed: list[int], tables: tuple[Table, ...]) -> Chunk:
-        known, request = routed.tokens, routed.request
+    def _chunk(self, routed: RoutedRequest, row: Row, tables: tuple[Table, ...]) -> Chunk:
+        known, request, start, fed = routed.tokens, routed.request, row.start, row.kept
         if start > len(known) or known[start : start + len(fed)] != fed[: len(known) - start]:
             self._report(routed, "wrong-input", f"is fed other tokens than its own from position {start}")
         known += [0] * (start - len(known))
@@ -81,9 +120,10 @@ class TagModel:
             run=stay.number,
             request=request,
             start=start,
-            tokens=tuple(fed),
+            tokens=tuple(row.fed),
             tables=tables,
             sample=stay.end >= len(request.prompt) + len(request.output),
+            drafts=row.drafts,
             context=context,
         )
 

@@ -72,6 +72,7 @@ def _needs(config: Config) -> Iterator[str]:
         sizes = [f"{name}={given[name]}" for name in arguments.sizes(config, role)]
         options = [each.partition(".")[2] for each in arguments.needs(config, role)]
         sizes += [f"tp_size={config.ranks.of(role)}"] * config.has_ranks
+        options += [f"{name}={value}" for name, value in arguments.drafter(config).items()]
         yield f"Sizes of a {role} server: {_listed(sizes)}"
         yield f"Its options other than the defaults: {_listed(options) or 'none'}"
 

@@ -9,7 +9,7 @@ from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import use_context
 
 from cluster.protocol.tags import extend_stamps, group_bits, namespace_of
-from cluster.protocol.tokens import next_token
+from cluster.protocol.tokens import with_output
 from cluster.standins.device.streams import current_stream
 from cluster.standins.host import BatchCopy
 from cluster.standins.python.clock import sleep
@@ -17,6 +17,7 @@ from cluster.standins.scripted import WORLD, WRONG, ScriptedHost, Work
 from cluster.standins.world import this_thread
 from cluster.subjects.sglang.incoming import T_ERR_NS
 from cluster.subjects.sglang.model.batches import Row
+from cluster.subjects.sglang.model.drafter import DraftPass
 from cluster.subjects.sglang.model.edges import install_edges
 from cluster.subjects.sglang.model.kv_layers import KvLayer
 from cluster.subjects.sglang.model.senders import sending_room
@@ -47,7 +48,7 @@ class Engine(ScriptedHost):
         self.port = arguments["disaggregation_bootstrap_port"]
         self.ends: dict[str, Any] = {}  # why each request ended
         self.rooms: dict[BatchCopy, int] = {}  # of each copy to a peer
-        self._tokens: dict[str, list[int]] = {}  # each request's prompt and right output
+        self._prompts: dict[str, list[int]] = {}
         self._due: dict[str, deque[int]] = {}  # what it has yet to give
         self._namespaces: dict[str, int] = {}
         self.server = ScriptedServer(self)
@@ -65,10 +66,8 @@ class Engine(ScriptedHost):
         adapter: str | None = None,
     ) -> None:
         self._namespaces[rid_of(room)] = namespace_of(cache_salt, adapter)
-        tokens = self._tokens[rid_of(room)] = list(prompt)
-        for _ in range(count + 1):
-            tokens.append(next_token(tokens[-1], len(tokens)))
-        self._due[rid_of(room)] = deque(tokens[len(prompt) :])
+        self._prompts[rid_of(room)] = prompt
+        self._due[rid_of(room)] = deque(with_output(prompt, count + 1)[len(prompt) :])
         self.server.send(
             generate_request(
                 room, prompt, count, stop, priority, prefill.port if prefill else None, cache_salt, adapter
@@ -96,7 +95,9 @@ class Engine(ScriptedHost):
         size = decode.server.scheduler.page_size
         for copy in self.copies:
             over = copy.ok or (copy.ok is False and WORLD.now_ns >= copy.ended_ns + T_ERR_NS)
-            layers = [(rank, layer) for rank in decode.server.ranks for layer in rank.layers]
+            layers = [
+                (rank, layer) for rank in decode.server.ranks for layer in rank.layers + rank.draft_layers
+            ]
             for rank, layer in layers if self.rooms[copy] and not over else ():
                 with use_context(rank.context):
                     row = rank.row_of(rid_of(self.rooms[copy]))
@@ -127,15 +128,19 @@ class Engine(ScriptedHost):
                     WRONG.append(f"request {rid} gives a wrong token")
             self.ends |= {rid: reason} if reason else {}
 
-    def forward(self, rows: list[Row]) -> None:
+    def forward(self, rows: list[Row], of_drafter: bool) -> None:
         """Each slot gets a tag of the tokens up to it."""
+        if of_drafter:
+            self._draft(rows)
+            return
         kernel = Work(f"the forward pass of {' '.join(row.rid for row in rows)}", self, [], [])
         window, writes, checks = self.server.scheduler.tp_worker.model_runner.sliding_window_size, [], []
         for row in rows:
-            tokens, start, stamps = self._tokens[row.rid][: row.end], row.start, list[int]()
-            if row.fed != tokens[start:]:
+            known, start, stamps = self._prompts[row.rid], row.start, list[int]()
+            tokens = with_output(known, row.end - len(known))
+            if row.kept != tokens[start : start + len(row.kept)]:
                 WRONG.append(f"request {row.rid} is fed a wrong token")
-            extend_stamps(stamps, tokens, namespace=self._namespaces[row.rid])
+            extend_stamps(stamps, tokens[:start] + row.fed, namespace=self._namespaces[row.rid])
             for number, slots in enumerate(row.slots):
                 tags, first = (
                     [stamp | group_bits(number) for stamp in stamps],
@@ -149,8 +154,25 @@ class Engine(ScriptedHost):
                     kernel.writes += layer.spans(slots[start:])
         current_stream().launch(partial(self.launch, kernel, [*writes, *checks]))
 
+    def _draft(self, rows: list[Row]) -> None:
+        kernel = Work(f"the drafter's pass of {' '.join(row.rid for row in rows)}", self, [], [])
+        layers, actions = [rank.draft_layers[0] for rank in self.server.ranks], []
+        for row in rows:
+            draft = DraftPass(row, layers, self._prompts[row.rid], self._namespaces[row.rid])
+            if not draft.has_its_state:
+                WRONG.append(f"request {row.rid} gives its drafter a wrong hidden state")
+            actions.append(partial(_check_draft, draft))
+            for layer in layers:
+                kernel.reads += layer.spans(row.slots[0][: row.start])
+                kernel.writes += layer.spans(row.slots[0][row.start :])
+        current_stream().launch(partial(self.launch, kernel, actions))
+
 
 def _check(label: str, layer: KvLayer, slots: list[int], tags: list[int], first: int) -> None:
-    found = layer.read(slots)
-    if wrong := [place for place in range(first, len(slots)) if (found[place] != tags[place]).any()]:
+    if wrong := [first + place for place in layer.wrong(slots[first:], tags[first:])]:
         WRONG.append(f"{label}: attention read wrong KV at positions {wrong}")
+
+
+def _check_draft(draft: DraftPass) -> None:
+    if wrong := draft.run():
+        WRONG.append(f"request {draft.row.rid}: its drafter read wrong KV at position {wrong.position}")

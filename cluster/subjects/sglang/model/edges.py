@@ -11,6 +11,7 @@ import torch
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups import arg_utils
 from sglang.srt.disaggregation.prefill import PREFILL_INPUT_POLL_INTERVAL_S
+from sglang.srt.mem_cache import allocation
 from sglang.srt.model_executor import model_runner
 from sglang.srt.models.llama import LlamaForCausalLM
 
@@ -27,6 +28,7 @@ from cluster.standins.host import this_host
 from cluster.standins.patching import assign, nothing, simulate, value_of
 from cluster.standins.world import this_thread
 from cluster.subjects.sglang.model.batches import output_of, rows_of
+from cluster.subjects.sglang.model.draft_kernels import DRAFT_KERNELS
 from cluster.subjects.sglang.model.gpu import (
     HostStream,
     create_arena,
@@ -59,7 +61,10 @@ _HOST_POOLS = (
     "sglang.srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost",
     "sglang.srt.mem_cache.pool_host.mla:MLATokenToKVPoolHost",
 )
+_ALLOCATION = "sglang.srt.mem_cache.allocation"
 _KERNELS = "sglang.kernels.ops.kvcache"
+_EAGLE = "sglang.srt.speculative.eagle_worker_v2:EagleDraftWorker"
+_NO_ATTENTION = SimpleNamespace(verify_mask=None, init_forward_metadata=nothing, needs_cpu_seq_lens=True)
 _MEMORY_GB = 1024  # so that `max_total_tokens` alone sizes the pool
 
 
@@ -77,8 +82,18 @@ def _load_model(runner: Any) -> None:
 
 
 def _no_attention(runner: Any) -> None:
-    runner.attn_backend = None
+    runner.attn_backend = _NO_ATTENTION if runtime_context.get_spec().speculative_algorithm else None
     runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "triton"
+
+
+def _no_draft_attention(worker: Any) -> None:
+    worker.draft_extend_attn_backend = _NO_ATTENTION
+    steps = [_NO_ATTENTION] * worker.speculative_num_steps
+    worker.draft_attn_backend = SimpleNamespace(attn_backends=steps, init_forward_metadata=nothing)
+
+
+def _no_draft_graphs(worker: Any) -> None:
+    worker.cuda_graph_runner = worker.cuda_graph_runner_for_draft_extend = None
 
 
 def _no_graphs(runner: Any, **_: object) -> None:
@@ -93,9 +108,10 @@ def _server() -> Server:
 def _forward(runner: Any, batch: Any, **_: object) -> Any:
     runner._reset_new_request_rows()
     runner.shared_read_done_event = StreamEvent()  # the tables are read at launch
-    rows = rows_of(runner, batch, _server().this_rank().layers)
-    _server().forward(rows)
-    return model_runner.ModelRunnerOutput(logits_output=output_of(rows), can_run_graph=False)
+    rank, of_drafter = _server().this_rank(), runner.is_draft_worker
+    rows = rows_of(runner, batch, rank.draft_layers if of_drafter else rank.layers)
+    _server().forward(rows, of_drafter)
+    return model_runner.ModelRunnerOutput(logits_output=output_of(runner, batch, rows), can_run_graph=False)
 
 
 def _init_streams(real: Any, scheduler: Any, runner: Any) -> None:
@@ -134,13 +150,21 @@ EDGES: dict[str, Callable[..., Any]] = {
     f"{RUNNER}.init_attention_backends": _no_attention,
     f"{RUNNER}.init_cuda_graphs": _no_graphs,
     f"{RUNNER}.forward": _forward,
-    f"{RUNNER}.sample": lambda runner, logits, *_, **__: logits.next_token_logits[:, 0],
+    f"{RUNNER}.sample": lambda runner, logits, *_, **__: logits.next_token_logits.argmax(1),
+    # The drafter. SGLang would switch its overlap off on a CPU.
+    f"{_EAGLE}.init_attention_backend": _no_draft_attention,
+    f"{_EAGLE}._capture_cuda_graphs": _no_draft_graphs,
+    f"{_EAGLE}.init_lm_head": nothing,
+    "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._init_kv_copy_and_warmup": nothing,  # for trees
+    f"{_ALLOCATION}:get_last_loc": lambda *tables: allocation.get_last_loc_torch(*tables),
+    "sglang.srt.arg_groups.speculative_hook:_disable_overlap_schedule_for_cpu": nothing,
     # The device.
     "torch.cpu:Stream": Stream,
     "torch.cpu:Event": StreamEvent,
     "torch.cpu:StreamContext": use_stream,
     "torch.cpu:stream": use_stream,
     "torch.cpu:current_stream": current_stream,
+    "torch:Tensor.record_stream": nothing,
     "torch.cpu:synchronize": synchronize,
     "sglang.srt.platforms.cpu:CpuDeviceMixin.synchronize": synchronize,
     **HOST_TIER_KERNELS,
@@ -193,6 +217,7 @@ AROUND: dict[str, Callable[..., Any]] = {
 """These still run. Each stand-in gets the real function first."""
 
 ASSIGNED: dict[str, object] = {
+    **DRAFT_KERNELS,
     "sglang.srt.disaggregation.decode:torch": torch_with_a_gpu(),
     "sglang.srt.mem_cache.kv.alloc.band:torch": torch_on_a_gpu(),
     "sglang.srt.mem_cache.kv.alloc.chain:alloc_extend_kernel": ALLOC_EXTEND,

@@ -35,6 +35,10 @@ class KvLayer:
         found = np.concatenate([words[slots] for words in self.words], axis=2)
         return np.where(found > 0, found ^ self._heads, found).reshape(len(slots), -1)
 
+    def wrong(self, slots: list[int], tags: list[int]) -> list[int]:
+        """The places among those slots at which any word lacks its tag."""
+        return np.flatnonzero((tags != self.read(slots).T).any(axis=0)).tolist() if slots else []
+
     def spans(self, slots: list[int]) -> list[range]:
         """The addresses of their first tensor's bytes."""
         start, step, size = self.tensors[0].data_ptr(), self.words[0].strides[0], self.words[0][0].nbytes

@@ -33,6 +33,9 @@ class _Kernel:
     def __getitem__(self, grid: object) -> NoReturn:
         unsupported(f"the Triton kernel {self.__name__}")
 
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        unsupported(f"the Triton function {self.__name__}")
+
 
 class Placeholder(ModuleType):
     """Has every name: a class if it is capitalised, and otherwise another placeholder."""

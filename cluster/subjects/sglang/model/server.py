@@ -35,6 +35,9 @@ _FIRST_ROOM = 6 * 10**15  # so that no other number in a table is taken for a ro
 _READ_DIRECTLY = {"SGLANG_DISAGG_CUSTOMIZED_INFO_MAX_BYTES"}  # from `os.environ`
 SCHEDULER_CONSTANTS = ("TEST_RETRACT", "TEST_RETRACT_INTERVAL")  # read on import; each worker gets its own
 
+Launch = Callable[[list[Row], bool], None]
+"""Queues a forward pass for all the ranks, and is told whether it is the drafter's."""
+
 
 def generate_request(
     room: int,
@@ -91,6 +94,7 @@ class RankScheduler:
     def __init__(self) -> None:
         self.scheduler: Any = None
         self.layers: list[KvLayer] = []
+        self.draft_layers: list[KvLayer] = []  # one, with a drafter
 
     def build(self, given: dict[str, Any]) -> None:
         for name in SCHEDULER_CONSTANTS:
@@ -106,6 +110,8 @@ class RankScheduler:
             CommonKVBootstrapServer(arguments.host, arguments.disaggregation_bootstrap_port)
         scheduler = Scheduler(arguments, PortArgs("", "", "", 0, "", None, None))
         self.scheduler, self.layers = scheduler, layers_of(scheduler)
+        if scheduler.draft_worker:
+            self.draft_layers = [KvLayer(scheduler.draft_worker.draft_worker.draft_runner, 0)]
 
     def queues(self) -> dict[Any, list[Any]]:
         return dict(self.scheduler.request_lists()) if self.scheduler else {}
@@ -129,8 +135,7 @@ class RankScheduler:
 class Server:
     """The real loop spins. A subclass says when this one goes round."""
 
-    def __init__(self, on_output: Callable[[Any], None], launch: Callable[[list[Row]], None]) -> None:
-        """`launch` queues a forward pass, for all the ranks."""
+    def __init__(self, on_output: Callable[[Any], None], launch: Launch) -> None:
         self.ranks: list[RankScheduler] = []
         self.loops: list[SimThread] = []  # by rank
         self._launch, self._on_output = launch, on_output
@@ -154,6 +159,8 @@ class Server:
             process.own(runtime_context, name, getattr(runtime_context, name))
         for name in SCHEDULER_CONSTANTS:
             process.own(sys.modules[Scheduler.__module__], name, None)
+        if arguments.get("speculative_algorithm"):
+            arguments = arguments | {"speculative_draft_model_path": arguments["model_path"]}
         self.ranks = [RankScheduler() for _ in range(arguments["tp_size"])]
         process.call(on_each_rank, [partial(rank.build, arguments) for rank in self.ranks])
         self.loops = [process.spawn(rank.scheduler.run_event_loop, "scheduler") for rank in self.ranks]
@@ -163,7 +170,7 @@ class Server:
     def this_rank(self) -> RankScheduler:
         return self.ranks[rank_number()]
 
-    def forward(self, rows: list[Row]) -> None:
+    def forward(self, rows: list[Row], of_drafter: bool) -> None:
         """The ranks sum their outputs in each layer. So the pass begins once each one's stream has come to
         it, and ends on all of them at once."""
         stream = current_stream()
@@ -173,7 +180,7 @@ class Server:
         if not rank_number():
             for ready in [event for _, theirs, event in brought if theirs is not stream]:
                 stream.wait_event(ready)
-            self._launch(rows)
+            self._launch(rows, of_drafter)
         done = meet("the launch of a forward pass", stream.record_event())[0]
         if stream is not brought[0][1]:
             stream.wait_event(done)
