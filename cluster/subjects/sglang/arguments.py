@@ -1,6 +1,7 @@
 """Turns a config into one worker's server arguments and environment variables."""
 
 import json
+from math import lcm
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,10 @@ FIXED: dict[str, Any] = {
     "pp_size": 1,
     "dp_size": 1,
     "speculative_algorithm": None,
+    "speculative_draft_model_path": None,
+    "speculative_eagle_topk": None,
+    "speculative_num_steps": None,
+    "speculative_num_draft_tokens": None,
     "disaggregation_mode": None,
     "disaggregation_bootstrap_port": None,
     "json_model_override_args": None,
@@ -42,22 +47,38 @@ _VARIABLES = {
 }
 
 
+# DeepSeek-V3's keys, by which SGLang knows an MLA model.
+_MLA = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "kv_lora_rank": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+}
+
+
 def is_hybrid(config: Config) -> bool:
     return any(group.window for group in describe(config).layout.groups)
+
+
+def slices_heads(config: Config) -> bool:
+    """Whether a transfer cuts pages by KV head: between unequal ranks, unless they hold latents."""
+    return len(set(config.rank_counts.values())) > 1 and not describe(config).layout.latent
 
 
 def sizes(config: Config, role: Role) -> dict[str, Any]:
     """From `engine`. SGLang's defaults for these suit a pool thousands of times as large."""
     engine = config.engine
     size = engine.block_size
-    spare = max(_SPARE_PAGES, -(-_SPARE_TOKENS // size))
+    ahead = 2 * (engine.draft_tokens + 1) if engine.draft_tokens else 0  # slots that SGLang keeps for drafts
+    spare = max(_SPARE_PAGES, -(-_SPARE_TOKENS // size)) + -(-ahead // size)
     found = {
         "page_size": size,
         "max_total_tokens": (engine.blocks + spare) * size,
         "max_running_requests": engine.max_seqs,
         "chunked_prefill_size": -(-engine.max_batched_tokens // size) * size,
     }
-    return found | ({"num_reserved_decode_tokens": 1} if role == "decode" else {})
+    return found | ({"num_reserved_decode_tokens": max(1, ahead)} if role == "decode" else {})
 
 
 def choices(config: Config, role: Role) -> dict[str, Any]:
@@ -78,8 +99,20 @@ def choices(config: Config, role: Role) -> dict[str, Any]:
     return found | own
 
 
+def drafter(config: Config) -> dict[str, Any]:
+    """EAGLE with one chain of drafts. For an MLA model SGLang makes that DeepSeek's MTP."""
+    if not (drafts := config.engine.draft_tokens):
+        return {}
+    return {
+        "speculative_algorithm": "EAGLE",
+        "speculative_eagle_topk": 1,
+        "speculative_num_steps": drafts,
+        "speculative_num_draft_tokens": drafts + 1,
+    }
+
+
 def server_arguments(config: Config, layout: Layout, role: Role, bootstrap_port: int) -> dict[str, Any]:
-    arguments = FIXED | sizes(config, role) | choices(config, role)
+    arguments = FIXED | sizes(config, role) | choices(config, role) | drafter(config)
     if config.offload.blocks and arguments.get("enable_hierarchical_cache"):
         tokens = config.offload.blocks * config.engine.block_size
         arguments.setdefault("hicache_ratio", tokens / arguments["max_total_tokens"])
@@ -87,9 +120,10 @@ def server_arguments(config: Config, layout: Layout, role: Role, bootstrap_port:
         "context_length", min(layout.max_context + _SPARE_TOKENS, arguments["max_total_tokens"])
     )
     return arguments | {
+        "tp_size": config.ranks.of(role),
         "disaggregation_mode": "null" if role == "colocated" else role,
         "disaggregation_bootstrap_port": bootstrap_port,
-        "json_model_override_args": json.dumps(model_shape(layout)),
+        "json_model_override_args": json.dumps(model_shape(config, layout)),
     }
 
 
@@ -119,10 +153,15 @@ def as_variable(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
-def model_shape(layout: Layout) -> dict[str, Any]:
-    """A layer for each group, in their order."""
+def model_shape(config: Config, layout: Layout) -> dict[str, Any]:
+    """A layer for each group, in their order, and the fewest heads that split as the model's do."""
     shape: dict[str, Any] = {"num_hidden_layers": len(layout.groups)}
+    if config.has_ranks:
+        shape |= {
+            "num_attention_heads": lcm(*config.rank_counts.values()),
+            "num_key_value_heads": layout.slices,
+        }
     if window := max(group.window for group in layout.groups):
         pattern = [int(bool(group.window)) for group in layout.groups]
         shape |= {"is_hybrid_swa": True, "hybrid_layer_pattern": pattern, "sliding_window": window}
-    return shape
+    return shape | (_MLA if layout.latent else {})

@@ -5,12 +5,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cluster.protocol.config import Config
+from cluster.model.describe import describe
+from cluster.model.files import description_folder, read_json
+from cluster.model.shape.keys import Keys
+from cluster.protocol.config import Config, Ranks
 from cluster.protocol.layout import Group
 from cluster.protocol.proxy import Proxy
 from cluster.subjects.groups import groups_of
-from cluster.subjects.limits import NO_MLA, Limit, with_engine
+from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import RealProxies, known_proxy
+from cluster.subjects.sglang.arguments import slices_heads
 from cluster.subjects.sglang.options import options_of
 
 
@@ -30,11 +34,29 @@ def _with_a_window_at_most(config: Config) -> Config:
     return replace(config, groups=(Group("full"), *windows[:1]))
 
 
+def _with_one_rank(config: Config) -> Config:
+    return replace(config, ranks=Ranks())
+
+
+def _has_unified_memory(config: Config) -> bool:
+    return any(options_of(config).args.of(role).get("enable_unified_memory") for role in config.rank_counts)
+
+
+def _has_indexer(config: Config) -> bool:
+    model = describe(config)
+    path = None if model.builtin else description_folder(model.source) / "config.json"
+    return bool(path and Keys(read_json(path)).get("index_head_dim"))
+
+
 REAL_PROXIES: RealProxies = {"example": Proxy(), "llm-d": Proxy(cancels=False)}
 """The example is SGLang's own router. Each sends both legs at once, which is all that SGLang takes."""
 
 LIMITS = (
-    NO_MLA,
+    Limit(
+        "model: it has a sparse-attention indexer, and kvrig does not run SGLang's pool for that; use a "
+        "model without `index_head_dim`",
+        _has_indexer,
+    ),
     known_proxy(REAL_PROXIES, "SGLang"),
     Limit(
         "groups: SGLang gets a `full` group, alone or before a `window` group; try `model: tiny-dense`",
@@ -47,9 +69,28 @@ LIMITS = (
         {"groups": _with_a_window_at_most},
     ),
     Limit(
-        "engine.draft_tokens: kvrig runs SGLang without speculative decoding",
-        lambda c: c.engine.draft_tokens,
+        "groups: kvrig gives SGLang an MLA model with one `full` group only, and no window",
+        lambda c: len(groups_of(c)) > 1 and describe(c).layout.latent,
+        {"groups": partial(replace, groups=(Group("full"),))},
+    ),
+    Limit(
+        "ranks: SGLang hands KV over only where one role's ranks divide the other's",
+        lambda c: max(c.rank_counts.values()) % min(c.rank_counts.values()),
+        {"layout": _with_one_rank},
+    ),
+    Limit(
+        "sglang.args: with `enable_unified_memory`, SGLang cannot hand KV over between unequal `ranks`",
+        lambda c: slices_heads(c) and _has_unified_memory(c),
+        {"layout": _with_one_rank},
+    ),
+    Limit(
+        "engine.draft_tokens: kvrig runs no drafter of SGLang's with `enable_unified_memory`",
+        lambda c: c.engine.draft_tokens and _has_unified_memory(c),
         {"policies": partial(with_engine, draft_tokens=0)},
+    ),
+    Limit(
+        "engine.draft_acceptance: the drafter that SGLang gets is right three times in four; leave it unset",
+        lambda c: c.engine.draft_acceptance is not None,
     ),
     Limit(
         "capture_experts: kvrig does not run SGLang's capture of routed experts",

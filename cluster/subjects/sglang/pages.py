@@ -1,6 +1,8 @@
-"""SGLang's KV tensors as one numbered pool of pages. Each slot's key and value hold its tag."""
+"""SGLang's KV tensors as one numbered pool of pages. A block is the same page on every rank."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +14,16 @@ from cluster.protocol.events import Sampled
 from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.tokens import next_token
 from cluster.standins.device.regions import Region
+from cluster.subjects.sglang.model.kv_layers import KvLayer
+from cluster.subjects.sglang.model.server import RankScheduler
 
 
 class Layer(NamedTuple):
     """The one layer of a group."""
 
-    keys: Any  # one word of each slot
-    values: Any
+    kv: list[KvLayer]  # by rank
     first_block: int
-    to_slots: Callable[[torch.Tensor], torch.Tensor]  # from the ids in a request's row
-    allocator: Any  # None if it keeps no list of this layer's free pages
+    allocators: list[Any]  # by rank, if they keep lists of this layer's free pages
 
 
 class KvPages:
@@ -30,35 +32,38 @@ class KvPages:
     def __init__(self, layout: Layout) -> None:
         self.regions: list[Region] = []
         self.layers: list[Layer] = []
+        self.drafter: list[KvLayer] = []  # its layer on each rank, whose blocks are the first group's
+        self.draft_passes: deque[Callable[[], None]] = (
+            deque()
+        )  # on the compute lane, as steps without a chunk
         self._layout, self._size = layout, layout.block_size
 
-    def attach(self, scheduler: Any) -> None:
-        allocator = scheduler.token_to_kv_pool_allocator
-        pool, unified = allocator.get_kvcache(), scheduler.enable_unified_memory
-        spaces = (
-            list(allocator.id_spaces().values()) if scheduler.is_hybrid_swa else None
-        )  # full, then window
+    def attach(self, ranks: list[RankScheduler]) -> None:
+        whole = [rank.scheduler.token_to_kv_pool_allocator for rank in ranks]
+        first, unified = 0, ranks[0].scheduler.enable_unified_memory
         for number, group in enumerate(self._layout.groups):
-            keys, values = pool.get_key_buffer(number), pool.get_value_buffer(number)
-            # Unified memory gives both groups their pages from one buffer.
-            first = 0 if unified else sum(len(layer.keys) // self._size for layer in self.layers)
-            own = getattr(
-                allocator, "swa_attn_allocator" if group.window else "full_attn_allocator", allocator
-            )
+            name = "swa_attn_allocator" if group.window else "full_attn_allocator"
+            kv = [rank.layers[number] for rank in ranks]
             self.layers.append(
-                Layer(
-                    _words(keys)[:, 0],
-                    _words(values)[:, -1],
-                    first,
-                    spaces[number].ids if spaces else lambda ids: ids,
-                    None if unified else own,
-                )
+                Layer(kv, first, [] if unified else [getattr(each, name, each) for each in whole])
             )
-            interleaved = keys.stride(0) > keys[0].numel()
-            for tensor in [min(keys, values, key=torch.Tensor.data_ptr)] if interleaved else [keys, values]:
-                page_bytes = self._size * tensor.stride(0) * tensor.element_size()
-                pages = len(tensor) // self._size
-                self.regions.append(Region(tensor.data_ptr(), page_bytes, page_bytes, pages, 0, first))
+            for rank, own in enumerate(kv):
+                self._add_regions(own, rank, first)
+            # Unified memory gives both groups their pages from one buffer.
+            first += 0 if unified else len(kv[0].tensors[0]) // self._size
+        self.drafter = [layer for rank in ranks for layer in rank.draft_layers]
+        for rank, own in enumerate(self.drafter):
+            self._add_regions(own, rank, 0)
+
+    def _add_regions(self, kv: KvLayer, rank: int, first_block: int) -> None:
+        keys = kv.tensors[0]
+        interleaved = keys.stride(0) > keys[0].numel()
+        for tensor in [min(kv.tensors, key=torch.Tensor.data_ptr)] if interleaved else kv.tensors:
+            page_bytes = self._size * tensor.stride(0) * tensor.element_size()
+            pages = len(tensor) // self._size
+            self.regions.append(
+                Region(tensor.data_ptr(), page_bytes, page_bytes, pages, 0, first_block, rank)
+            )
 
     def table(self, group: int, slots: list[int]) -> Table:
         """By the last slot of each page, since a window may begin in mid-page."""
@@ -66,46 +71,51 @@ class KvPages:
         ends = slots[self._size - 1 :: self._size] + (slots[-1:] if len(slots) % self._size else [])
         return tuple([first + slot // self._size if slot >= self._size else NO_BLOCK for slot in ends])
 
-    def blocks_of(self, row: torch.Tensor) -> set[int]:
+    def blocks_of(self, row: torch.Tensor, rank: int) -> set[int]:
         """Those that a row of SGLang's request table names and its allocators do not count as free."""
         blocks: set[int] = set()
         for layer in self.layers:
-            pages = {slot // self._size for slot in layer.to_slots(row.long()).tolist()} - {0}
-            if layer.allocator:
-                pages.difference_update(layer.allocator.get_all_free_pages().tolist())
+            pages = {slot // self._size for slot in layer.kv[rank].to_slots(row.long()).tolist()} - {0}
+            if layer.allocators:
+                pages.difference_update(layer.allocators[rank].get_all_free_pages().tolist())
             blocks.update(layer.first_block + page for page in pages)
         return blocks
 
     def forward(self, pieces: Sequence[Piece]) -> list[Sampled]:
+        if not pieces:
+            self.draft_passes.popleft()()
         size = self._size
         for piece in pieces:
             for group, (layer, table) in enumerate(zip(self.layers, piece.tables, strict=True)):
-                for position, stamp in enumerate((piece.stamps or ())[piece.start :], piece.start):
-                    slot = (table[position // size] - layer.first_block) * size + position % size
-                    layer.keys[slot] = layer.values[slot] = stamp | tags.group_bits(group)
-        tokens = [(next_token(piece.tokens[-1], len(piece.tokens)),) * piece.samples for piece in pieces]
+                new = range(piece.start, len(piece.stamps or ()))
+                slots = [(table[each // size] - layer.first_block) * size + each % size for each in new]
+                stamps = (piece.stamps or [])[piece.start :]
+                for kv in layer.kv:
+                    kv.write(slots, [stamp | tags.group_bits(group) for stamp in stamps])
+        tokens = list(map(_sampled, pieces))
         return [Sampled(each, (0.0,) * len(each)) for each in tokens]
 
     def launch(self, pieces: Sequence[Piece]) -> Callable[[], list[Sampled]]:
         return self.forward(pieces).copy
 
     def keep_drafts(self, pieces: Sequence[Piece]) -> None:
-        raise AssertionError("SGLang runs without drafts")
+        raise AssertionError("SGLang is given no recurrent state")
 
     def read_tags(self, blocks: Sequence[int]) -> Callable[[], list[list[int]]]:
-        pages = []
-        for block in blocks:
-            layer, start = self._find(block)
-            keys = layer.keys[start : start + self._size].tolist()
-            values = layer.values[start : start + self._size].tolist()
-            pages.append(
-                keys if keys == values else np.where(np.equal(keys, values), keys, tags.DAMAGED).tolist()
-            )
+        """A slot whose words differ, on one rank or between them, is damaged."""
+        pages: list[list[int]] = []
+        for layer, run in groupby(blocks, self._layer_of):
+            starts = [(block - layer.first_block) * self._size for block in run]
+            slots = [start + slot for start in starts for slot in range(self._size)]
+            words = np.hstack([kv.read(slots) for kv in layer.kv])
+            alike = (words == words[:, :1]).all(axis=1)
+            pages += np.where(alike, words[:, 0], tags.DAMAGED).reshape(-1, self._size).tolist()
         return lambda: pages
 
     def corrupt(self, block: int, slot: int, rank: int = 0) -> None:
-        layer, start = self._find(block)
-        layer.keys[start + slot] = layer.values[start + slot] = tags.DAMAGED
+        layer = self._layer_of(block)
+        for words in layer.kv[rank].words:
+            words[(block - layer.first_block) * self._size + slot] = tags.DAMAGED
 
     def zero(self, blocks: Sequence[int]) -> None:
         raise AssertionError("SGLang zeroes no page on the compute lane")
@@ -113,10 +123,10 @@ class KvPages:
     def replay(self, pieces: Sequence[Piece]) -> None:
         raise AssertionError("SGLang is given no private group")
 
-    def _find(self, block: int) -> tuple[Layer, int]:
-        layer = self.layers[-1] if block >= self.layers[-1].first_block else self.layers[0]
-        return layer, (block - layer.first_block) * self._size
+    def _layer_of(self, block: int) -> Layer:
+        return self.layers[-1] if block >= self.layers[-1].first_block else self.layers[0]
 
 
-def _words(tensor: torch.Tensor) -> Any:
-    return tensor.as_subclass(torch.Tensor)[:, 0].view(torch.int64).numpy()
+def _sampled(piece: Piece) -> tuple[int, ...]:
+    ends = range(len(piece.tokens) - piece.samples + 1, len(piece.tokens) + 1)
+    return tuple(next_token(piece.tokens[end - 1], end) for end in ends)

@@ -6,15 +6,14 @@ from collections.abc import Callable
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups import arg_utils
-from sglang.srt.distributed import bootstrap
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.disaggregation.prefill import PREFILL_INPUT_POLL_INTERVAL_S
+from sglang.srt.mem_cache import allocation
 from sglang.srt.model_executor import model_runner
-from torch.testing._internal.distributed import fake_pg
+from sglang.srt.models.llama import LlamaForCausalLM
 
 from cluster.standins.device.streams import (
     Stream,
@@ -28,13 +27,17 @@ from cluster.standins.device.tensors import install_tensors
 from cluster.standins.host import this_host
 from cluster.standins.patching import assign, nothing, simulate, value_of
 from cluster.standins.world import this_thread
+from cluster.subjects.sglang.model.batches import output_of, rows_of
+from cluster.subjects.sglang.model.draft_kernels import DRAFT_KERNELS
 from cluster.subjects.sglang.model.gpu import (
     HostStream,
     create_arena,
     create_buffers,
+    create_latents,
     read_back,
     torch_on_a_gpu,
     torch_with_a_gpu,
+    validate_latents,
 )
 from cluster.subjects.sglang.model.kernels import (
     ALLOC_DECODE,
@@ -47,13 +50,21 @@ from cluster.subjects.sglang.model.kernels import (
     store_to_host,
     zero_pages,
 )
+from cluster.subjects.sglang.model.ranks import SharedTable, init_coordinator, init_parallel, of_this_rank
+from cluster.subjects.sglang.model.senders import hand_to_pool, take_chunk
 from cluster.subjects.sglang.model.server import Server
 
 _CONN = "sglang.srt.disaggregation.common.conn"
 RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 SCHEDULER = "sglang.srt.managers.scheduler"
-_HOST_POOL = "sglang.srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost"
+_HOST_POOLS = (
+    "sglang.srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost",
+    "sglang.srt.mem_cache.pool_host.mla:MLATokenToKVPoolHost",
+)
+_ALLOCATION = "sglang.srt.mem_cache.allocation"
 _KERNELS = "sglang.kernels.ops.kvcache"
+_EAGLE = "sglang.srt.speculative.eagle_worker_v2:EagleDraftWorker"
+_NO_ATTENTION = SimpleNamespace(verify_mask=None, init_forward_metadata=nothing, needs_cpu_seq_lens=True)
 _MEMORY_GB = 1024  # so that `max_total_tokens` alone sizes the pool
 
 
@@ -71,8 +82,18 @@ def _load_model(runner: Any) -> None:
 
 
 def _no_attention(runner: Any) -> None:
-    runner.attn_backend = None
+    runner.attn_backend = _NO_ATTENTION if runtime_context.get_spec().speculative_algorithm else None
     runner.prefill_attention_backend_str = runner.decode_attention_backend_str = "triton"
+
+
+def _no_draft_attention(worker: Any) -> None:
+    worker.draft_extend_attn_backend = _NO_ATTENTION
+    steps = [_NO_ATTENTION] * worker.speculative_num_steps
+    worker.draft_attn_backend = SimpleNamespace(attn_backends=steps, init_forward_metadata=nothing)
+
+
+def _no_draft_graphs(worker: Any) -> None:
+    worker.cuda_graph_runner = worker.cuda_graph_runner_for_draft_extend = None
 
 
 def _no_graphs(runner: Any, **_: object) -> None:
@@ -85,11 +106,12 @@ def _server() -> Server:
 
 
 def _forward(runner: Any, batch: Any, **_: object) -> Any:
-    """The tokens that the pass will sample stand for its logits."""
     runner._reset_new_request_rows()
     runner.shared_read_done_event = StreamEvent()  # the tables are read at launch
-    logits = LogitsProcessorOutput(next_token_logits=_server().launch(runner, batch)[:, None])
-    return model_runner.ModelRunnerOutput(logits_output=logits, can_run_graph=False)
+    rank, of_drafter = _server().this_rank(), runner.is_draft_worker
+    rows = rows_of(runner, batch, rank.draft_layers if of_drafter else rank.layers)
+    _server().forward(rows, of_drafter)
+    return model_runner.ModelRunnerOutput(logits_output=output_of(runner, batch, rows), can_run_graph=False)
 
 
 def _init_streams(real: Any, scheduler: Any, runner: Any) -> None:
@@ -98,23 +120,7 @@ def _init_streams(real: Any, scheduler: Any, runner: Any) -> None:
         scheduler.schedule_stream = HostStream()
 
 
-@cache
-def _groups_of_one() -> dict[str, Any]:
-    """One set serves every worker, on a backend of torch's that opens no socket."""
-    torch.distributed.init_process_group("fake", fake_pg.FakeStore(), rank=0, world_size=1)
-    real = torch.distributed.new_group
-    with mock.patch("torch.distributed.new_group", lambda ranks, **_: real(ranks, backend="fake")):
-        arguments = runtime_context.get_context().server_args
-        bootstrap._init_parallel_groups(backend="fake", dist_init_method="", server_args=arguments, gpu_id=0)
-    return dict(runtime_context.get_parallel()._stamp)
-
-
-def _init_parallel(**_: object) -> None:
-    runtime_context.get_parallel()._stamp.update(_groups_of_one())
-    bootstrap.maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
-
-
-class _PerWorker(UserDict[str, Any]):
+class _PerProcess(UserDict[str, Any]):
     """For a table that SGLang keeps on a class, and so once in each process."""
 
     def __init__(self, name: str) -> None:
@@ -122,7 +128,7 @@ class _PerWorker(UserDict[str, Any]):
 
     @property
     def data(self) -> dict[str, Any]:  # type: ignore[override]
-        tables: dict[str, dict[str, Any]] = this_thread().process.attached.setdefault(_PerWorker, {})
+        tables: dict[str, dict[str, Any]] = of_this_rank().setdefault(_PerProcess, {})
         return tables.setdefault(self._name, {})
 
 
@@ -133,23 +139,32 @@ def _no_program(*_: object, **__: object) -> NoReturn:
 
 HOST_TIER_KERNELS: dict[str, Callable[..., Any]] = {
     "sglang.srt.mem_cache.pool_host.unified:UnifiedPageEnvelopeHostPool._transfer_pages": copy_pages,
-    f"{_HOST_POOL}.backup_from_device_all_layer": store_to_host,
-    f"{_HOST_POOL}.load_to_device_per_layer": load_from_host,
+    **{f"{pool}.backup_from_device_all_layer": store_to_host for pool in _HOST_POOLS},
+    **{f"{pool}.load_to_device_per_layer": load_from_host for pool in _HOST_POOLS},
 }
 
 EDGES: dict[str, Callable[..., Any]] = {
-    # The model.
+    # The model. SGLang asks its class a few things, though none is built.
+    "sglang.srt.model_loader.utils:get_model_architecture": lambda _: (LlamaForCausalLM, "LlamaForCausalLM"),
     f"{RUNNER}.load_model": _load_model,
     f"{RUNNER}.init_attention_backends": _no_attention,
     f"{RUNNER}.init_cuda_graphs": _no_graphs,
     f"{RUNNER}.forward": _forward,
-    f"{RUNNER}.sample": lambda runner, logits, *_, **__: logits.next_token_logits[:, 0],
+    f"{RUNNER}.sample": lambda runner, logits, *_, **__: logits.next_token_logits.argmax(1),
+    # The drafter. SGLang would switch its overlap off on a CPU.
+    f"{_EAGLE}.init_attention_backend": _no_draft_attention,
+    f"{_EAGLE}._capture_cuda_graphs": _no_draft_graphs,
+    f"{_EAGLE}.init_lm_head": nothing,
+    "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._init_kv_copy_and_warmup": nothing,  # for trees
+    f"{_ALLOCATION}:get_last_loc": lambda *tables: allocation.get_last_loc_torch(*tables),
+    "sglang.srt.arg_groups.speculative_hook:_disable_overlap_schedule_for_cpu": nothing,
     # The device.
     "torch.cpu:Stream": Stream,
     "torch.cpu:Event": StreamEvent,
     "torch.cpu:StreamContext": use_stream,
     "torch.cpu:stream": use_stream,
     "torch.cpu:current_stream": current_stream,
+    "torch:Tensor.record_stream": nothing,
     "torch.cpu:synchronize": synchronize,
     "sglang.srt.platforms.cpu:CpuDeviceMixin.synchronize": synchronize,
     **HOST_TIER_KERNELS,
@@ -166,8 +181,11 @@ EDGES: dict[str, Callable[..., Any]] = {
     "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes": (
         lambda *_: _MEMORY_GB << 30
     ),
+    # The ranks. Several would spin in their collectives, where one alone sleeps.
+    "sglang.srt.distributed.parallel_state:in_the_same_node_as": lambda group, **_: [True] * group.size(),
+    f"{SCHEDULER}:Scheduler._yield_gil_if_needed": lambda _: _server().sleep(PREFILL_INPUT_POLL_INTERVAL_S),
     # The process.
-    "sglang.srt.distributed.bootstrap:init_parallel_runtime": _init_parallel,
+    "sglang.srt.distributed.bootstrap:init_parallel_runtime": init_parallel,
     f"{SCHEDULER}:create_scheduler_watchdog": nothing,
     f"{SCHEDULER}:create_load_snapshot_writer": nothing,
     f"{SCHEDULER}:SchedulerIpcChannels.create": lambda **_: _server().channels(),
@@ -186,7 +204,12 @@ EDGES: dict[str, Callable[..., Any]] = {
 
 AROUND: dict[str, Callable[..., Any]] = {
     f"{SCHEDULER}:Scheduler.init_streams": _init_streams,
+    "sglang.srt.distributed.parallel_state:GroupCoordinator.__init__": init_coordinator,
+    "sglang.srt.disaggregation.common.utils:FastQueue.get": take_chunk,
+    "concurrent.futures:ThreadPoolExecutor.submit": hand_to_pool,
     "sglang.srt.mem_cache.memory_pool:MHATokenToKVPool._create_buffers_normal": create_buffers,
+    "sglang.srt.mem_cache.memory_pool:MLATokenToKVPool._create_buffers": create_latents,
+    "sglang.srt.mem_cache.device_pool_info:MLABufferInfo.validate": validate_latents,
     "sglang.srt.mem_cache.kv.memory.arena:KVArena.__init__": create_arena,
     f"{_KERNELS}.zero_pages:bind_zero_pages": bind_zero_pages,
     **{f"torch:Tensor.{name}": read_back for name in ("cpu", "item", "tolist")},
@@ -194,12 +217,14 @@ AROUND: dict[str, Callable[..., Any]] = {
 """These still run. Each stand-in gets the real function first."""
 
 ASSIGNED: dict[str, object] = {
+    **DRAFT_KERNELS,
     "sglang.srt.disaggregation.decode:torch": torch_with_a_gpu(),
     "sglang.srt.mem_cache.kv.alloc.band:torch": torch_on_a_gpu(),
     "sglang.srt.mem_cache.kv.alloc.chain:alloc_extend_kernel": ALLOC_EXTEND,
     "sglang.srt.mem_cache.kv.alloc.chain:alloc_decode_kernel": ALLOC_DECODE,
-    f"{_CONN}:CommonKVReceiver._socket_cache": _PerWorker("sockets"),
-    f"{_CONN}:CommonKVReceiver._socket_locks": _PerWorker("locks"),
+    f"{SCHEDULER}_components.shm_tag_exchange:ShmTagExchange": SharedTable,
+    f"{_CONN}:CommonKVReceiver._socket_cache": _PerProcess("sockets"),
+    f"{_CONN}:CommonKVReceiver._socket_locks": _PerProcess("locks"),
     # Only for speed: the model's config has no aliases, and no attribute that differs by layer.
     "transformers:LlamaConfig.__getattribute__": object.__getattribute__,
 }
