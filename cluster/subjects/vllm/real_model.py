@@ -16,7 +16,7 @@ from cluster.protocol.errors import InputError
 from cluster.protocol.tokens import ALPHABET
 from cluster.subjects.groups import groups_of
 from cluster.subjects.vllm.installed import installed_release
-from cluster.subjects.vllm.model.shape import HEAD_SIZE, KV_HEADS, LAYERS_PER_GROUP
+from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP, page_bytes
 from cluster.subjects.vllm.options import options_of
 from cluster.subjects.vllm.serve_args import args_of
 
@@ -86,7 +86,7 @@ def block_bytes(config: Config) -> int:
     size, groups = config.engine.block_size, len(groups_of(config))
     if not has_real_layers(config):
         depth = hf_overrides(config).get("num_hidden_layers", groups * LAYERS_PER_GROUP)
-        return max(1, depth // groups) * KV_HEADS * size * 2 * HEAD_SIZE * 2  # K and V, in a 16-bit type
+        return max(1, depth // groups) * page_bytes(size) // LAYERS_PER_GROUP
     return size * min(layers.token_bytes for layers in read_shape(hf_config_of(config)).attention)
 
 

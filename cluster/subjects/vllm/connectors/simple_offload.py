@@ -8,9 +8,8 @@ from cluster.subjects.not_drawn import FOLDER, HARDWARE
 from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import ShippedHarness, extra_config
 from cluster.subjects.vllm.harness import Settings, SimulatedWorker
+from cluster.subjects.vllm.model.shape import page_bytes
 from cluster.subjects.vllm.real_model import block_bytes
-
-_DISK_BYTES_A_TOKEN = 128  # what the smallest tag model keeps
 
 
 def _tier_sizes(config: Config) -> list[int]:
@@ -48,6 +47,4 @@ class SimpleOffload(ShippedHarness):
     def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
         if _on_disk(extra := extra_config(settings)):
             extra.update(disk_path=f"{worker.folder}/{worker.name}.kv", use_page_cache=True)
-            extra.setdefault(
-                "disk_capacity_bytes", _DISK_BYTES_A_TOKEN * max(TIER_BLOCKS) * worker.block_size
-            )
+            extra.setdefault("disk_capacity_bytes", max(TIER_BLOCKS) * page_bytes(worker.block_size))
