@@ -1,24 +1,20 @@
 """How a hunt draws a deployment: the model, its depth, and how each role lays its KV out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from random import Random
 
 from msgspec.structs import replace
 
-from cluster.protocol.config import ENGINES_OWN_MODELS, Config
+from cluster.protocol.config import ENGINES_OWN_MODELS, Config, Dimension
 from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.vllm.options import options_of, with_options
-from cluster.subjects.vllm.real_model import has_real_layers, hf_overrides
+from cluster.subjects.vllm.real_model import has_real_layers
 from cluster.subjects.vllm.serve_args import LAYOUT, args_of, with_args
 from cluster.subjects.vllm.transfer_config import connectors_of, harness_for
 
 _MODELS = ("tiny-mla", "tiny-mla", "tiny-sparse-mla", "tiny-linear")
 _MODEL_SHARE = 0.2
-_DEEP_SHARE = 0.08
-_DEPTH = 12  # every number of groups divides it
-_SHARE = 0.1  # of the scenarios that can have it, for each of the rest
-_PARTIAL_HIT_SHARE = 0.5
-_UNLIKE_SHARE = 0.3
+_DEPTH = 12
 
 
 def with_a_model(config: Config, release: int, rng: Random) -> Config:
@@ -30,42 +26,74 @@ def with_a_model(config: Config, release: int, rng: Random) -> Config:
 
 
 def with_a_deployment(config: Config, release: int, rng: Random) -> Config:
-    """Once the model and the connectors are settled. What the config sets already stays."""
-    vary, given = config.search.vary, {name for role in config.rank_counts for name in args_of(config, role)}
-    shallow = config.model in ENGINES_OWN_MODELS or not (
-        has_real_layers(config) or _DEPTH % len(groups_of(config))
-    )
-    if "policies" in vary and shallow and not hf_overrides(config) and rng.random() < _DEEP_SHARE:
-        config = with_args(config, "all", hf_overrides={"num_hidden_layers": _DEPTH})
-    if release < 35 or "layout" not in vary:
-        return config
-    size, harnesses = config.engine.block_size, [harness_for(each) for each in connectors_of(config)]
-    plain = {group.kind for group in groups_of(config)} <= {"full", "window"}
-    units = [unit for unit in range(1, size) if size % unit == 0 and size // unit <= 8]
-    hits_in_part = has_kind(config, "recurrent") and config.engine.prefix_cache and units
-    if hits_in_part and "prefix_match_unit" not in given and rng.random() < _PARTIAL_HIT_SHARE:
-        config = with_args(config, "all", prefix_match_unit=rng.choice(units))
-    if (
-        plain
-        and not (options_of(config).mixed_precision or "kv_cache_dtype" in given)
-        and rng.random() < _SHARE
-    ):
-        config = with_args(config, "all", kv_cache_dtype="fp8")
-    if LAYOUT in given or "block_size" in given or options_of(config).kernel_block_size:
-        return config
-    layouts = (
-        [each for each in harnesses[0].layouts if all(each in one.layouts for one in harnesses)]
-        if harnesses
-        else []
-    )
-    hand_offs = [each for each in harnesses if each.hands_off]
-    if len(hand_offs) == len(harnesses) == 2 and plain and rng.random() < _UNLIKE_SHARE:
-        return hand_offs[0].with_unlike_ends(config, rng)
-    if "groups" in vary and (plain or has_kind(config, "recurrent")) and units[1:] and rng.random() < _SHARE:
-        return with_options(config, kernel_block_size=rng.choice(units[1:]))
-    if plain and layouts and config.model != "tiny-sparse-mla" and rng.random() < 1.5 * _SHARE:
-        return with_args(config, "all", **{LAYOUT: rng.choice(layouts)})
+    """Once the model and the connectors are settled. A kind of setting that the config has already stays."""
+    for dimension, share, names, draw in _DRAWS:
+        given = {name for role in config.rank_counts for name in args_of(config, role)}
+        given |= {"kernel_block_size"} if options_of(config).kernel_block_size else set()
+        may = dimension in config.search.vary and given.isdisjoint(names) and release >= 35
+        if may and rng.random() < share:
+            config = draw(config, rng)
     return config
+
+
+def _deep(config: Config, rng: Random) -> Config:
+    is_users = has_real_layers(config) and config.model not in ENGINES_OWN_MODELS
+    if is_users or _DEPTH % len(groups_of(config)):
+        return config
+    return with_args(config, "all", hf_overrides={"num_hidden_layers": _DEPTH})
+
+
+def _with_partial_hits(config: Config, rng: Random) -> Config:
+    units = _parts_of_a_block(config)
+    if not (units and has_kind(config, "recurrent") and config.engine.prefix_cache):
+        return config
+    return with_args(config, "all", prefix_match_unit=rng.choice(units))
+
+
+def _in_fp8(config: Config, rng: Random) -> Config:
+    fits = _is_plain(config) and not options_of(config).mixed_precision
+    return with_args(config, "all", kv_cache_dtype="fp8") if fits else config
+
+
+def _with_unlike_ends(config: Config, rng: Random) -> Config:
+    harnesses = [harness_for(each) for each in connectors_of(config)]
+    only_hands_off = len(harnesses) == 2 and all(each.hands_off for each in harnesses)
+    return harnesses[0].with_unlike_ends(config, rng) if only_hands_off and _is_plain(config) else config
+
+
+def _with_kernel_blocks(config: Config, rng: Random) -> Config:
+    sizes = [size for size in _parts_of_a_block(config) if size > 1]
+    fits = sizes and (_is_plain(config) or has_kind(config, "recurrent"))
+    return with_options(config, kernel_block_size=rng.choice(sizes)) if fits else config
+
+
+def _in_another_layout(config: Config, rng: Random) -> Config:
+    """An indexer's pages differ from its layer's, which few layouts allow."""
+    taken = [set(harness_for(each).layouts) for each in connectors_of(config)]
+    if not (taken and _is_plain(config)) or config.model == "tiny-sparse-mla":
+        return config
+    return with_args(config, "all", **{LAYOUT: rng.choice(sorted(set.intersection(*taken)))})
+
+
+def _is_plain(config: Config) -> bool:
+    return {group.kind for group in groups_of(config)} <= {"full", "window"}
+
+
+def _parts_of_a_block(config: Config) -> list[int]:
+    size = config.engine.block_size
+    return [size // count for count in range(2, 9) if size % count == 0]
+
+
+_OF_PAGES = (LAYOUT, "block_size", "kernel_block_size")
+_DRAWS: tuple[tuple[Dimension, float, tuple[str, ...], Callable[[Config, Random], Config]], ...] = (
+    ("policies", 0.08, ("hf_overrides",), _deep),
+    ("groups", 0.5, ("prefix_match_unit",), _with_partial_hits),
+    ("groups", 0.1, ("kv_cache_dtype",), _in_fp8),
+    ("layout", 0.3, _OF_PAGES, _with_unlike_ends),
+    ("groups", 0.1, _OF_PAGES, _with_kernel_blocks),
+    ("groups", 0.2, _OF_PAGES, _in_another_layout),
+)
+"""Each with its share of the scenarios that can have it, and the settings that it would overrule."""
 
 
 def plainer_deployments(config: Config) -> Iterator[Config]:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
+from cluster.protocol.ids import Role
 from cluster.protocol.proxy import Proxy
 from cluster.standins.net.tcp import HOST
 from cluster.standins.patching import wrap
@@ -53,17 +54,13 @@ class Nixl(ShippedHarness):
         return {"example": Proxy(cancels=False), "llm-d": Proxy(), "smg": Proxy(), "vllm-router": Proxy()}
 
     def with_unlike_ends(self, config: Config, rng: Random) -> Config:
-        larger, permuted = rng.choice([(True, False), (True, False), (False, True), (True, True)])
-        if larger:
-            config = with_args(
-                config, "decode", block_size=config.engine.block_size * rng.choice([2, 2, 3, 4])
-            )
-        given = options_of(config).kv_transfer_config
-        if permuted and "decode" in given and _can_permute(config):
-            config = with_args(config, "decode", **{LAYOUT: "LBNHC"})
-            config = with_options(
-                config, kv_transfer_config=given | {"decode": given["decode"] | {_PERMUTE: True}}
-            )
+        drawn = rng.choice(["larger", "larger", "permuted", "larger permuted", "staged", "staged"])
+        if "larger" in drawn:
+            config = with_args(config, "decode", block_size=config.engine.block_size * rng.choice([2, 3, 4]))
+        if "permuted" in drawn and _can_permute(config):
+            config = _with_setting(with_args(config, "decode", **{LAYOUT: "LBNHC"}), "decode", _PERMUTE, True)
+        for role in rng.sample(list(config.rank_counts), rng.choice([1, 2, 2])) if drawn == "staged" else ():
+            config = _with_setting(config, role, "kv_buffer_device", "cpu")
         return config
 
     def limits(self, settings: Settings) -> Iterator[Limit]:
@@ -75,6 +72,12 @@ class Nixl(ShippedHarness):
             "vllm.args: vLLM's NIXL needs decode's `block_size` to be a multiple of prefill's",
             lambda config: _block_ratio(config) % 1,
             {"layout": _in_one_block_size},
+        )
+        yield Limit(
+            "vllm.args: vLLM's NIXL takes no `kv_buffer_device: cpu` between unequal block sizes",
+            lambda config: (
+                _block_ratio(config) != 1 and _setting(config, "decode", "kv_buffer_device") == "cpu"
+            ),
         )
         yield Limit(
             f"vllm.args: vLLM's NIXL goes between two layouts only from LBHNC to LBNHC, with `{_PERMUTE}`",
@@ -201,6 +204,17 @@ def _merges_replicas(config: Config, remote: int, local: int) -> bool:
     )
 
 
+def _setting(config: Config, role: Role, key: str) -> Any:
+    settings = options_of(config).kv_transfer_config.get(role, {})
+    inner = settings.get("kv_connector_extra_config", {}).get("connectors", ())
+    return next((each[key] for each in (settings, *inner) if key in each), None)
+
+
+def _with_setting(config: Config, role: Role, key: str, value: object) -> Config:
+    given = options_of(config).kv_transfer_config
+    return with_options(config, kv_transfer_config=given | {role: given[role] | {key: value}})
+
+
 def _differ(config: Config, name: str) -> bool:
     usual = {"block_size": config.engine.block_size, LAYOUT: "LBHNC"}.get(name, "auto")
     return len({args_of(config, role).get(name, usual) for role in config.rank_counts}) > 1
@@ -220,7 +234,7 @@ def _cannot_bridge_layouts(config: Config) -> bool:
     if not _differ(config, LAYOUT) or describe(config).layout.latent:
         return False
     layouts = [args_of(config, role).get(LAYOUT, "LBHNC") for role in config.rank_counts]
-    permutes = options_of(config).kv_transfer_config.get("decode", {}).get(_PERMUTE)
+    permutes = _setting(config, "decode", _PERMUTE)
     return not (permutes and _can_permute(config) and layouts in (["LBHNC", "LBNHC"], ["HND", "NHD"]))
 
 
