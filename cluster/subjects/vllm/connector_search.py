@@ -117,6 +117,8 @@ def plainer_connectors(config: Config) -> Iterator[Config]:
                 yield changed(given | {role: rest})
         if len(found) > 1:
             yield changed(given | {role: chain(found) or {}})
+        for key in sorted(settings.keys() & {"kv_buffer_device", "enable_permute_local_kv"}):
+            yield changed(given | {role: {name: value for name, value in settings.items() if name != key}})
     yield _edited(config, partial(_with_role, config, 0))  # on every role at once, as with each option
     every = [each for settings in given.values() for each in leaves(settings)]
     for name, key in dict.fromkeys((each["kv_connector"], key) for each in every for key in _extra(each)):
