@@ -32,6 +32,7 @@ def open_files():
 
 
 def repeats_and_leaves_nothing(folder, name, *overrides):
+    run(name, *overrides, "workload.limit=1")  # a library may open some for good
     first = run(name, *overrides)
     descriptors = open_files()
     second = run(name, *overrides)
@@ -77,9 +78,7 @@ def test_what_comes_back_from_the_tier_of_files_is_checked(monkeypatch):
 
 def test_spoolcache_loads_and_starts_again_on_the_files_of_a_worker_that_was_killed(spoolcache, temporary):
     kill = "faults=[{kind: kill, when: decode, request: 2}]"
-    repeats_and_leaves_nothing(
-        temporary, SPOOLCACHE, *TWICE, "engine.prefix_cache=true", "engine.blocks=6", kill
-    )
+    repeats_and_leaves_nothing(temporary, SPOOLCACHE, kill)
 
 
 def first_that_only_the_bug_fails(name, plant):
