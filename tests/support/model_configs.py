@@ -22,6 +22,15 @@ GPT_OSS = _model(
     head_dim=64, sliding_window=128, layer_types=["sliding_attention", "full_attention"] * 18,
     num_local_experts=128, num_experts_per_tok=4, quantization_config={"quant_method": "mxfp4"},
 )  # fmt: skip
+DEEPSEEK_V3_2 = DEEPSEEK_V3 | {
+    "model_type": "deepseek_v32", "index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048,
+}  # fmt: skip
+QWEN3_NEXT = _model(
+    "qwen3_next", 48, 2048, 16, 2, 5120, 151_936,
+    head_dim=256, full_attention_interval=4, linear_conv_kernel_dim=4, linear_key_head_dim=128,
+    linear_value_head_dim=128, linear_num_key_heads=16, linear_num_value_heads=32, num_experts=512,
+    num_experts_per_tok=10, moe_intermediate_size=512, shared_expert_intermediate_size=512,
+)  # fmt: skip
 # Small ones, each with one thing that is easy to misread.
 LATENT_EXPERTS = _model(
     "nemotron_h", 4, 1024, 8, 2, 768, 1000,

@@ -187,6 +187,21 @@ class MixesUpLayers(OnDisk):
         return super().get(next(iter(self.layers)), key)
 
 
+class OnlyHookedLayers(Layerwise):
+    def register_kv_caches(self, kv_caches):
+        self.layers = {}
+
+    def save_kv_layer(self, name, layer, *_, **__):
+        super().save_kv_layer(name, self.layers.setdefault(name, layer))
+
+
+class SortsLayerNames(Layerwise):
+    """As text, layer 10 comes before layer 2."""
+
+    def get(self, name, key):
+        return super().get(list(self.layers)[sorted(self.layers).index(name)], key)
+
+
 class _KeyedByTokens:
     def __init__(self, request, size, more):
         self._request, tokens = request, tuple(request.all_token_ids)

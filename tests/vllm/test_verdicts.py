@@ -63,6 +63,14 @@ def test_a_wrong_connector_is_found(connector):
     assert next(found).check in WRONG[connector]
 
 
+def test_a_bug_that_needs_more_than_ten_layers_is_found():
+    if release() < 35:
+        pytest.skip("a hunt draws deep models from vLLM 0.35 on")
+    drawn = list(scenarios(200, EXAMPLE, named("SortsLayerNames")))
+    assert first_violation(next(each for each in drawn if not each.vllm.args)) is None
+    assert next(filter(None, (first_violation(each) for each in drawn if each.vllm.args))).check == "content"
+
+
 @pytest.mark.parametrize(
     "path", sorted(Path(__file__).with_name("passing").iterdir()), ids=lambda path: path.stem
 )

@@ -21,7 +21,7 @@ _MARGIN = 1000.0  # of the one likely token's logit, so that every temperature s
 class ServedTagModel(TagModel):
     listener: Any
 
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **_: Any) -> torch.Tensor:
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         super().forward(input_ids, positions)
         return torch.tensor(self.listener.next_tokens(len(input_ids)))[:, None]
 

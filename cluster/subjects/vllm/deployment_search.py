@@ -56,7 +56,7 @@ def _in_fp8(config: Config, rng: Random) -> Config:
 
 
 def _with_unlike_ends(config: Config, rng: Random) -> Config:
-    harnesses = [harness_for(each) for each in connectors_of(config)]
+    harnesses = [harness_for(each, config) for each in connectors_of(config)]
     only_hands_off = len(harnesses) == 2 and all(each.hands_off for each in harnesses)
     return harnesses[0].with_unlike_ends(config, rng) if only_hands_off and _is_plain(config) else config
 
@@ -69,7 +69,7 @@ def _with_kernel_blocks(config: Config, rng: Random) -> Config:
 
 def _in_another_layout(config: Config, rng: Random) -> Config:
     """An indexer's pages differ from its layer's, which few layouts allow."""
-    taken = [set(harness_for(each).layouts) for each in connectors_of(config)]
+    taken = [set(harness_for(each, config).layouts) for each in connectors_of(config)]
     if not (taken and _is_plain(config)) or config.model == "tiny-sparse-mla":
         return config
     return with_args(config, "all", **{LAYOUT: rng.choice(sorted(set.intersection(*taken)))})

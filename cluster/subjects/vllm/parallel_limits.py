@@ -10,7 +10,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
-from cluster.subjects.vllm.connectors.harness import Settings
+from cluster.subjects.vllm.harness import Settings
 from cluster.subjects.vllm.model.shape import KV_HEADS
 from cluster.subjects.vllm.parallelism import DCP, PCP, PIPELINE, most, splits_of, with_whole_servers
 from cluster.subjects.vllm.real_model import has_real_layers
@@ -101,7 +101,10 @@ def _without_for_role(name: str, role: Role, config: Config) -> Config:
 def _refusals(config: Config, role: Role, settings: Settings) -> Iterator[tuple[str, str]]:
     """Each argument that the connector cannot have on such a worker, and why. vLLM would stop at the start
     with some of these, and fail every handshake with the others."""
-    name, extra = next(iter(harness_for(settings).serves), ""), settings.get("kv_connector_extra_config", {})
+    name, extra = (
+        next(iter(harness_for(settings, config).serves), ""),
+        settings.get("kv_connector_extra_config", {}),
+    )
     splits = splits_of(config)
     mine, dealt = splits[role], {split.decode_context for split in splits.values()}
     if name.startswith("Nixl"):

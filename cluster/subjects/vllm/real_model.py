@@ -126,7 +126,7 @@ def _narrowed(model: str, overrides_json: str) -> dict[str, Any]:
         "vocab_size": ALPHABET + 1,
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0),
     }
-    return small | tokens | overrides | {"num_hidden_layers": depth}
+    return {**small, **tokens, **overrides, "num_hidden_layers": depth}
 
 
 def _is_by_layer(key: str, value: list[Any] | str, kinds: list[frozenset[str]]) -> bool:

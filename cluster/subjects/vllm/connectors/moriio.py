@@ -109,7 +109,7 @@ class Moriio(ShippedHarness):
             return returned or {}
         extra = extra_config(settings)
         flags = {"do_remote_decode": False, "do_remote_prefill": True, "transfer_id": f"tx-{name}"}
-        return _peer(extra) | flags | extra.get("proxy_says", {}).get("to_decode", {})
+        return {**_peer(extra), **flags, **extra.get("proxy_says", {}).get("to_decode", {})}
 
     def simulate(self, settings: Settings, worker: SimulatedWorker) -> None:
         """With no `proxy_ip` it starts no process to announce itself."""

@@ -78,6 +78,7 @@ class RealLayer(torch.nn.Module):
     listener: Any
     group: int
     number: int
+    ranks: int
     spec: Any
     pages: torch.Tensor
 
@@ -134,13 +135,14 @@ class RealTagModel(TagModel):
     def add_draft_layers(self, vllm_config: Any) -> None:
         """They are copies of those that keep the KV of the model's last layer, as with MTP."""
         context, depth = vllm_config.compilation_config.static_forward_context, self._depth
+        last: Any
         for last in self.layers:
             name = last.layer_name.replace(f"layers.{depth - 1}.", f"layers.{depth}.")
             if name != last.layer_name:
                 real = context[name] = copy.copy(context[last.layer_name])
                 del real.bind_kv_cache  # the original's listener
                 real.layer_name = real.prefix = name
-                self.draft_layers.append(RealLayer(name, real))
+                self.draft_layers.append(RealLayer(name, real, vllm_config.cache_config.block_size))
 
     def take_groups(self, made: Sequence[Any]) -> None:
         size = self._settings.cache_config.block_size
