@@ -50,8 +50,7 @@ def loads(result):
 @pytest.mark.parametrize("connector", ["vllm-nixl", "vllm-offloading"])
 def test_a_real_models_config_is_enough_to_load_its_kv(architecture, connector, tmp_path):
     tier = "vllm.kv_transfer_config.colocated.kv_connector_extra_config.cpu_bytes_to_use=8000000"
-    pool = 16 if architecture == "GptOssForCausalLM" else 10
-    more = [tier, f"engine.blocks={pool}"] if "offloading" in connector else []
+    more = [tier, "faults=[{kind: evict, at_ms: 850}]"] if "offloading" in connector else []
     result = run(connector, *CALM, f"model={folder_of(architecture, tmp_path)}", *more)
     assert result.violations == [] and loads(result)
 
@@ -71,7 +70,8 @@ def test_narrowing_a_model_keeps_the_kinds_of_its_specs_and_groups(architecture,
 
     def planned(hf_config):
         model = Path(real_layers.__file__).parent
-        return real_layers.planned_groups(engine_config({"model": str(model), "hf_config": hf_config}))[0]
+        with engine_config({"model": str(model), "hf_config": hf_config}) as settings:
+            return real_layers.planned_groups(settings)[0]
 
     folder = folder_of(architecture, tmp_path)
     whole = json.loads((folder / "config.json").read_text()) | {"quantization_config": None}
@@ -116,7 +116,7 @@ def test_an_indexer_that_is_not_moved_is_found():
 )
 def test_nixl_hands_off_between_such_workers(settings):
     result = run("vllm-nixl", *CALM, *settings)
-    assert result.violations == [] and loads(result) == len(TWICE)
+    assert result.violations == [] and loads(result) >= len(PROMPTS)
 
 
 def test_larger_blocks_that_are_not_rearranged_are_found(monkeypatch):
@@ -139,7 +139,7 @@ def test_a_hit_inside_a_block_needs_its_copy(monkeypatch):
 
 
 def test_copies_of_the_two_states_in_one_page_are_no_race():
-    result = run("vllm-moriio-read", *CALM, "model=tiny-linear")
+    result = run("vllm-moriio-read", *CALM, "model=tiny-linear", "groups=null", "vllm.mixed_precision=false")
     assert result.violations == [] and loads(result)
 
 

@@ -29,10 +29,13 @@ _WIDTHS = {
     ),
     "qk_head_dim": 2 * HEAD_SIZE,
     "index_head_dim": 16,
+    "rotary_dim": HEAD_SIZE // 2,
     # With these, one channel's past inputs make a 64-bit word, and so does one head's state.
     **dict.fromkeys(["linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel"], 5),
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "mamba_d_state", "ssm_state_size"], 2),
     "mamba_head_dim": 2,
+    # Some classes make each weight once before they drop it. Up to 64 ranks divide these.
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], 64),
 }
 _TINY = {"hidden_size": 64, "intermediate_size": 16, "num_attention_heads": 4, "dtype": "bfloat16"}
 _TINY |= {"vocab_size": ALPHABET + 1, "max_position_embeddings": 8192}
@@ -120,8 +123,11 @@ def _narrowed(model: str, overrides_json: str) -> dict[str, Any]:
     }
     if model not in TINY_MODELS:
         small |= {key: size for key, size in _WIDTHS.items() if raw.get(key)}
+        is_hybrid = any("recurrent" in each for each in kinds)
         if not raw.get("kv_lora_rank"):
-            small["head_dim"] = _HYBRID_HEAD_SIZE if any("recurrent" in each for each in kinds) else HEAD_SIZE
+            small["head_dim"] = _HYBRID_HEAD_SIZE if is_hybrid else HEAD_SIZE
+        if not is_hybrid:  # whose states' sizes may follow from it
+            small["hidden_size"] = Keys(raw).number("num_attention_heads") * HEAD_SIZE
     tokens = {
         "vocab_size": ALPHABET + 1,
         **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0),

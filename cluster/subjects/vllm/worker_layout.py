@@ -55,4 +55,5 @@ def with_real_groups(config: Config, layout: Layout, role: Role) -> tuple[Config
 def _planned(arguments: str) -> tuple[list[dict[str, Any]], int]:
     from cluster.subjects.vllm.model.real_layers import planned_groups
 
-    return planned_groups(engine_config(json.loads(arguments)))
+    with engine_config(json.loads(arguments)) as vllm_config:
+        return planned_groups(vllm_config)

@@ -6,7 +6,7 @@ import traceback
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,13 +34,14 @@ TAG_MODEL_ARGUMENTS: dict[str, Any] = {
 def build_engine(arguments: dict[str, Any]) -> Any:
     arguments = dict(arguments)
     data_rank = arguments.pop("data_rank", None)
-    vllm_config = engine_config(arguments)
-    if data_rank is not None:
-        _take_data_rank(vllm_config, data_rank)
-    return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
+    with engine_config(arguments) as vllm_config:
+        if data_rank is not None:
+            _take_data_rank(vllm_config, data_rank)
+        return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
 
 
-def engine_config(arguments: dict[str, Any]) -> Any:
+@contextmanager
+def engine_config(arguments: dict[str, Any]) -> Iterator[Any]:
     """`hf_config` stands for the model's config.json. Peers compare the model's path, so that stays."""
     arguments = {"distributed_executor_backend": "uni"} | TAG_MODEL_ARGUMENTS | arguments
     for name, kind in ("kv_transfer_config", KVTransferConfig), ("kv_events_config", KVEventsConfig):
@@ -51,7 +52,7 @@ def engine_config(arguments: dict[str, Any]) -> Any:
         if hf_config := arguments.pop("hf_config", None):
             folder = arguments["hf_config_path"] = stack.enter_context(TemporaryDirectory())
             Path(folder, "config.json").write_text(json.dumps(hf_config))
-        return EngineArgs(**arguments, skip_tokenizer_init=True).create_engine_config()
+        yield EngineArgs(**arguments, skip_tokenizer_init=True).create_engine_config()
 
 
 def _take_data_rank(vllm_config: Any, rank: int) -> None:
