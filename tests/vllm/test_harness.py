@@ -55,6 +55,17 @@ def test_a_native_copy_that_nothing_waits_for_is_found():
     assert run(*native("NativeStoreOnAnotherStream")).violations[0].check in ("race", "content")
 
 
+def test_nixl_goes_through_host_buffers_since_it_is_told_of_cuda(monkeypatch):
+    both = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+    roles = f"vllm.kv_transfer_config={json.dumps({'prefill': both, 'decode': both})}"
+    result = run("vllm-nixl", roles, *TWICE)
+    assert result.violations == [] and result.counters["loads.NixlConnector"]
+    monkeypatch.setattr(
+        "vllm.distributed.kv_transfer.kv_connector.utils._make_src_and_dst_indices", lambda **_: ([], [])
+    )
+    assert run("vllm-nixl", roles, *TWICE).violations
+
+
 def test_a_harness_gives_the_proxy_its_fields_and_leaves_the_rest_to_the_shipped_one():
     result = run("vllm-nixl", f"vllm.harness={MODULE}:ForgetsTheBlocks", *TWICE)
     assert sys.modules[MODULE].SEEN["returned"]["remote_block_ids"]
