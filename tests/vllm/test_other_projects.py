@@ -53,6 +53,7 @@ def temporary(tmp_path, monkeypatch):
     ("name", "overrides"),
     [
         ("vllm-tiering", ()),
+        ("vllm-tiering", ("ranks.colocated=2",)),
         ("vllm-file-system", ()),
         ("vllm-example", ()),
         ("vllm-simple-offload", (ON_DISK, "engine.prefix_cache=true", "engine.blocks=6")),

@@ -43,6 +43,7 @@ def install_ranks() -> None:
     queue = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue"
     standins: dict[str, Callable[..., Any]] = {
         "vllm.distributed.parallel_state:_node_count": lambda _: 1,
+        "vllm.distributed.parallel_state:in_the_same_node_as": lambda group, **_: [True] * group.size(),
         f"{queue}.create_from_process_group": nothing,  # without it, vLLM broadcasts through torch
         "vllm.platforms:current_platform.get_device_communicator_cls": (
             lambda: f"{__name__}.{RankCommunicator.__name__}"
