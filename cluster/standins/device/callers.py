@@ -14,6 +14,7 @@ _IS_A_CONNECTORS = {
     "cluster.subjects.vllm.real": True,
     "vllm.config.kv_transfer": True,
     "vllm.distributed.kv_transfer": True,
+    "vllm.utils.host_memory": True,
     "vllm.v1.kv_offload.fs": True,
     "vllm.v1.simple_kv_offload": True,
     "lmcache": False,  # its multi-process mode has a path for a CPU, and CUDA's needs handles from the driver

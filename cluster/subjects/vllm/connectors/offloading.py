@@ -46,7 +46,8 @@ class Offloading(ShippedHarness):
             lambda config, drawn: _with_spec(_CPU)(config, drawn) and not has_kind(config, "recurrent"),
         ),
         "offload_prompt_only": Drawn((False,), 0.5, suits=lambda _, drawn: "store_trigger" not in drawn),
-        "sync_load_budget_bytes": Drawn((1 << 40,), 0.25),
+        # A read of a file can fail, and vLLM stops on purpose if a synchronous load does.
+        "sync_load_budget_bytes": Drawn((1 << 40,), 0.25, suits=_in_host_memory),
         "blocks_per_chunk": Drawn((2,), 0.2),
         "block_size": Drawn(
             lambda config: [3 * config.engine.block_size],
@@ -103,7 +104,6 @@ class Offloading(ShippedHarness):
         return config.engine.prefix_cache  # or vLLM refuses
 
     def survives_stream_errors(self, settings: Settings, release: int) -> bool:
-        """It stops on purpose if a synchronous load fails."""
-        return release >= 34 and not settings.get("kv_connector_extra_config", {}).get(
-            "sync_load_budget_bytes"
-        )
+        """It stops on purpose if a synchronous load fails. With files alone it copies on no stream."""
+        synchronous = settings.get("kv_connector_extra_config", {}).get("sync_load_budget_bytes")
+        return release >= 34 and not (synchronous or self.asks_for_cuda(settings))

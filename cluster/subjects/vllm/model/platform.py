@@ -1,5 +1,6 @@
 """Has vLLM's platform tell a connector that it is CUDA's."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,6 +11,8 @@ from cluster.standins.device.callers import tell_connectors
 from cluster.standins.device.cuda import CUDA, install_cuda, register_host_memory
 from cluster.standins.device.tensors import DEVICE
 from cluster.standins.patching import assign
+
+_HOST_MEMORY = "vllm.utils.host_memory"
 
 
 def install_cuda_platform() -> None:
@@ -25,8 +28,8 @@ def install_cuda_platform() -> None:
         insert_blocks_to_device=_blocks_to_device,
         swap_out_blocks_to_host=_blocks_to_host,
     )
-    if find_spec("vllm.utils.host_memory"):  # it would load CUDA's runtime itself
-        assign({"vllm.utils.host_memory:register_host_range": register_host_memory})
+    if hasattr(find_spec(_HOST_MEMORY) and import_module(_HOST_MEMORY), "register_host_range"):
+        assign({f"{_HOST_MEMORY}:register_host_range": register_host_memory})  # it would load CUDA's runtime
 
 
 def _blocks_to_device(host: Any, cache: Any, host_blocks: Any, blocks: Any) -> None:
