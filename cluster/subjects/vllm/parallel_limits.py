@@ -69,6 +69,11 @@ PARALLEL_LIMITS = (
         {"layout": partial(_without, PCP)},
     ),
     Limit(
+        f"vllm.args: kvrig does not run drafts under `{PCP}`",
+        lambda c: most(c, "prefill_context") > 1 and c.engine.draft_tokens,
+        {"layout": partial(_without, PCP)},
+    ),
+    Limit(
         f"capture_experts: kvrig does not run it under `{PIPELINE}`",
         lambda c: c.capture_experts and most(c, "pipeline") > 1,
         {"layout": partial(_without, PIPELINE)},
@@ -119,12 +124,17 @@ def _refusals(config: Config, role: Role, settings: Settings) -> Iterator[tuple[
             yield DCP, "NIXL reads only if it spans all the ranks"
     if name in ("MooncakeConnector", "MooncakePullConnector"):
         yield PCP, "each of its ranks would start Mooncake's bootstrap server, or release the same lease"
+        if extra.get("transfer_mode") == "layerwise":
+            yield DCP, "Mooncake does not take it with `transfer_mode: layerwise`"
     if name == "MoRIIOConnector":
         yield PCP, "its ranks would all listen on one port of MoRIIO's"
         if role != "prefill" or extra.get("read_mode"):
             yield PIPELINE, "MoRIIO takes it only for prefill, without `read_mode`"
-        if role == "prefill" and len(dealt) > 1 and not extra.get("read_mode"):
+        deals_out = splits.get("prefill", mine).decode_context == 1 and describe(config).layout.latent
+        if len(dealt) > 1 and (extra.get("read_mode") or not deals_out):
             yield (
                 DCP,
-                "MoRIIO does not write from a prefill worker that has it to a decode worker that differs",
+                "MoRIIO needs the same on both sides, unless it writes MLA's KV from a prefill without it",
             )
+        if len(dealt) == 1 and len({split.tensor for split in splits.values()}) > 1:
+            yield DCP, "MoRIIO then needs as many ranks on both sides"

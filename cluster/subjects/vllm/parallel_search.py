@@ -5,16 +5,20 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster.model.describe import describe
-from cluster.protocol.config import Config
+from cluster.protocol.config import BUILTIN_MODELS, Config
 from cluster.protocol.ids import Role
+from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import with_engine
 from cluster.subjects.vllm.model.shape import KV_HEADS
 from cluster.subjects.vllm.options import with_options
 from cluster.subjects.vllm.parallelism import DATA, DCP, PCP, PIPELINE, SIZES, splits_of
-from cluster.subjects.vllm.serve_args import args_of, with_args
+from cluster.subjects.vllm.real_model import hf_overrides
+from cluster.subjects.vllm.serve_args import args_of, with_args, without_args
 from cluster.subjects.vllm.speculation import WITH_KV
+from cluster.subjects.vllm.transfer_config import connectors_of, harness_for
 
 _SHARE = 0.06  # of the scenarios, for each. Every rank costs as much as a worker
+_SHARE_BESIDE = 0.25  # of those that have an earlier one, since deployments seldom have just one
 
 
 def with_parallelism(config: Config, release: int, rng: Random) -> Config:
@@ -25,9 +29,20 @@ def with_parallelism(config: Config, release: int, rng: Random) -> Config:
         draws += [_with_data_ranks, _with_stages, _with_decode_context, _with_prefill_context]
     if "policies" in config.search.vary and "speculative_config" not in given:
         draws.append(_with_drafter)
+    share = _SHARE
     for draw in draws:
-        if rng.random() < _SHARE and (release >= 36 or draw is _with_data_ranks):
-            config = draw(config, rng)
+        if rng.random() < share and (release >= 36 or draw is _with_data_ranks):
+            config, share = draw(config, rng), _SHARE_BESIDE
+    return config
+
+
+def with_like_dealing(config: Config) -> Config:
+    """Mooncake corrupts every hand-off between workers that deal a block's tokens out differently, which
+    `vllm-mooncake-unlike-dcp` shows. A hunt would find nothing else in such a scenario."""
+    names = {name for each in connectors_of(config) for name in harness_for(each).serves}
+    unlike = len({split.decode_context for split in splits_of(config).values()}) > 1
+    if unlike and names & {"MooncakeConnector", "MooncakePullConnector"} and "layout" in config.search.vary:
+        return without_args(config, DCP)
     return config
 
 
@@ -47,6 +62,7 @@ def _with_one_group(config: Config, latent: bool) -> Config:
 def _with_data_ranks(config: Config, rng: Random) -> Config:
     for role in _some_roles(config, rng):
         config = with_args(config, role, **{DATA: 2})
+        config = _with_tensor_ranks(config, role, rng.choice([1, 1, 2]))
     return with_args(config, "all", enable_expert_parallel=True) if rng.random() < 0.7 else config
 
 
@@ -54,6 +70,9 @@ def _with_stages(config: Config, rng: Random) -> Config:
     for role in _some_roles(config, rng):
         config = with_args(config, role, **{PIPELINE: 2})
         config = _with_tensor_ranks(config, role, min(2, config.ranks.of(role)))
+    fixed = hf_overrides(config) or config.model not in BUILTIN_MODELS or config.model == "tiny-linear"
+    if not fixed and rng.random() < 0.5:  # so that the stages differ in size
+        config = with_args(config, "all", hf_overrides={"num_hidden_layers": 3 * len(groups_of(config))})
     return config
 
 

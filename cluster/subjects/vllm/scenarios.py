@@ -21,7 +21,7 @@ from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, with_groups, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.parallel_limits import parallel_limits_on
-from cluster.subjects.vllm.parallel_search import with_parallelism
+from cluster.subjects.vllm.parallel_search import with_like_dealing, with_parallelism
 from cluster.subjects.vllm.real_model import has_real_layers
 from cluster.subjects.vllm.serve_args import without_each_arg
 from cluster.subjects.vllm.simulator import import_for_simulator
@@ -64,6 +64,7 @@ class VllmSpace(SearchSpace):
         ):
             config = with_groups(config, (Group("full"),))
         config = repaired(lambda each: [*LIMITS, *limits_on(release, each)], config)
+        config = with_like_dealing(config)
         deployed = with_a_deployment(config, release, rng)
         if not any(limit.broken(deployed) for limit in [*LIMITS, *limits_on(release, deployed)]):
             config = deployed

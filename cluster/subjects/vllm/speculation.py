@@ -5,7 +5,6 @@ from typing import Any
 from cluster.protocol.config import Config
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
-from cluster.subjects.vllm.parallelism import most
 from cluster.subjects.vllm.serve_args import args_of, drafter_in, without_args
 
 WITH_KV = ("eagle", "eagle3", "mtp")
@@ -65,10 +64,6 @@ DRAFTER_LIMITS = (
     _limit(
         "kvrig runs a drafter with KV only for a model with one `full` group",
         lambda c: has_draft_kv(c) and [group.kind for group in groups_of(c)] != ["full"],
-    ),
-    _limit(
-        "kvrig does not run a drafter with KV under `prefill_context_parallel_size`",
-        lambda c: has_draft_kv(c) and most(c, "prefill_context") > 1,
     ),
     Limit(
         "workload.requests: a drafter's KV does not follow `images` or `pieces`, so kvrig cannot check it",

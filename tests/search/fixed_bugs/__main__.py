@@ -25,7 +25,8 @@ from cluster.search.trial import with_inline_requests
 from cluster.search.warm_up import warm_up
 
 SCENARIOS = 500
-BUGS = {each["name"]: each for each in yaml.safe_load(Path(__file__).with_name("bugs.yaml").read_text())}
+FILES = [yaml.safe_load(file.read_text()) for file in sorted(Path(__file__).parent.glob("*.yaml"))]
+BUGS = {each["name"]: each | {"seed": seed} for bugs in FILES for seed, each in enumerate(bugs)}
 
 
 def changed_tree(bug, folder):
@@ -41,7 +42,7 @@ def changed_tree(bug, folder):
 
 def hunt(name, folder):
     """In a process that imports the changed tree."""
-    given = load_config(BUGS[name]["config"], [f"seed={list(BUGS).index(name)}"])
+    given = load_config(BUGS[name]["config"], [f"seed={BUGS[name]['seed']}"])
     base = with_inline_requests(prepare(given))
     warm_up(base)
     with (

@@ -158,6 +158,7 @@ class NixlPush(Nixl):
             "remote_port": scheduler.side_channel_port,
             "remote_request_id": name,
             "tp_size": scheduler.vllm_config.parallel_config.tensor_parallel_size,
+            "dcp_size": scheduler.vllm_config.parallel_config.decode_context_parallel_size,
             "pp_size": scheduler.vllm_config.parallel_config.pipeline_parallel_size,
         }
 

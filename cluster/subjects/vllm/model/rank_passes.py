@@ -96,7 +96,7 @@ def _of_whole_batch(runner: Any, group: int, metadata: TagMetadata) -> TagMetada
     slots = torch.full([batch.num_tokens], -1)
     slots[runner.pcp_manager._padded_gather_idx[gathered >= 0]] = gathered[gathered >= 0]
     tables = runner.block_tables.gather_block_tables(batch.idx_mapping, batch.num_reqs)
-    return replace(metadata, slot_mapping=slots, block_table=tables[group])
+    return replace(metadata, slot_mapping=slots, block_table=tables[group], kernel_blocks=1)
 
 
 def whole_batch(runner: Any, batch: Any) -> Any:
