@@ -53,6 +53,10 @@ class Rank:
         self.random: random.Random | None = None  # for the `random` module, if ranks are seeded alike
         self.globals: list[list[Any]] = []  # as in `Process`
 
+    def own(self, module: object, key: str, initial: object) -> None:
+        others = [each for each in self.globals if each[0] is not vars(module) or each[1] != key]
+        self.globals = [*others, [vars(module), key, initial]]
+
 
 class SimThread(greenlet):
     def __init__(self, process: Process, body: Callable[[], object], name: str) -> None:

@@ -10,6 +10,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError
 from cluster.protocol.layout import Layout
 from cluster.protocol.ranks import slices_held
+from cluster.subjects.registry import contract_for
 
 _PROCESS_BYTES = 128 << 20  # less than any process with torch and Ray holds
 
@@ -46,7 +47,8 @@ class PlacementPlanner:
         self._config = config
         self._layout = layout
         self._roles = config.workers.roles()
-        self._ranks = {name: config.ranks.of(role) for name, role in self._roles.items()}
+        apart = contract_for(config).ranks_share_operations  # otherwise one actor has all of a worker's ranks
+        self._ranks = {name: config.ranks.of(role) if apart else 1 for name, role in self._roles.items()}
 
     def plan(self, nodes: Sequence[RayNode]) -> tuple[dict[str, Assignment], list[str]]:
         """Every worker's assignment, and notices for the summary. Raises `RunError` if there is no room."""

@@ -1,5 +1,6 @@
 """Puts the drafter's passes on the compute lane, and reports what they misread."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from cluster.protocol.commands import Zero
@@ -21,6 +22,7 @@ class DraftLaunches:
         discards: Callable[[int, int], bool],
     ) -> None:
         self._launches, self._attempts, self._out, self._discards = launches, attempts, out, discards
+        self._found: deque[tuple[int, Misread]] = deque()  # each with its operation
         self._reported: set[int] = set()  # a request that has read wrong KV reads it in every step
 
     def drafting_for(self) -> list[tuple[str, Sequence[int]]]:
@@ -31,11 +33,13 @@ class DraftLaunches:
         self._out.counters["draft_passes"] += 1
         self._launches.run(
             lambda op: Zero(op, tuple(written), owners, layers=1 << layer, drafting=True),
-            lambda op: self._report(op, kernel()),
+            lambda op: self._found.extend((op, each) for each in kernel()),
         )
 
-    def _report(self, op: int, found: list[Misread]) -> None:
-        for name, block, position, text in found:
+    def report(self) -> None:
+        """In the node's own turn, since on Ray the compute lane is another thread."""
+        while self._found:
+            op, (name, block, position, text) = self._found.popleft()
             request = self._attempts[name].request.id
             if request not in self._reported and not self._discards(op, block):
                 self._reported.add(request)

@@ -7,7 +7,7 @@ from vllm.config import KVTransferConfig
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
-from cluster.protocol.events import Event, TimerFired
+from cluster.protocol.events import ComputeDone, Event, TimerFired
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Group, Layout
 from cluster.protocol.messages import Message
@@ -78,14 +78,16 @@ class VllmEngineNode(EngineNode):
         self.listener = EngineListener(core, named, frontend, self.launches, self.layout, self.out)
         self.leases = LeaseWatch(self.config, frontend, self.out)
         self._failed_loads = FailedLoads(core, self.lanes)
-        drafts = DraftLaunches(self.launches, frontend.attempts, self.out, self.discards)
-        listen_to_drafters(runners, drafts, self.device.kv.drafter, self.listener.ranks_differ)
+        self._drafts = DraftLaunches(self.launches, frontend.attempts, self.out, self.discards)
+        listen_to_drafters(runners, self._drafts, self.device.kv.drafter, self.listener.ranks_differ)
         self.core = core
 
     def event(self, event: Event) -> None:
         match event:
             case TimerFired(PieceDue() as due):
                 self.frontend.receive(due)
+            case ComputeDone():
+                self._drafts.report()
         super().event(event)
 
     def message(self, message: Message) -> None:

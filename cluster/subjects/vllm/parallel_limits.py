@@ -12,7 +12,16 @@ from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
 from cluster.subjects.vllm.connectors.harness import Settings
 from cluster.subjects.vllm.model.shape import KV_HEADS
-from cluster.subjects.vllm.parallelism import DCP, PCP, PIPELINE, most, splits_of, with_whole_servers
+from cluster.subjects.vllm.parallelism import (
+    DATA,
+    DCP,
+    PCP,
+    PIPELINE,
+    SIZES,
+    most,
+    splits_of,
+    with_whole_servers,
+)
 from cluster.subjects.vllm.real_model import has_real_layers
 from cluster.subjects.vllm.serve_args import args_of, with_args, without_args
 from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
@@ -54,6 +63,10 @@ PARALLEL_LIMITS = (
         {"faults": _without_kills},
     ),
     Limit(
+        "faults: on vLLM, `rank` needs `runtime: sim`",
+        lambda c: c.runtime != "sim" and any(fault.rank is not None for fault in c.faults),
+    ),
+    Limit(
         f"vllm.args: `{DCP}` must divide the number of ranks that hold the same KV head",
         _lacks_ranks_to_deal_to,
         {"layout": partial(_without, DCP)},
@@ -83,11 +96,11 @@ PARALLEL_LIMITS = (
 
 def parallel_limits_on(release: int, config: Config) -> Iterator[Limit]:
     """Those of the installed release, and of the config's connectors."""
-    for name in PIPELINE, DCP, PCP:
+    for name in SIZES:
         for role in config.rank_counts:
             if args_of(config, role).get(name, 1) == 1:
                 continue
-            reasons = ["kvrig runs it from vLLM 0.36 on"] * (release < 36)
+            reasons = ["kvrig runs it from vLLM 0.36 on"] * (release < 36 and name != DATA)
             for settings in leaves(settings_for(config, role)):
                 reasons += [reason for its, reason in _refusals(config, role, settings) if its == name]
             if reasons:
@@ -124,6 +137,8 @@ def _refusals(config: Config, role: Role, settings: Settings) -> Iterator[tuple[
             yield DCP, "NIXL reads only if it spans all the ranks"
     if name in ("MooncakeConnector", "MooncakePullConnector"):
         yield PCP, "each of its ranks would start Mooncake's bootstrap server, or release the same lease"
+        if config.runtime != "sim" and role == "prefill":
+            yield DATA, "on Ray, kvrig cannot give its engines one bootstrap server of Mooncake's"
         if extra.get("transfer_mode") == "layerwise":
             yield DCP, "Mooncake does not take it with `transfer_mode: layerwise`"
     if name == "MoRIIOConnector":

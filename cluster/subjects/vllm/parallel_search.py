@@ -39,7 +39,7 @@ def with_parallelism(config: Config, release: int, rng: Random) -> Config:
 def with_like_dealing(config: Config) -> Config:
     """Mooncake corrupts every hand-off between workers that deal a block's tokens out differently, which
     `vllm-mooncake-unlike-dcp` shows. A hunt would find nothing else in such a scenario."""
-    names = {name for each in connectors_of(config) for name in harness_for(each).serves}
+    names = {name for each in connectors_of(config) for name in harness_for(each, config).serves}
     unlike = len({split.decode_context for split in splits_of(config).values()}) > 1
     if unlike and names & {"MooncakeConnector", "MooncakePullConnector"} and "layout" in config.search.vary:
         return without_args(config, DCP)

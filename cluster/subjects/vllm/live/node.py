@@ -1,10 +1,8 @@
-"""A vLLM engine in a Ray actor. Its loop is a greenlet of the node's thread, so it needs no lock."""
+"""A vLLM engine in a Ray actor. Its loop and its ranks take turns on the node's thread, with no lock."""
 
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
-
-from greenlet import getcurrent, greenlet
 
 from cluster.protocol.commands import SetTimer
 from cluster.protocol.config import Config
@@ -13,6 +11,7 @@ from cluster.protocol.ids import DRIVER, Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Excuse, Message, PeerDied
 from cluster.standins.patching import after
+from cluster.standins.world import World, wait_until
 from cluster.subjects.hosted.lanes import Job
 from cluster.subjects.vllm.engine_node import VllmEngineNode
 from cluster.subjects.vllm.frontend import shared_part
@@ -20,6 +19,7 @@ from cluster.subjects.vllm.model.edges import install_tag_model
 from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, leaf_connectors
 from cluster.subjects.vllm.model.fast_kernels import install_fast_kernels
 
+_NIXL_PORT = "VLLM_NIXL_SIDE_CHANNEL_PORT"
 _POLL = "poll"
 _POLL_NS = 5_000_000  # between steps that change nothing, where the real loop would spin
 
@@ -50,7 +50,7 @@ class CpuStream:
 class LiveVllmNode(VllmEngineNode):
     def __init__(self, config: Config, layout: Layout, me: Address, role: Role) -> None:
         super().__init__(config, layout, me, role)
-        self._loop_greenlet: greenlet | None = None
+        self._threads = World().process(str(me))
         self._polling = False
         self._must_fail: set[str] = set()  # the shared names of requests whose next transfer must fail
         self._batched: list[int] = []  # requests whose transfer failed only as part of a struck one's batch
@@ -62,7 +62,9 @@ class LiveVllmNode(VllmEngineNode):
         with self.starting():
             for settings, harness in self.connectors:
                 harness.set_up_live(settings, config, self)
-            core = build_engine(self.arguments())
+            if port := os.environ.get(_NIXL_PORT):  # vLLM adds the data-parallel rank to it
+                os.environ[_NIXL_PORT] = str(int(port) - self.place.data_rank)
+            core = World().process(str(me)).call(build_engine, self.arguments())
             self.attach(core, CpuStream(self._launch, all(group.cacheable for group in layout.groups)))
             for (_, harness), connector in zip(
                 self.connectors, leaf_connectors(core.scheduler.connector), strict=True
@@ -70,10 +72,10 @@ class LiveVllmNode(VllmEngineNode):
                 harness.engine_built()
                 if harness.can_fail:
                     after(connector, "update_state_after_alloc", self._offer_to_faults)
+        self._threads.spawn(lambda: self.frontend.loop.run(self), "EngineCore")
 
     def run_engine(self) -> None:
-        self._loop_greenlet = self._loop_greenlet or greenlet(lambda: self.frontend.loop.run(self))
-        self._loop_greenlet.switch()
+        self._threads.run(0)
         while self._batched:
             self.out.send(DRIVER, Excuse("batch-failed", self._batched.pop()))
         if self.core.scheduler.has_requests():
@@ -125,10 +127,7 @@ class LiveVllmNode(VllmEngineNode):
             self.wait(lambda: loop.inputs or not self._polling)
 
     def wait(self, until: Callable[[], object]) -> None:
-        while not until():
-            node = getcurrent().parent
-            assert node is not None
-            node.switch()
+        wait_until(until)
 
     def _launch(self, issue: Callable[[], None]) -> None:
         issue()

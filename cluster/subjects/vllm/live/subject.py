@@ -35,7 +35,7 @@ class LiveVllmSubject(VllmSubject):
         return replace(config, transfer=replace(config.transfer, lease_s=lease_s))
 
     def lacks(self, config: Config) -> set[str]:
-        return {"ranks", "recurrent"}
+        return {"recurrent"}
 
     def version(self, config: Config) -> str:
         return metadata.version("vllm")

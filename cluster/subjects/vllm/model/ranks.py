@@ -23,8 +23,9 @@ from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from cluster.standins.device.collectives import in_a_rank, join_ranks
-from cluster.standins.patching import nothing, wrap
-from cluster.standins.world import this_thread, wait_until
+from cluster.standins.patching import find, nothing, wrap
+from cluster.standins.world import Process, this_thread, wait_until
+from cluster.subjects.vllm.model.edges import PER_WORKER
 
 _STEP_METHODS = ("execute_model", "sample_tokens")
 
@@ -55,16 +56,25 @@ def install_ranks() -> None:
 
 class RankWorker:
     def __init__(self, vllm_config: Any) -> None:
-        process = this_thread().process
-        self.rank, self._config = process.add_rank(), vllm_config
+        self.rank, self._config = this_thread().process.add_rank(), vllm_config
         self.wrapper = WorkerWrapperBase(rpc_rank=self.rank.number)
         self.calls: deque[Callable[[], Any]] = deque()  # the first may be running
         self.reply: Any = None
+        self._process: Process | None = None
         for name, kind in parallel_state.__annotations__.items():
             if "GroupCoordinator | None" in str(kind) and name.isupper():
-                self.rank.globals.append([vars(parallel_state), name, None])
-        self.rank.globals += [[vars(parallel_state), name, {}] for name in ("_groups", "_group_name_counter")]
-        process.spawn(self._serve, f"Worker_{self.rank.number}").rank = self.rank
+                self.rank.own(parallel_state, name, None)
+        for name in "_groups", "_group_name_counter":
+            self.rank.own(parallel_state, name, {})
+        for name in PER_WORKER:
+            self.rank.own(*find(name)[:2], None)
+
+    def call(self, function: Callable[[], Any]) -> None:
+        """On Ray one real thread builds the engine and another runs it, and each needs its own."""
+        if self._process is not (process := this_thread().process):
+            self._process = process
+            process.spawn(self._serve, f"Worker_{self.rank.number}").rank = self.rank
+        self.calls.append(function)
 
     def start(self) -> None:
         number, parallel = self.rank.number, self._config.parallel_config
@@ -140,7 +150,7 @@ class RanksInThreads(UniProcExecutor):  # type: ignore[misc]
     def _on_each(self, calls: list[Callable[[], Any]]) -> list[Any]:
         """What a rank raises ends its thread, and with that the engine."""
         for rank, call in zip(self.ranks, calls, strict=True):
-            rank.calls.append(call)
+            rank.call(call)
         wait_until(lambda: not any(each.calls for each in self.ranks))
         return [each.reply for each in self.ranks]
 
