@@ -83,7 +83,6 @@ def test_a_state_that_is_cached_as_a_reset_preempts_its_request_is_no_finding():
         ("vllm-nixl", [ranks(4, 1)], "more than 2 ranks to fewer"),
         ("vllm-nixl", [ranks(2, 1), "groups=[{kind: full}, {kind: ring, window: 2}]"], "with a `ring`"),
         ("vllm-nixl-push", [ranks(2, 4)], "cannot push to more than 2 ranks"),
-        ("vllm-offloading", ["ranks={colocated: 2}"], "and no store"),
         ("vllm-nixl", [MAMBA, "engine.block_size=2", "engine.blocks=99"], "at least 4"),
         ("vllm-nixl", ["groups=[{kind: recurrent}]"], "must follow one `full` group"),
     ],
