@@ -97,7 +97,7 @@ def test_a_failed_transfer_strikes_only_the_rank_that_it_names(rank, failed):
 
 
 def test_a_stall_of_one_ranks_link_lets_the_others_copies_end():
-    fault = "faults=[{kind: stall, target: transfer, when: handoff, request: 0, rank: 1, worker: decode, ms: 500}]"
+    fault = "faults=[{kind: stall, target: transfer, when: handoff, request: 0, rank: 1, ms: 500}]"
     loads = [each for each in run("vllm-nixl", *TWO, ranks(2, 2), fault).spans if each.name == "load"]
     assert sorted(each.end_ns > 500e6 for each in loads) == [False, False, True, True]
 
@@ -176,6 +176,11 @@ def test_a_hunt_draws_each_kind_in_a_minority_of_its_scenarios():
         ("vllm-nixl", [args(all=drafter(parallel_drafting=True))], "takes only"),
         ("vllm-nixl", [args(all={"speculative_config": "mtp"})], "vllm.args.all"),
         ("vllm-moriio-write", [args(all={"data_parallel_size": 2})], "add `enable_expert_parallel`"),
+        (
+            "vllm-mooncake",
+            [*PLAIN, "model=tiny-linear", args(prefill={"pipeline_parallel_size": 3})],
+            "fewer attention",
+        ),
         ("vllm-moriio-read", [ranks(1, 2)], "as many KV heads"),
     ],
 )

@@ -82,11 +82,14 @@ def test_a_state_that_is_cached_as_a_reset_preempts_its_request_is_no_finding():
     [
         ("vllm-nixl", [ranks(4, 1)], "more than 2 ranks to fewer"),
         ("vllm-nixl", [ranks(2, 1), "groups=[{kind: full}, {kind: ring, window: 2}]"], "with a `ring`"),
-        ("vllm-nixl-push", [ranks(2, 4)], "cannot push to more than 2 ranks"),
+        ("vllm-nixl-push", [ranks(2, 4)], "push to more than 2 ranks"),
         ("vllm-nixl", [MAMBA, "engine.block_size=2", "engine.blocks=99"], "at least 4"),
         ("vllm-nixl", ["groups=[{kind: recurrent}]"], "must follow one `full` group"),
     ],
 )
 def test_what_it_cannot_run_is_refused(name, settings, cause):
+    if "more than 2 ranks" in cause and release() >= 36:
+        assert run(name, *SMALL, *settings).violations == []
+        return
     with pytest.raises(InputError, match=cause):
         run(name, *settings)

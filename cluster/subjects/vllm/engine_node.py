@@ -1,6 +1,7 @@
 """A vLLM engine as a worker's node, on any runtime."""
 
 import copy
+from collections import Counter
 from typing import Any
 
 from vllm.config import KVTransferConfig
@@ -72,6 +73,7 @@ class VllmEngineNode(EngineNode):
             self.config.engine.block_size,
         ):
             raise SimulatorError(f"vLLM made other KV cache groups or blocks than kvrig expects: {made}")
+        _check_stages(runners, self.layout)
         self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout, self.config)
         self.launches = Launches(self.layout, self.out, self.lanes, stream, self.device, frontend.attempts)
         named = [(settings["kv_connector"], harness) for settings, harness in self.connectors]
@@ -113,3 +115,15 @@ class VllmEngineNode(EngineNode):
 
     def held_blocks(self) -> list[int]:
         return held_blocks(self.core.scheduler) if self.core else []
+
+
+def _check_stages(runners: list[Any], layout: Layout) -> None:
+    """Copies are told apart by attention's pages, so each state must lie over one."""
+    for runner in runners if layout.has_state and runners[0].use_pp else ():
+        counts = Counter(layer.group for layer in runner.model.layers)
+        attention = [count for group, count in counts.items() if layout.groups[group].kind != "recurrent"]
+        if max(counts.values()) > max(attention, default=0):
+            raise InputError(
+                "vllm.args: `pipeline_parallel_size` leaves a stage with fewer attention layers than it has "
+                "of one Mamba group, which kvrig cannot follow"
+            )

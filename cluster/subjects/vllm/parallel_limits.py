@@ -45,10 +45,7 @@ def _may_be_killed(config: Config) -> bool:
 def _lacks_ranks_to_deal_to(config: Config) -> bool:
     """They must hold the same heads. Of a real model's heads, vLLM itself has the say."""
     heads = 1 if has_real_layers(config) else KV_HEADS
-    return any(
-        (max(1, split.tensor // heads) * split.prefill_context) % split.decode_context
-        for split in splits_of(config).values()
-    )
+    return any(max(1, split.tensor // heads) % split.decode_context for split in splits_of(config).values())
 
 
 PARALLEL_LIMITS = (
@@ -65,6 +62,11 @@ PARALLEL_LIMITS = (
     Limit(
         "faults: on vLLM, `rank` needs `runtime: sim`",
         lambda c: c.runtime != "sim" and any(fault.rank is not None for fault in c.faults),
+    ),
+    Limit(
+        f"vllm.args: vLLM's common MLA layer does not take both `{PCP}` and `{DCP}`",
+        lambda c: any(min(each.prefill_context, each.decode_context) > 1 for each in splits_of(c).values()),
+        {"layout": partial(_without, PCP)},
     ),
     Limit(
         f"vllm.args: `{DCP}` must divide the number of ranks that hold the same KV head",
@@ -132,11 +134,11 @@ def _refusals(config: Config, role: Role, settings: Settings) -> Iterator[tuple[
                 yield each, "NIXL takes it only for a `kv_producer`, without `bidirectional_kv_xfer`"
         if dealt != {1} and not pushes:
             yield PIPELINE, f"NIXL does not read from stages beside `{DCP}`"
-        if len(dealt) > 1 and mine.decode_context == 1:
+        if len(dealt) > 1:
             yield PCP, f"NIXL does not take it where only decode has `{DCP}`"
         if len(dealt) > 1 and pushes:
             yield DCP, "NIXL pushes only if prefill and decode have the same"
-        if mine.decode_context != mine.tensor * mine.prefill_context and not pushes:
+        if mine.decode_context != mine.tensor and not pushes:
             yield DCP, "NIXL reads only if it spans all the ranks"
     if name in ("MooncakeConnector", "MooncakePullConnector"):
         yield PCP, "each of its ranks would start Mooncake's bootstrap server, or release the same lease"

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from cluster.model.describe import describe
 from cluster.protocol.config import BUILTIN_MODELS, Config
 from cluster.protocol.ids import Role
-from cluster.subjects.groups import groups_of
+from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import with_engine
 from cluster.subjects.vllm.model.shape import KV_HEADS
 from cluster.subjects.vllm.options import with_options
@@ -70,7 +70,7 @@ def _with_stages(config: Config, rng: Random) -> Config:
     for role in _some_roles(config, rng):
         config = with_args(config, role, **{PIPELINE: 2})
         config = _with_tensor_ranks(config, role, min(2, config.ranks.of(role)))
-    fixed = hf_overrides(config) or config.model not in BUILTIN_MODELS or config.model == "tiny-linear"
+    fixed = hf_overrides(config) or config.model not in BUILTIN_MODELS or has_kind(config, "recurrent")
     if not fixed and rng.random() < 0.5:  # so that the stages differ in size
         config = with_args(config, "all", hf_overrides={"num_hidden_layers": 3 * len(groups_of(config))})
     return config

@@ -23,6 +23,7 @@ from cluster.subjects.vllm.connectors.drawing import Drawn, Options
 from cluster.subjects.vllm.connectors.harness import V1, Sabotage, ShippedHarness, extra_config
 from cluster.subjects.vllm.connectors.servers import reserve_port
 from cluster.subjects.vllm.harness import Settings, SimulatedWorker
+from cluster.subjects.vllm.installed import installed_release
 from cluster.subjects.vllm.model.shape import KV_HEADS
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.serve_args import LAYOUT, args_of, config_of, with_args, without_args
@@ -96,7 +97,7 @@ class Nixl(ShippedHarness):
             },
         )
         yield Limit(
-            f"ranks: without Mamba layers, vLLM's NIXL cannot go from more than {KV_HEADS} ranks to fewer",
+            f"ranks: before 0.36, NIXL needs Mamba layers to go from more than {KV_HEADS} ranks to fewer",
             lambda config: _merges_replicas(config, config.ranks.prefill, config.ranks.decode),
             {"layout": partial(_with_ranks, prefill=KV_HEADS)},
         )
@@ -141,7 +142,7 @@ class NixlPush(Nixl):
             lambda config: _differ(config, "block_size") or _differ(config, LAYOUT),
         )
         yield Limit(  # here it is the prefill worker that makes the handshake
-            f"ranks: without Mamba layers, vLLM's NIXL cannot push to more than {KV_HEADS} ranks from fewer",
+            f"ranks: before 0.36, NIXL needs Mamba layers to push to more than {KV_HEADS} ranks from fewer",
             lambda config: _merges_replicas(config, config.ranks.decode, config.ranks.prefill),
             {"layout": partial(_with_ranks, decode=KV_HEADS)},
         )
@@ -200,9 +201,8 @@ def _splits_a_ring(config: Config) -> bool:
 
 
 def _merges_replicas(config: Config, remote: int, local: int) -> bool:
-    return (
-        not config.workers.colocated and remote > max(KV_HEADS, local) and not has_kind(config, "recurrent")
-    )
+    merges = not config.workers.colocated and remote > max(KV_HEADS, local)
+    return merges and not has_kind(config, "recurrent") and installed_release() < 36
 
 
 def _setting(config: Config, role: Role, key: str) -> Any:
