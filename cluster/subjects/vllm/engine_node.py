@@ -1,13 +1,14 @@
 """A vLLM engine as a worker's node, on any runtime."""
 
 import copy
+from collections import Counter
 from typing import Any
 
 from vllm.config import KVTransferConfig
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
-from cluster.protocol.events import Event, TimerFired
+from cluster.protocol.events import ComputeDone, Event, TimerFired
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Group, Layout
 from cluster.protocol.messages import Message
@@ -72,20 +73,23 @@ class VllmEngineNode(EngineNode):
             self.config.engine.block_size,
         ):
             raise SimulatorError(f"vLLM made other KV cache groups or blocks than kvrig expects: {made}")
+        _check_stages(runners, self.layout)
         self.frontend = frontend = Frontend(core, self.settings, self.out, self.layout, self.config)
         self.launches = Launches(self.layout, self.out, self.lanes, stream, self.device, frontend.attempts)
         named = [(settings["kv_connector"], harness) for settings, harness in self.connectors]
         self.listener = EngineListener(core, named, frontend, self.launches, self.layout, self.out)
         self.leases = LeaseWatch(self.config, frontend, self.out)
         self._failed_loads = FailedLoads(core, self.lanes)
-        drafts = DraftLaunches(self.launches, frontend.attempts, self.out, self.discards)
-        listen_to_drafters(runners, drafts, self.device.kv.drafter, self.listener.ranks_differ)
+        self._drafts = DraftLaunches(self.launches, frontend.attempts, self.out, self.discards)
+        listen_to_drafters(runners, self._drafts, self.device.kv.drafter, self.listener.ranks_differ)
         self.core = core
 
     def event(self, event: Event) -> None:
         match event:
             case TimerFired(PieceDue() as due):
                 self.frontend.receive(due)
+            case ComputeDone():
+                self._drafts.report()
         super().event(event)
 
     def message(self, message: Message) -> None:
@@ -111,3 +115,15 @@ class VllmEngineNode(EngineNode):
 
     def held_blocks(self) -> list[int]:
         return held_blocks(self.core.scheduler) if self.core else []
+
+
+def _check_stages(runners: list[Any], layout: Layout) -> None:
+    """Copies are told apart by attention's pages, so each state must lie over one."""
+    for runner in runners if layout.has_state and runners[0].use_pp else ():
+        counts = Counter(layer.group for layer in runner.model.layers)
+        attention = [count for group, count in counts.items() if layout.groups[group].kind != "recurrent"]
+        if max(counts.values()) > max(attention, default=0):
+            raise InputError(
+                "vllm.args: `pipeline_parallel_size` leaves a stage with fewer attention layers than it has "
+                "of one Mamba group, which kvrig cannot follow"
+            )

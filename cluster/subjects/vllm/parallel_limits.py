@@ -12,7 +12,16 @@ from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
 from cluster.subjects.vllm.harness import Settings
 from cluster.subjects.vllm.model.shape import KV_HEADS
-from cluster.subjects.vllm.parallelism import DCP, PCP, PIPELINE, most, splits_of, with_whole_servers
+from cluster.subjects.vllm.parallelism import (
+    DATA,
+    DCP,
+    PCP,
+    PIPELINE,
+    SIZES,
+    most,
+    splits_of,
+    with_whole_servers,
+)
 from cluster.subjects.vllm.real_model import has_real_layers
 from cluster.subjects.vllm.serve_args import args_of, with_args, without_args
 from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
@@ -36,10 +45,7 @@ def _may_be_killed(config: Config) -> bool:
 def _lacks_ranks_to_deal_to(config: Config) -> bool:
     """They must hold the same heads. Of a real model's heads, vLLM itself has the say."""
     heads = 1 if has_real_layers(config) else KV_HEADS
-    return any(
-        (max(1, split.tensor // heads) * split.prefill_context) % split.decode_context
-        for split in splits_of(config).values()
-    )
+    return any(max(1, split.tensor // heads) % split.decode_context for split in splits_of(config).values())
 
 
 PARALLEL_LIMITS = (
@@ -52,6 +58,15 @@ PARALLEL_LIMITS = (
         "faults: `kill` ends one engine, and under `data_parallel_size` vLLM would end its whole server",
         lambda c: most(c, "data") > 1 and _may_be_killed(c),
         {"faults": _without_kills},
+    ),
+    Limit(
+        "faults: on vLLM, `rank` needs `runtime: sim`",
+        lambda c: c.runtime != "sim" and any(fault.rank is not None for fault in c.faults),
+    ),
+    Limit(
+        f"vllm.args: vLLM's common MLA layer does not take both `{PCP}` and `{DCP}`",
+        lambda c: any(min(each.prefill_context, each.decode_context) > 1 for each in splits_of(c).values()),
+        {"layout": partial(_without, PCP)},
     ),
     Limit(
         f"vllm.args: `{DCP}` must divide the number of ranks that hold the same KV head",
@@ -69,6 +84,11 @@ PARALLEL_LIMITS = (
         {"layout": partial(_without, PCP)},
     ),
     Limit(
+        f"vllm.args: kvrig does not run drafts under `{PCP}`",
+        lambda c: most(c, "prefill_context") > 1 and c.engine.draft_tokens,
+        {"layout": partial(_without, PCP)},
+    ),
+    Limit(
         f"capture_experts: kvrig does not run it under `{PIPELINE}`",
         lambda c: c.capture_experts and most(c, "pipeline") > 1,
         {"layout": partial(_without, PIPELINE)},
@@ -78,11 +98,11 @@ PARALLEL_LIMITS = (
 
 def parallel_limits_on(release: int, config: Config) -> Iterator[Limit]:
     """Those of the installed release, and of the config's connectors."""
-    for name in PIPELINE, DCP, PCP:
+    for name in SIZES:
         for role in config.rank_counts:
             if args_of(config, role).get(name, 1) == 1:
                 continue
-            reasons = ["kvrig runs it from vLLM 0.36 on"] * (release < 36)
+            reasons = ["kvrig runs it from vLLM 0.36 on"] * (release < 36 and name != DATA)
             for settings in leaves(settings_for(config, role)):
                 reasons += [reason for its, reason in _refusals(config, role, settings) if its == name]
             if reasons:
@@ -114,20 +134,27 @@ def _refusals(config: Config, role: Role, settings: Settings) -> Iterator[tuple[
                 yield each, "NIXL takes it only for a `kv_producer`, without `bidirectional_kv_xfer`"
         if dealt != {1} and not pushes:
             yield PIPELINE, f"NIXL does not read from stages beside `{DCP}`"
-        if len(dealt) > 1 and mine.decode_context == 1:
+        if len(dealt) > 1:
             yield PCP, f"NIXL does not take it where only decode has `{DCP}`"
         if len(dealt) > 1 and pushes:
             yield DCP, "NIXL pushes only if prefill and decode have the same"
-        if mine.decode_context != mine.tensor * mine.prefill_context and not pushes:
+        if mine.decode_context != mine.tensor and not pushes:
             yield DCP, "NIXL reads only if it spans all the ranks"
     if name in ("MooncakeConnector", "MooncakePullConnector"):
         yield PCP, "each of its ranks would start Mooncake's bootstrap server, or release the same lease"
+        if config.runtime != "sim" and role == "prefill":
+            yield DATA, "on Ray, kvrig cannot give its engines one bootstrap server of Mooncake's"
+        if extra.get("transfer_mode") == "layerwise":
+            yield DCP, "Mooncake does not take it with `transfer_mode: layerwise`"
     if name == "MoRIIOConnector":
         yield PCP, "its ranks would all listen on one port of MoRIIO's"
         if role != "prefill" or extra.get("read_mode"):
             yield PIPELINE, "MoRIIO takes it only for prefill, without `read_mode`"
-        if role == "prefill" and len(dealt) > 1 and not extra.get("read_mode"):
+        deals_out = splits.get("prefill", mine).decode_context == 1 and describe(config).layout.latent
+        if len(dealt) > 1 and (extra.get("read_mode") or not deals_out):
             yield (
                 DCP,
-                "MoRIIO does not write from a prefill worker that has it to a decode worker that differs",
+                "MoRIIO needs the same on both sides, unless it writes MLA's KV from a prefill without it",
             )
+        if len(dealt) == 1 and len({split.tensor for split in splits.values()}) > 1:
+            yield DCP, "MoRIIO then needs as many ranks on both sides"
