@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from cluster.model.describe import describe
 from cluster.protocol.config import Config, Dimension
 from cluster.protocol.errors import InputError
 from cluster.protocol.faults import CALL_KINDS
@@ -49,14 +48,3 @@ def with_call_faults(config: Config) -> Config:
 
 def with_engine(config: Config, **changes: object) -> Config:
     return replace(config, engine=replace(config.engine, **changes))
-
-
-def _has_latents(config: Config) -> bool:
-    return describe(config).layout.latent
-
-
-NO_MLA = Limit(
-    "model: it has MLA layers, and kvrig would give this engine plain attention in their place, so a pass "
-    "would say nothing of them; use a model without `kv_lora_rank`, or `subject: builtin` for its costs",
-    _has_latents,
-)

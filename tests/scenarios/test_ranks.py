@@ -146,7 +146,6 @@ def test_a_state_that_keeps_a_rejected_draft_is_seen(monkeypatch):
         ({"faults": [{"kind": "stall", "worker": "prefill", "rank": 2}]}, "must be below 2"),
         ({"groups": [{"kind": "recurrent", "window": 3}]}, "has no window"),
         ({"ranks": {"decode": 3}}, "choose from 1, 2, 4"),
-        ({"subject": "sglang", "model": "tiny-dense"}, "one rank a worker"),
         ({"subject": "sglang", "model": "tiny-mamba", "ranks": {}}, "no `recurrent` group"),
     ],
 )

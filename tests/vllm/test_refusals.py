@@ -1,9 +1,7 @@
 """What `subject: vllm` refuses. None of this needs vLLM."""
 
-import json
 import os
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -28,15 +26,6 @@ from tests.support.vllm import run
 def test_what_it_cannot_run_is_refused_by_name(overrides, message):
     with pytest.raises(InputError, match=message):
         run("vllm", *overrides)
-
-
-@pytest.mark.parametrize("subject", ["vllm", "sglang"])
-def test_a_model_with_mla_is_refused(tmp_path, subject):
-    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-    llama = json.loads((Path(__file__).parents[2] / "docs/examples/llama-3-70b/config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(llama | sizes))
-    with pytest.raises(InputError, match="MLA layers"):
-        run(subject, f"model={tmp_path}")
 
 
 @pytest.mark.skipif(find_spec("vllm") is not None, reason="vLLM is installed")

@@ -44,8 +44,9 @@ def _has_unified_memory(config: Config) -> bool:
 
 def _has_indexer(config: Config) -> bool:
     model = describe(config)
-    path = None if model.builtin else description_folder(model.source) / "config.json"
-    return bool(path and Keys(read_json(path)).get("index_head_dim"))
+    if model.builtin:
+        return model.source == "tiny-sparse-mla"
+    return bool(Keys(read_json(description_folder(model.source) / "config.json")).get("index_head_dim"))
 
 
 REAL_PROXIES: RealProxies = {"example": Proxy(), "llm-d": Proxy(cancels=False)}
