@@ -66,6 +66,12 @@ def slices_heads(config: Config) -> bool:
     return len(set(config.rank_counts.values())) > 1 and not describe(config).layout.latent
 
 
+def has_silent_ranks(config: Config) -> bool:
+    """Whether some of prefill's ranks send nothing, since another has the same latents."""
+    ranks = config.rank_counts
+    return ranks.get("prefill", 1) > ranks.get("decode", 1) and describe(config).layout.latent
+
+
 def sizes(config: Config, role: Role) -> dict[str, Any]:
     """From `engine`. SGLang's defaults for these suit a pool thousands of times as large."""
     engine = config.engine
@@ -131,11 +137,17 @@ def backend(config: Config) -> str:
     return str(options_of(config).args.of("prefill").get("disaggregation_transfer_backend", "mooncake"))
 
 
+def allocates_late(config: Config) -> bool:
+    return (
+        options_of(config).args.of("prefill").get("disaggregation_decode_allocation_policy")
+        == "prefill_complete"
+    )
+
+
 def is_optimistic(config: Config) -> bool:
     """Whether prefill computes a prompt before decode has pages for it."""
     own = options_of(config).args.of("prefill")
-    late = own.get("disaggregation_decode_allocation_policy") == "prefill_complete"
-    return late or bool(own.get("optimistic_prefill_attempts"))
+    return allocates_late(config) or bool(own.get("optimistic_prefill_attempts"))
 
 
 def needs(config: Config, role: Role) -> list[str]:

@@ -14,7 +14,7 @@ from cluster.protocol.proxy import Proxy
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import RealProxies, known_proxy
-from cluster.subjects.sglang.arguments import slices_heads
+from cluster.subjects.sglang.arguments import allocates_late, has_silent_ranks, slices_heads
 from cluster.subjects.sglang.options import options_of
 
 
@@ -82,6 +82,11 @@ LIMITS = (
     Limit(
         "sglang.args: with `enable_unified_memory`, SGLang cannot hand KV over between unequal `ranks`",
         lambda c: slices_heads(c) and _has_unified_memory(c),
+        {"layout": _with_one_rank},
+    ),
+    Limit(
+        "sglang.args: with MLA and `prefill_complete`, SGLang wants no fewer `ranks` for decode than prefill",
+        lambda c: allocates_late(c) and has_silent_ranks(c),
         {"layout": _with_one_rank},
     ),
     Limit(

@@ -10,7 +10,13 @@ from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
 from cluster.subjects.not_drawn import ADDRESS, HARDWARE, OWN_CODE, PARALLELISM, TIMEOUT
-from cluster.subjects.sglang.arguments import choices, is_hybrid, is_optimistic, slices_heads
+from cluster.subjects.sglang.arguments import (
+    choices,
+    has_silent_ranks,
+    is_hybrid,
+    is_optimistic,
+    slices_heads,
+)
 from cluster.subjects.sglang.options import options_of
 
 Scope = Role | Literal["all"]
@@ -64,7 +70,7 @@ OPTIONS = (
         "disaggregation_decode_allocation_policy",
         _ALL,
         ("prefill_complete",),
-        lambda s: s.disaggregated and not s.hybrid and not s.config.offload.blocks,
+        lambda s: s.disaggregated and not (s.hybrid or s.config.offload.blocks or has_silent_ranks(s.config)),
     ),
     Option("disaggregation_enable_kv_checksum", _ALL, _ON, lambda s: s.disaggregated),
     Option("optimistic_prefill_attempts", _PREFILL, (1, 3)),

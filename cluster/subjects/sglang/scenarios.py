@@ -31,7 +31,7 @@ class SglangSpace(SearchSpace):
                 config = with_engine(config, block_size=1)
         config = repaired(lambda _: LIMITS, replace(config, transfer=replace(config.transfer, mode="push")))
         if "groups" in vary and not is_hybrid(config) and rng.random() < _MLA_SHARE:
-            config = replace(config, model="tiny-mla")
+            config = repaired(lambda _: LIMITS, replace(config, model="tiny-mla"))
         return variation.draw(config, rng) if "policies" in vary else config
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
