@@ -14,7 +14,7 @@ from cluster.protocol.proxy import Proxy
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit, with_engine
 from cluster.subjects.proxies import RealProxies, known_proxy
-from cluster.subjects.sglang.arguments import slices_heads
+from cluster.subjects.sglang.arguments import allocates_late, has_silent_ranks, slices_heads
 from cluster.subjects.sglang.options import options_of
 
 
@@ -44,8 +44,9 @@ def _has_unified_memory(config: Config) -> bool:
 
 def _has_indexer(config: Config) -> bool:
     model = describe(config)
-    path = None if model.builtin else description_folder(model.source) / "config.json"
-    return bool(path and Keys(read_json(path)).get("index_head_dim"))
+    if model.builtin:
+        return model.source == "tiny-sparse-mla"
+    return bool(Keys(read_json(description_folder(model.source) / "config.json")).get("index_head_dim"))
 
 
 REAL_PROXIES: RealProxies = {"example": Proxy(), "llm-d": Proxy(cancels=False)}
@@ -81,6 +82,11 @@ LIMITS = (
     Limit(
         "sglang.args: with `enable_unified_memory`, SGLang cannot hand KV over between unequal `ranks`",
         lambda c: slices_heads(c) and _has_unified_memory(c),
+        {"layout": _with_one_rank},
+    ),
+    Limit(
+        "sglang.args: with MLA and `prefill_complete`, SGLang wants no fewer `ranks` for decode than prefill",
+        lambda c: allocates_late(c) and has_silent_ranks(c),
         {"layout": _with_one_rank},
     ),
     Limit(
