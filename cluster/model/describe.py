@@ -35,6 +35,11 @@ class ModelInfo(Struct, frozen=True):
         return self.source in BUILTIN_MODELS
 
     @property
+    def has_weights(self) -> bool:
+        """Whether a run reads them from files."""
+        return not (self.builtin or self.layout.shape)
+
+    @property
     def notices(self) -> list[str]:
         if not (shape := self.layout.shape):
             return []
@@ -94,7 +99,7 @@ def describe(config: Config) -> ModelInfo:
 
 def fetch_weights(info: ModelInfo) -> None:
     """Download the weights now, so that the workers on this machine find them in the cache."""
-    if info.builtin or info.layout.shape:
+    if not info.has_weights:
         return
     for path in weight_files(info.source):
         try:

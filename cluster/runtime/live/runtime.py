@@ -90,7 +90,7 @@ def drive(
                     ):
                         raise RunError("transfer.transport: nixl is not installed; run: pip install nixl")
                 fetch_weights(info)
-                manifest = None if info.builtin else Manifest.of(info)
+                manifest = Manifest.of(info) if info.has_weights else None
                 config = stack.enter_context(subject.servers(config, experiment.layout))
             if machine:
                 stack.enter_context(embedded_ray(machine.gpus, interruptible=interrupts.allowed))

@@ -1,5 +1,6 @@
 """`vllm.args`. Those that kvrig has a key for move to that key, and the rest stay for the engine."""
 
+import os
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -66,6 +67,8 @@ def settled(config: Config) -> Config:
     for scope, given in options_of(config).args.items():
         try:
             parsed[scope] = parse_line(given) if isinstance(given, str) else normal_names(given)
+            if os.path.isdir(model := str(parsed[scope].get("model", ""))):  # from here, as in a shell
+                parsed[scope]["model"] = os.path.abspath(model)
             msgspec.convert(_engine_values(parsed[scope]), Engine)
             msgspec.convert({"decode": parsed[scope].get("tensor_parallel_size", 1)}, Ranks)
             msgspec.convert(parsed[scope].get("kv_transfer_config", {}), dict[str, Any])
