@@ -111,6 +111,10 @@ LIMITS = (
         {"groups": lambda c: replace(c, model="tiny-moe" if c.capture_experts else "tiny-dense")},
     ),
     Limit(
+        "model: kvrig needs at least one layer of attention beside its recurrent ones",
+        lambda c: has_real_layers(c) and groups_of(c) == (Group("recurrent"),),
+    ),
+    Limit(
         "workload.requests: kvrig runs only the text model of a real one, so `images` need a model such as "
         "`tiny-dense`",
         lambda c: has_real_layers(c) and any(each.images for each in c.workload.requests or ()),
