@@ -17,7 +17,7 @@
     new: 'if False:'
 - name: partial-hit-copies-a-block-before-its-step
   fixed_in: '0.36'
-  config: vllm-offloading
+  config: vllm-partial-hits
   bug: A hit that ends inside a block that the same step fills is copied before that step has run.
   edits:
   - file: v1/core/single_type_kv_cache_manager.py
