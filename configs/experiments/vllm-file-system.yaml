@@ -1,4 +1,4 @@
-# vLLM's OffloadingConnector, straight between the device and files. It needs vLLM 0.34.
+# vLLM's OffloadingConnector, straight between the device and files. It needs vLLM 0.35.
 # `kvrig run vllm-file-system` runs it with faults; `kvrig hunt vllm-file-system` searches.
 version: 2
 runtime: sim

@@ -2,7 +2,7 @@
 version: 2
 fails:
   finding: crash/LibraryError-in-worker.write_block
-  releases: ['0.34', '0.35', '0.36']
+  releases: ['0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

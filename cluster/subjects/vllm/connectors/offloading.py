@@ -14,7 +14,7 @@ from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 from cluster.subjects.vllm.real_model import offload_bytes
 
 _CPU, _TIERING, _FILES = "CPUOffloadingSpec", "TieringOffloadingSpec", "FSOffloadingSpec"
-_FILES_SINCE = 34
+_FILES_SINCE = 35
 _SPEC_SHARES = {_CPU: 7, _TIERING: 2, _FILES: 1}
 _FILE_TIER = {"type": "fs", "n_read_threads": 2, "n_write_threads": 2}
 
