@@ -21,8 +21,8 @@ ON_DISK = "vllm.kv_transfer_config.colocated.kv_connector_extra_config.kv_offloa
 
 @pytest.fixture
 def spoolcache(monkeypatch):
-    if not find_spec("spoolcache") or release() > 34:
-        pytest.skip("it needs `pip install spoolcache==0.3.0`, and vLLM 0.34 or older")
+    if not find_spec("spoolcache") or release() > 33:
+        pytest.skip("it needs `pip install spoolcache==0.3.0`, and vLLM 0.33 or older")
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
@@ -32,7 +32,7 @@ def open_files():
 
 
 def repeats_and_leaves_nothing(folder, name, *overrides):
-    run(name, *overrides, "workload.limit=1")  # a library may open some for good
+    run(name, *overrides, "workload.limit=1", "faults=[]")  # a library may open some for good
     first = run(name, *overrides)
     descriptors = open_files()
     second = run(name, *overrides)
