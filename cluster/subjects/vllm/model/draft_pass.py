@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from cluster.protocol import tags
+from cluster.protocol.tags import POISON, ZERO, extend_stamps, group_bits, group_of, position_of
 from cluster.standins.patching import after
 from cluster.subjects.vllm.model.kv_tensors import LayerKv, tags_in
 from cluster.subjects.vllm.model.rank_passes import rank_passes
 from cluster.subjects.vllm.model.shards import dealing_of
 from cluster.subjects.vllm.model.tag_model import TagMetadata
 
-_DRAFTER_BITS = tags.group_bits(6)  # no model has as many groups beside a drafter
+_DRAFTER_BITS = group_bits(6)  # no model has as many groups beside a drafter
 
 
 class Misread(NamedTuple):
@@ -84,18 +84,18 @@ class DraftPass:
 
 def _after(stamps: Sequence[int], position: int, token: int) -> int:
     known = list(stamps[: position + 1])
-    tags.extend_stamps(known, [token])
+    extend_stamps(known, [token])
     return known[-1]
 
 
 def _in_words(tag: int, position: int) -> str:
-    if special := {tags.ZERO: "zeros", tags.POISON: "poison (never written)"}.get(tag):
+    if special := {ZERO: "zeros", POISON: "poison (never written)"}.get(tag):
         return special
     if tag == _DRAFTER_BITS:
         return "that of a guess"
-    if tag < 0 or tags.group_of(tag) != tags.group_of(_DRAFTER_BITS):
+    if tag < 0 or group_of(tag) != group_of(_DRAFTER_BITS):
         return "damaged KV"
-    held = tags.position_of(tag) - 1
+    held = position_of(tag) - 1
     return "that of another prefix or next token" if held == position else f"KV for position {held}"
 
 

@@ -28,7 +28,7 @@ from cluster.standins.device.streams import (
 from cluster.standins.device.tensors import DeviceTensor, install_tensors
 from cluster.standins.errors import SimulatorError
 from cluster.standins.patching import assign, find, nothing, simulate, value_of, wrap
-from cluster.standins.world import Process, this_thread
+from cluster.standins.world import Process, current, this_thread
 from cluster.subjects.vllm.model.platform import install_cuda_platform
 from cluster.subjects.vllm.model.releases import let_offloading_use_a_cpu, planning_module
 from cluster.subjects.vllm.model.tag_model import TagBackend, TagModel
@@ -83,7 +83,7 @@ def install_device() -> None:
             **{f"torch.{each}:current_stream": current_stream for each in ("cuda", "cpu", "accelerator")},
             **dict.fromkeys(["torch.cuda:synchronize", "torch.accelerator:synchronize"], synchronize),
             "torch.cuda:default_stream": default_stream,
-            "torch.accelerator:current_device_index": lambda: 0,
+            "torch.accelerator:current_device_index": _device_index,
             "vllm._custom_ops:swap_blocks_batch": _copy_batch,
             "vllm.v1.simple_kv_offload.cuda_mem_ops:_batch_memcpy": (_driver_copy_batch, 1),
         }
@@ -118,6 +118,12 @@ def set_up_process(
 def start_beside(process: Process, leader: str) -> None:
     """A step for a data-parallel rank, which may register with rank 0 as it starts."""
     process.leader = leader
+
+
+def _device_index() -> int:
+    """vLLM 0.31 takes it for the rank, to find its part of an offload tier that the ranks share."""
+    thread = current()
+    return thread.rank.number if thread is not None and thread.rank else 0
 
 
 def _as_device_tensors(real: Any, /, *arguments: Any, **keywords: Any) -> Any:
