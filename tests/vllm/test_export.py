@@ -131,7 +131,8 @@ def test_text_that_the_test_needs_stays_text():
 def test_the_test_of_a_passing_run_passes_on_each_connector(name):
     prepared(name)
     test = written_test(name, "workload.limit=10")
-    assert "finish_copy" in test.source.partition("run_to_end(")[0]
+    copies_beside_the_steps = name != "vllm-example"
+    assert ("finish_copy" in test.source.partition("run_to_end(")[0]) == copies_beside_the_steps
     assert export._failure_of(test.source, "test_it.py") == ""
 
 
