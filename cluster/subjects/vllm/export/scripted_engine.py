@@ -1,5 +1,6 @@
 """vLLM's own `EngineCore`, stepped by the test."""
 
+import atexit
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -31,6 +32,7 @@ class Engine(ScriptedHost):
         **arguments: Any,
     ) -> None:
         super().__init__(name)
+        atexit.register(self.process.kill)  # which deletes its files in /dev/shm
         install_device()
         env, arguments = with_folder((env, arguments), self.process.world)
         set_up_process(self.process, env, steps)
