@@ -16,13 +16,22 @@
     old: _remote_dp_rank_for_port, tp_index, peer_tp_size
     new: _remote_dp_rank_for_port, tp_index, 1
 - name: pp-offload-sized-by-own-stage
-  fixed_in: '0.36'
+  fixed_in: '0.35'
   config: vllm-offloading
-  bug: Each stage lays the shared offload tier out by its own block size, so stages of unlike sizes overwrite one another.
+  bug: The ranks share one region of host memory, and each stage lays it out by its own block size, so stages of unlike sizes overwrite one another.
   edits:
   - file: distributed/kv_transfer/kv_connector/v1/offloading/config.py
     old: = kv_cache_config.max_stage_bytes_per_block
-    new: = kv_cache_config.kv_cache_tensors[0].size // kv_cache_config.num_blocks if kv_cache_config.kv_cache_tensors else kv_cache_config.max_stage_bytes_per_block
+    new: = kv_cache_config.kv_cache_tensors[0].size // kv_cache_config.num_blocks if kv_cache_config.kv_cache_tensors else kv_cache_config.pipeline_stages[0].bytes_per_block
+  - file: v1/kv_offload/cpu/spec.py
+    old: "engine_id=engine_id,\n                num_chunks=self.num_chunks,\n                rank=0,\n                kv_bytes_per_chunk=row_bytes,"
+    new: "engine_id=self.config.engine_id,\n                num_chunks=self.num_chunks,\n                rank=0 if self.replicated_layout else self.config.parallel.rank,\n                kv_bytes_per_chunk=self.kv_bytes_per_chunk,"
+  - file: v1/kv_offload/cpu/spec.py
+    old: _all_workers_barrier if self.replicated_layout else None
+    new: _all_workers_barrier
+  - file: v1/kv_offload/cpu/spec.py
+    old: private=not self.replicated_layout
+    new: private=False
 - name: pcp-later-ranks-never-report
   fixed_in: '0.36'
   config: vllm-nixl
@@ -33,7 +42,7 @@
     new: "pass them through.\n        results = self.connector_worker.get_transfer_results()\n        if self.connector_worker.pcp_rank > 0 and not self.connector_worker.pcp_dcp_sharded:\n            results.finished_sending.clear()\n        return results"
 - name: dcp-clips-by-unscaled-block-size
   fixed_in: '0.36'
-  config: vllm-nixl
+  config: vllm-mooncake
   bug: A finished request's blocks are clipped to its tokens by one rank's block size, so a block that only drafts reached is handed off too.
   edits:
   - file: v1/core/kv_cache_manager.py
