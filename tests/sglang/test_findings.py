@@ -83,8 +83,12 @@ def test_a_page_left_out_of_a_transfer_is_found(monkeypatch):
 
 
 @needs_sglang
-def test_an_exported_test_fails_without_kvrig():
-    repro = load_config("sglang-window-page-never-sent")
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [("sglang-window-page-never-sent", []), ("sglang-draft-kv-never-restored", ["ranks.decode=2"])],
+)
+def test_an_exported_test_fails_without_kvrig(name, overrides):
+    repro = load_config(name, overrides)
     violation = run_scenario(repro).violations[0]
     test = subject_for(repro).exporter.export(repro, violation, partial(run_scenario, repro))
     assert not re.search(r"(from|import) cluster", test.source)

@@ -49,7 +49,7 @@ def test_damage_on_the_second_rank_alone_is_seen():
 def test_ranks_that_do_not_agree_on_a_transfer_are_found(monkeypatch):
     monkeypatch.setattr(sglang_class("disaggregation.utils"), "all_reduce_flags", lambda flags, **_: flags)
     found = run(TWO, "faults=[{kind: stall, target: transfer, worker: prefill, request: 0, rank: 1, ms: 50}]")
-    assert found.violations[0].check in ("crash", "content", "race")
+    assert "RanksOutOfStep" in found.violations[0].message
 
 
 def test_a_hunt_finds_heads_that_go_to_the_wrong_rank(monkeypatch):

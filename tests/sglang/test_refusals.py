@@ -15,7 +15,6 @@ from tests.support.sglang import needs_sglang, run
     [
         ("groups=[{kind: window, window: 4}]", "a `full` group, alone or before a `window` group"),
         ("model=tiny-sparse-mla", "sparse-attention indexer"),
-        ("engine={draft_tokens: 2, draft_acceptance: 0.5}", "leave it unset"),
         ("sglang.args={prefill: {page_size: 2}, decode: {page_size: 4}}", "one whole number"),
     ],
 )

@@ -20,6 +20,7 @@ KNOWN = (
     "content/slot-not-filled",
     "content/wrong-draft-kv",
     "content/wrong-hit",
+    "crash/NixlError-in-transport.import_registration",
     "crash/RemoteDisconnect-in-transport.import_registration",
     "crash/RuntimeError-in-conn.transfer_worker",
     *[f"leak/host-table-{backend}KVManager.{table}" for backend in ("Mooncake", "Nixl") for table in TABLES],

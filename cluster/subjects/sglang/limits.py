@@ -95,10 +95,6 @@ LIMITS = (
         {"policies": partial(with_engine, draft_tokens=0)},
     ),
     Limit(
-        "engine.draft_acceptance: the drafter that SGLang gets is right three times in four; leave it unset",
-        lambda c: c.engine.draft_acceptance is not None,
-    ),
-    Limit(
         "capture_experts: kvrig does not run SGLang's capture of routed experts",
         lambda c: c.capture_experts,
         {"groups": partial(replace, capture_experts=False)},
