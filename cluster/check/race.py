@@ -166,11 +166,7 @@ class RaceCheck:
             return None
         group = mine.group if mine.group is not None else theirs.group
         kind = None if group is None else self._layout.groups[group].kind
-        if (
-            self._layout.partial_hits
-            and kind == "full"
-            and _appends_beside_a_store(op, mine, earlier, theirs)
-        ):
+        if self._layout.partial_hits and kind == "full" and self._appends(op, mine, earlier, theirs):
             return None
         message = (
             f"{f'{kind} ' if kind else ''}{block_name(mine.block)} is {'written' if mine.writes else 'read'} "
@@ -181,6 +177,18 @@ class RaceCheck:
         block = mine.block if mine.block >= 0 else None
         history, rule = self.history(mine.block), "in-offload-slot" if block is None else ""
         return Violation("race", message, mine.request, group=kind, block=block, history=history, rule=rule)
+
+    def _appends(self, op: Operation, mine: Access, earlier: Operation, theirs: Access) -> bool:
+        """A store is for the slots that were filled as it began, so a step may go on inside that block."""
+        stores = isinstance(earlier, Copy) and earlier.target.tier == "host"
+        if not (stores and isinstance(op, Forward) and mine.request == theirs.request):
+            return False
+        size = self._layout.block_size
+        return any(
+            chunk.start % size and chunk.tables[mine.group or 0][chunk.start // size] == mine.block
+            for chunk in op.chunks
+            if chunk.request.id == mine.request
+        )
 
     def _rank(self, op: Operation) -> int | None:
         """The only one whose part of a block it touches, if there is one."""
@@ -222,9 +230,3 @@ def _write_other_bytes(op: Operation, other: Operation) -> bool:
     return op.request == other.request and not any(
         start < end and first < stop for start, stop in op.spans for first, end in other.spans
     )
-
-
-def _appends_beside_a_store(op: Operation, mine: Access, earlier: Operation, theirs: Access) -> bool:
-    """The store is for the slots that were filled as it began, and the steps write only later ones."""
-    stores = isinstance(earlier, Copy) and earlier.target.tier == "host"
-    return stores and isinstance(op, Forward) and mine.request == theirs.request

@@ -142,3 +142,9 @@ def test_a_peers_write_races_until_it_has_ended():
     write = copy(1, Memory(PEER), 0, Memory(ME), 1)
     assert races(PeerWrite(write), zero(1, 1))
     assert not races(PeerWrite(write), PeerWriteEnded(write.transfer), zero(1, 1))
+
+
+@pytest.mark.parametrize(("start", "is_race"), [(9, False), (8, True), (7, True)])
+def test_with_partial_hits_a_step_may_only_append_to_a_block_that_is_being_stored(start, is_race):
+    check = RaceCheck(replace(layout_of((FULL,)), partial_hits=True), ME)
+    assert bool(findings(check, [replace(store(2), request=REQUEST.id), forward(1, start, 2)])) == is_race
