@@ -41,6 +41,39 @@ def test_a_line_is_read_as_a_shell_and_vllm_would_read_it():
     }
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vllm serve a/b \\\r\n  --block-size 8 \\\r\n",
+        "#!/bin/bash\nvllm serve a/b --block-size 8 &",
+        "nohup /opt/bin/vllm serve a/b --block-size 8 > 'my log' 2>&1 &",
+        "vllm serve a/b --block-size 8 2>&1 | tee -a log",
+        "vllm serve a/b --block-size=8;  # it's $5 cheaper",
+        "python3 -u -m vllm.entrypoints.openai.api_server --model a/b --block-size 8",
+        ["a/b", "--block-size", 8],
+    ],
+)
+def test_a_pasted_command_gives_the_same_as_a_clean_one(line):
+    assert loaded("model=null", all=line) == loaded("model=null", all="a/b --block-size 8")
+
+
+def test_a_value_keeps_what_only_looks_like_shell_syntax():
+    line = """A_B=1 && vllm serve --host a#b --hf-overrides '{"a": "# > &;"}' --x.backends+ UCX,GDS -dpl 2"""
+    assert parse_line(line) == {
+        "A_B": "1",
+        "host": "a#b",
+        "hf_overrides": {"a": "# > &;"},
+        "x": {"backends": ["UCX", "GDS"]},
+        "data_parallel_size_local": 2,
+    }
+
+
+def test_secrets_are_not_stored():
+    line = "HF_TOKEN=hush AWS_SECRET_ACCESS_KEY=hush vllm serve --api-key hush hush --hf-token $HUSH"
+    stored = dump_config(loaded(all=line, decode={"--api-key": "hush", "VLLM_API_KEY": "hush"}))
+    assert "hush" not in stored.lower() and "api_key" in stored
+
+
 def test_arguments_move_to_kvrigs_keys_and_the_config_reads_back_the_same(tmp_path):
     config = loaded(
         all=f"--block-size 8 --no-async-scheduling --kv-transfer-config '{json.dumps(NIXL)}'",
@@ -66,6 +99,13 @@ def test_a_role_with_smaller_blocks_holds_as_many_tokens():
     [
         ({"all": "-tp $TP_SIZE"}, r"vllm.args.all: write the value of \$TP_SIZE"),
         ({"decode": "--hf-overrides '{"}, "vllm.args.decode: No closing quotation"),
+        ({"all": "--seed 1 # as YAML folds it --block-size 8"}, "a comment hides --block-size"),
+        ({"all": "vllm serve a/b & vllm serve a/b"}, "'vllm' follows the end of the command"),
+        ({"all": "vllm serve --port 1\nvllm serve --port 2"}, "'serve' follows the end of the command"),
+        ({"all": "--enable-expert-parallel a/b"}, "Expected `bool`.*enable_expert_parallel"),
+        ({"all": "--enable-return-routed-experts=False"}, "Expected `bool`"),
+        ({"all": "--hf-overrides x"}, "Expected `object`.*hf_overrides"),
+        ({"all": "--hf-overrides.num_hidden_layers 0"}, "num_hidden_layers"),
         ({"all": "docker run owner/name"}, "both stand where the model's name goes"),
         ({"all": "--block-size many"}, "vllm.args.all: .*block_size"),
         ({"all": "--block-size 32"}, "`block_size` contradicts `engine.block_size`"),

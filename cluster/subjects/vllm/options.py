@@ -13,7 +13,7 @@ Scope = Literal["all", "prefill", "decode", "colocated"]
 
 
 class VllmOptions(Section, frozen=True, kw_only=True):
-    args: dict[Scope, str | dict[str, Any]] = field(default_factory=dict)  # see `serve_args`
+    args: dict[Scope, str | list[Any] | dict[str, Any]] = field(default_factory=dict)  # see `serve_args`
     kv_transfer_config: dict[Role, dict[str, Any]] = field(default_factory=dict)  # vLLM's own
     harness: str | None = None  # `module:Class` of what a user's connector needs around it
     kernel_block_size: Count | None = None  # as an attention backend that takes only small blocks would ask

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Annotated, Any, TypedDict, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config, Engine, Ranks
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Role
+from cluster.protocol.workload import Count
 from cluster.subjects.vllm.options import Scope, options_of, with_options
 from cluster.subjects.vllm.serve_line import normal_names, parse_line
 
@@ -27,6 +28,29 @@ ENGINE_KEYS = {
 """Each with its key under `engine`. One that differs between the roles stays an argument."""
 
 _RUN_KEYS = {"model": "model", "enable_return_routed_experts": "capture_experts"}
+
+
+class _Overrides(TypedDict, total=False):
+    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+
+
+class _ReadByKvrig(TypedDict, total=False):
+    """Before vLLM has judged them."""
+
+    model: str
+    dtype: str
+    kv_cache_dtype: str
+    async_scheduling: bool
+    enable_expert_parallel: bool
+    enable_return_routed_experts: bool
+    disable_sliding_window: bool
+    num_gpu_blocks_override: int
+    prefix_match_unit: Count
+    scheduler_cls: str
+    hf_overrides: _Overrides
+    kv_transfer_config: dict[str, Any]
+    kv_events_config: dict[str, Any]
+    speculative_config: dict[str, Any]
 
 
 def args_of(config: Config, role: Role) -> Args:
@@ -66,12 +90,12 @@ def settled(config: Config) -> Config:
     parsed: dict[Scope, Args] = {}
     for scope, given in options_of(config).args.items():
         try:
-            parsed[scope] = parse_line(given) if isinstance(given, str) else normal_names(given)
-            if os.path.isdir(model := str(parsed[scope].get("model", ""))):  # from here, as in a shell
+            parsed[scope] = normal_names(given) if isinstance(given, dict) else parse_line(given)
+            msgspec.convert(parsed[scope], _ReadByKvrig)
+            if os.path.isdir(model := os.path.expanduser(parsed[scope].get("model", ""))):  # as in a shell
                 parsed[scope]["model"] = os.path.abspath(model)
             msgspec.convert(_engine_values(parsed[scope]), Engine)
             msgspec.convert({"decode": parsed[scope].get("tensor_parallel_size", 1)}, Ranks)
-            msgspec.convert(parsed[scope].get("kv_transfer_config", {}), dict[str, Any])
         except (ValueError, TypeError, msgspec.ValidationError) as error:
             raise InputError(f"vllm.args.{scope}: {error}") from None
     config = _with_shared_keys(_with_role_keys(with_options(config, args=parsed)))
@@ -96,7 +120,8 @@ def _engine_values(args: Args) -> Args:
 
 
 def drafter_in(args: Args) -> Args:
-    return msgspec.convert(args.get("speculative_config", {}), dict[str, Any])
+    drafter: Args = args.get("speculative_config", {})
+    return drafter
 
 
 def _with_role_keys(config: Config) -> Config:
@@ -119,9 +144,8 @@ def _with_shared_keys(config: Config) -> Config:
         if values := [args[name] for args in by_role if name in args]:
             if values[0] != values[-1]:
                 raise InputError(f"vllm.args: `{name}` must be the same for every role")
-            usual = getattr(Config(), key)
-            _agree(name, key, getattr(config, key) in (usual, values[0]))
-            config = replace(config, **{key: type(usual)(values[0])})
+            _agree(name, key, getattr(config, key) in (getattr(Config(), key), values[0]))
+            config = replace(config, **{key: values[0]})
         config = without_args(config, name)
     for name, key in ENGINE_KEYS.items():
         if name in by_role[0] and by_role[0][name] == by_role[-1].get(name):
@@ -133,7 +157,7 @@ def _with_shared_keys(config: Config) -> Config:
 
 def _agree(name: str, key: str, agrees: bool) -> None:
     if not agrees:
-        raise InputError(f"vllm.args: `{name}` contradicts `{key}`; leave one of them out")
+        raise InputError(f"vllm.args: the argument `{name}` contradicts `{key}`; leave one of them out")
 
 
 def without_args(config: Config, *names: str) -> Config:
