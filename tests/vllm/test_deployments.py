@@ -128,6 +128,20 @@ def test_kv_of_another_precision_is_wrong_though_it_is_as_large():
     assert run("vllm-mooncake", *CALM, args(decode={"dtype": "float16"})).violations[0].check == "content"
 
 
+def test_two_names_of_one_precision_or_layout_are_no_difference():
+    fp8 = args(prefill={"kv_cache_dtype": "fp8"}, decode={"kv_cache_dtype": "fp8_e4m3"})
+    usual = args(decode={"dtype": "bfloat16", "VLLM_KV_CACHE_LAYOUT": "HND", "max_model_len": "auto"})
+    for result in run("vllm-mooncake", *CALM, fp8), run("vllm-nixl", *CALM, usual):
+        assert result.violations == [] and loads(result)
+
+
+def test_kv_events_are_made_and_go_to_nobody(monkeypatch):
+    made = []
+    wrap(monkeypatch, "distributed.kv_events:NullEventPublisher", "publish", lambda *got: made.append(got))
+    events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": "tcp://127.0.0.1:5557"}
+    assert run("vllm-nixl", *CALM, args(all={"kv_events_config": events})).violations == [] and made
+
+
 def test_a_hit_inside_a_block_needs_its_copy(monkeypatch):
     again = [TWICE[1], TWICE[1] | {"at_ms": 900}]
     settings = ("faults=[]", f"workload={json.dumps({'requests': again})}", "model=tiny-mamba")
@@ -149,6 +163,10 @@ def test_copies_of_the_two_states_in_one_page_are_no_race():
         ({"all": "--worker-cls mine.Worker"}, "cannot honour `worker_cls`"),
         ({"all": "--enable-prompt-embeds"}, "cannot honour `enable_prompt_embeds`"),
         ({"decode": "--blok-size 4"}, "for decode: `vllm serve` has no argument `blok_size`"),
+        ({"all": "vllm serve --enforce-eager a/b"}, "a model's name goes before the flags"),
+        ({"all": "--scheduler-cls no.such.Class"}, "`scheduler_cls`"),
+        ({"all": "VLLM_MLA_DISABLE=1"}, "cannot honour `VLLM_MLA_DISABLE`"),
+        ({"all": "--async-scheduling-depth 4"}, "`async_scheduling_depth` must be 2"),
         ({"all": "--scheduling-policy fair"}, "invalid choice: 'fair'"),
         ({"all": "--max-model-len 20"}, "exceed the model's context of 20"),
         ({"prefill": "--block-size 8"}, "a multiple of prefill's"),

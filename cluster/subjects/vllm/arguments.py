@@ -27,6 +27,9 @@ def engine_arguments(config: Config, layout: Layout, given: dict[str, Any] | Non
     given = dict(given or {})
     engine, groups = config.engine, layout.groups
     given.pop("hf_overrides", None)
+    if events := given.get("kv_events_config"):  # the engine makes them, but a real router must get none
+        given["kv_events_config"] = {"enable_kv_cache_events": events.get("enable_kv_cache_events", False)}
+        given["kv_events_config"]["publisher"] = "null"
     ahead = engine.steps_in_flight + has_draft_kv(config)
     # vLLM keeps room for drafts even past a request's last token, which kvrig's pool sizes leave out.
     draft_blocks = len(groups) * -(-engine.draft_tokens * ahead // layout.block_size)

@@ -24,6 +24,13 @@ REFUSED = {
         VLLM_USE_V2_MODEL_RUNNER
         """,
     "give `model` a folder with that revision's config.json": "revision",
+    "set `transfer.lease_s`, by which kvrig also judges how long a wait may be": (
+        "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT"
+    ),
+    "kvrig's checks follow only vLLM's usual way": """
+        VLLM_MLA_DISABLE VLLM_PP_LAYER_PARTITION VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
+        VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT
+        """,
     "the tag model only generates": "runner convert pooler_config diffusion_config",
     "kvrig checks no memory that it adds or shares": """
         enable_extensible_kv_cache kv_sharing_fast_prefill use_replayssm replayssm_buffer_len
@@ -38,8 +45,10 @@ _PASSED = """
     dtype max_model_len disable_sliding_window hf_overrides kv_events_config served_model_name seed
     data_parallel_size enable_expert_parallel pipeline_parallel_size decode_context_parallel_size
     prefill_context_parallel_size cp_kv_cache_interleave_size dcp_kv_cache_interleave_size speculative_config
-    VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
+    VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT VLLM_KV_OFFLOAD_MAX_BATCH_DESCRIPTORS
+    VLLM_MOONCAKE_LOAD_RECV_THREADS VLLM_MOONCAKE_STORE_SELECTIVE_LEASE
     """
+_CONVERTED = ("max_model_len", "served_model_name")  # from such as `32k`, `auto` or a name that is a number
 _IDLE_GROUPS = """
     Frontend LoadConfig MambaConfig StructuredOutputsConfig OffloadConfig MultiModalConfig LoRAConfig
     LoggingConfig ObservabilityConfig CompilationConfig KernelConfig AttentionConfig
@@ -86,8 +95,9 @@ def _sorted(as_json: str) -> SortedArgs:
         if name.isupper() and name in _PASSED.split():
             found.env[name] = str(value)
             continue
-        # The parser takes a second to build, and the engine checks these itself, unless one is like `32k`.
-        is_plain = name in _PASSED.split() and not (isinstance(value, str) and value[:1].isdigit())
+        # The parser takes a second to build, and the engine checks these itself.
+        is_plain = name in _PASSED.split() and name not in _CONVERTED
+        is_plain |= name == "max_model_len" and type(value) is int
         group, typed = ("", value) if is_plain or name.isupper() else _parsed(name, value)
         if _IDLE.fullmatch(name) or group in _IDLE_GROUPS.split():
             found.idle.append(name)
@@ -106,7 +116,10 @@ def _parsed(name: str, value: Any) -> tuple[str, Any]:
         raise ValueError(f"`vllm serve` has no argument `{name}`")
     if value is False and parser.get_default(name) is False:  # it may have no flag that says so
         return titles[name], False
-    return titles[name], getattr(parser.parse_args(list(flags({name: value}))), name)
+    parsed = parser.parse_args(list(flags({name: value})))
+    if parsed.model_tag is not None:
+        raise ValueError(f"`{name}` does not take {parsed.model_tag!r}; a model's name goes before the flags")
+    return titles[name], getattr(parsed, name)
 
 
 @cache

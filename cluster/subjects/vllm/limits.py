@@ -142,6 +142,19 @@ LIMITS = (
         {"layout": lambda c: without_args(c, "prefix_match_unit")},
     ),
     Limit(
+        "vllm.args: `disable_sliding_window` does not reach plain layers, so give `groups` no window",
+        lambda c: (
+            not has_real_layers(c)
+            and any(group.window for group in groups_of(c))
+            and any(args_of(c, role).get("disable_sliding_window") for role in c.rank_counts)
+        ),
+        {"groups": lambda c: with_groups(c, (Group("full"),))},
+    ),
+    Limit(
+        "vllm.args: `async_scheduling_depth` must be 2, for which kvrig sizes pools and judges progress",
+        lambda c: any(args_of(c, role).get("async_scheduling_depth", 2) != 2 for role in c.rank_counts),
+    ),
+    Limit(
         "vllm.args: `hf_overrides` must be the same for every role",
         lambda c: any(args_of(c, role).get("hf_overrides", {}) != hf_overrides(c) for role in c.rank_counts),
     ),

@@ -79,6 +79,12 @@ def context_of(config: Config) -> int:
     return longest_context(hf_config_of(config))
 
 
+def own_dtype(config: Config) -> str:
+    """What `dtype: auto` means."""
+    raw = hf_config_of(config) if has_real_layers(config) else {}
+    return str(raw.get("dtype") or raw.get("torch_dtype") or _TINY["dtype"])
+
+
 def keeps_fp8_kv(config: Config) -> bool:
     """vLLM takes that from a checkpoint's quantisation."""
     return Quantisation(_raw(config.model).get("quantization_config") or {}).eight_bit_kv

@@ -120,14 +120,15 @@ class VllmSubject(Subject):
 
     def as_seen_by(self, role: Role, config: Config, layout: Layout) -> tuple[Config, Layout]:
         config = config_of(config, role)
-        in_part = "prefix_match_unit" in args_of(config, role)
-        layout = replace(layout, block_size=config.engine.block_size, partial_hits=in_part)
+        layout = replace(layout, block_size=config.engine.block_size)
         if has_real_layers(config):
             self.import_engine(config)
             from cluster.subjects.vllm.worker_layout import with_real_groups
 
             config, layout = with_real_groups(config, layout, role)
-        return config, replace(layout, block_size=layout.block_size * split_of(config, role).decode_context)
+        size = layout.block_size * split_of(config, role).decode_context
+        in_part = args_of(config, role).get("prefix_match_unit", size) < size
+        return config, replace(layout, block_size=size, partial_hits=in_part)
 
     def has_own_layers(self, config: Config) -> bool:
         return has_real_layers(config)
@@ -152,6 +153,9 @@ class VllmSubject(Subject):
             load_object("vllm.connector", options.connector)
         if options.copies and not callable(load_object("vllm.copies", options.copies)):
             raise InputError(f"vllm.copies: {options.copies!r} is not a function")
+        for role in config.rank_counts:
+            if path := args_of(config, role).get("scheduler_cls"):
+                load_object("vllm.args: `scheduler_cls`", ":".join(path.rsplit(".", 1)))
         named = [settings for each in by_role for settings in connectors_of(each)]
         if options.harness and not any(harness_for(each, config).own for each in named):
             raise InputError(

@@ -26,9 +26,11 @@ from cluster.subjects.vllm.harness import Settings, SimulatedWorker
 from cluster.subjects.vllm.installed import installed_release
 from cluster.subjects.vllm.model.shape import KV_HEADS
 from cluster.subjects.vllm.options import options_of, with_options
+from cluster.subjects.vllm.real_model import own_dtype
 from cluster.subjects.vllm.serve_args import LAYOUT, args_of, config_of, with_args, without_args
 
 _PERMUTE = "enable_permute_local_kv"
+_OTHER_NAMES = {"half": "float16", "float": "float32", "HND": "LBHNC", "NHD": "LBNHC"}
 
 
 class Nixl(ShippedHarness):
@@ -216,9 +218,15 @@ def _with_setting(config: Config, role: Role, key: str, value: object) -> Config
     return with_options(config, kv_transfer_config=given | {role: given[role] | {key: value}})
 
 
-def _differ(config: Config, name: str) -> bool:
+def _by_role(config: Config, name: str) -> list[str]:
     usual = {"block_size": config.engine.block_size, LAYOUT: "LBHNC"}.get(name, "auto")
-    return len({args_of(config, role).get(name, usual) for role in config.rank_counts}) > 1
+    means = _OTHER_NAMES | ({"auto": own_dtype(config)} if name == "dtype" else {})
+    values = [args_of(config, role).get(name, usual) for role in config.rank_counts]
+    return [means.get(each, each) for each in map(str, values)]
+
+
+def _differ(config: Config, name: str) -> bool:
+    return len(set(_by_role(config, name))) > 1
 
 
 def _block_ratio(config: Config) -> float:
@@ -234,9 +242,9 @@ def _cannot_bridge_layouts(config: Config) -> bool:
     """A layout makes no difference to MLA's one head."""
     if not _differ(config, LAYOUT) or describe(config).layout.latent:
         return False
-    layouts = [args_of(config, role).get(LAYOUT, "LBHNC") for role in config.rank_counts]
+    layouts = _by_role(config, LAYOUT)
     permutes = _setting(config, "decode", _PERMUTE)
-    return not (permutes and _can_permute(config) and layouts in (["LBHNC", "LBNHC"], ["HND", "NHD"]))
+    return not (permutes and _can_permute(config) and layouts == ["LBHNC", "LBNHC"])
 
 
 def _can_permute(config: Config) -> bool:

@@ -144,7 +144,7 @@ def kv_tensors_of(runners: Sequence[Any]) -> KvTensors:
     size, precision = settings.cache_config.block_size, settings.cache_config.cache_dtype
     # KV of another precision is other KV, even where it takes as many bytes.
     name = str(settings.model_config.dtype if precision == "auto" else precision).removeprefix("torch.")
-    flavour = zlib.crc32(name.encode())
+    flavour = zlib.crc32(name.removesuffix("_e4m3").encode())  # which is what plain `fp8` means
     for rank, runner in enumerate(runners):
         runner.model.take_groups(runner.kv_cache_config.kv_cache_groups)
         for layer in (*runner.model.layers, *runner.model.draft_layers):
