@@ -3,7 +3,7 @@
 version: 2
 runtime: sim
 subject: vllm
-model: tiny-mamba
+model: tiny-linear
 workers: {colocated: 1}
 engine: {block_size: 4, blocks: 32, max_batched_tokens: 32}
 vllm:
