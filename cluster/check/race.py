@@ -166,7 +166,8 @@ class RaceCheck:
             return None
         group = mine.group if mine.group is not None else theirs.group
         kind = None if group is None else self._layout.groups[group].kind
-        if self._layout.partial_hits and kind == "full" and self._appends(op, mine, earlier, theirs):
+        in_part = self._layout.partial_hits and kind == "full" and mine.request == theirs.request
+        if in_part and (self._appends(op, mine, earlier) or self._appends(earlier, theirs, op)):
             return None
         message = (
             f"{f'{kind} ' if kind else ''}{block_name(mine.block)} is {'written' if mine.writes else 'read'} "
@@ -178,16 +179,15 @@ class RaceCheck:
         history, rule = self.history(mine.block), "in-offload-slot" if block is None else ""
         return Violation("race", message, mine.request, group=kind, block=block, history=history, rule=rule)
 
-    def _appends(self, op: Operation, mine: Access, earlier: Operation, theirs: Access) -> bool:
-        """A store is for the slots that were filled as it began, so a step may go on inside that block."""
-        stores = isinstance(earlier, Copy) and earlier.target.tier == "host"
-        if not (stores and isinstance(op, Forward) and mine.request == theirs.request):
+    def _appends(self, step: Operation, access: Access, store: Operation) -> bool:
+        """A store may be for a block's first slots only, while a step goes on inside that block."""
+        if not (isinstance(step, Forward) and isinstance(store, Copy) and store.target.tier == "host"):
             return False
         size = self._layout.block_size
         return any(
-            chunk.start % size and chunk.tables[mine.group or 0][chunk.start // size] == mine.block
-            for chunk in op.chunks
-            if chunk.request.id == mine.request
+            chunk.start % size and chunk.tables[access.group or 0][chunk.start // size] == access.block
+            for chunk in step.chunks
+            if chunk.request.id == access.request
         )
 
     def _rank(self, op: Operation) -> int | None:

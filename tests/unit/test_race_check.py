@@ -146,5 +146,7 @@ def test_a_peers_write_races_until_it_has_ended():
 
 @pytest.mark.parametrize(("start", "is_race"), [(9, False), (8, True), (7, True)])
 def test_with_partial_hits_a_step_may_only_append_to_a_block_that_is_being_stored(start, is_race):
-    check = RaceCheck(replace(layout_of((FULL,)), partial_hits=True), ME)
-    assert bool(findings(check, [replace(store(2), request=REQUEST.id), forward(1, start, 2)])) == is_race
+    history = [replace(store(2), request=REQUEST.id), forward(1, start, 2)]
+    for order in history, history[::-1]:
+        check = RaceCheck(replace(layout_of((FULL,)), partial_hits=True), ME)
+        assert bool(findings(check, order)) == is_race

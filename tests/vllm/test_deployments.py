@@ -152,6 +152,10 @@ def test_a_hit_inside_a_block_needs_its_copy(monkeypatch):
     assert run("vllm-offloading", *settings).violations[0].check == "content"
 
 
+def test_a_hunt_for_partial_hits_keeps_the_prefix_cache():
+    assert all(each.engine.prefix_cache for each in scenarios(10, "vllm-partial-hits"))
+
+
 def test_copies_of_the_two_states_in_one_page_are_no_race():
     result = run("vllm-moriio-read", *CALM, "model=tiny-linear", "groups=null", "vllm.mixed_precision=false")
     assert result.violations == [] and loads(result)

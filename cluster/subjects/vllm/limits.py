@@ -142,6 +142,14 @@ LIMITS = (
         {"layout": lambda c: without_args(c, "prefix_match_unit")},
     ),
     Limit(
+        "vllm.args: `prefix_match_unit` needs the prefix cache",
+        lambda c: (
+            not c.engine.prefix_cache
+            and any("prefix_match_unit" in args_of(c, role) for role in c.rank_counts)
+        ),
+        {"policies": partial(with_engine, prefix_cache=True)},
+    ),
+    Limit(
         "vllm.args: `disable_sliding_window` does not reach plain layers, so give `groups` no window",
         lambda c: (
             not has_real_layers(c)
