@@ -215,6 +215,14 @@ LIMITS = (
         {"groups": _in_one_precision},
     ),
     Limit(
+        "vllm.mixed_precision: its groups' pages must be of one size, so leave out `kv_cache_dtype`",
+        lambda c: (
+            options_of(c).mixed_precision
+            and any("kv_cache_dtype" in args_of(c, role) for role in c.rank_counts)
+        ),
+        {"groups": _in_one_precision},
+    ),
+    Limit(
         "vllm.connector: is not of the form module:name",
         lambda c: (options_of(c).connector or ":").count(":") != 1,
     ),

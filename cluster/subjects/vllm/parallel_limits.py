@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from cluster.model.describe import describe
-from cluster.protocol.config import Config
+from cluster.protocol.config import BUILTIN_MODELS, Config
 from cluster.protocol.ids import Role
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
@@ -22,8 +22,8 @@ from cluster.subjects.vllm.parallelism import (
     splits_of,
     with_whole_servers,
 )
-from cluster.subjects.vllm.real_model import has_real_layers
 from cluster.subjects.vllm.serve_args import args_of, with_args, without_args
+from cluster.subjects.vllm.speculation import with_one_group
 from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
 
 
@@ -42,10 +42,15 @@ def _may_be_killed(config: Config) -> bool:
     return bool(drawn) or any(fault.kind == "kill" for fault in config.faults)
 
 
-def _lacks_ranks_to_deal_to(config: Config) -> bool:
+def _with_ranks_to_deal_to(config: Config) -> Config:
     """They must hold the same heads. Of a real model's heads, vLLM itself has the say."""
-    heads = 1 if has_real_layers(config) else KV_HEADS
-    return any(max(1, split.tensor // heads) % split.decode_context for split in splits_of(config).values())
+    heads = 1 if describe(config).layout.latent or config.model not in BUILTIN_MODELS else KV_HEADS
+    counts = {
+        role: heads * split.decode_context
+        for role, split in splits_of(config).items()
+        if max(1, split.tensor // heads) % split.decode_context
+    }
+    return replace(config, ranks=replace(config.ranks, **counts))
 
 
 PARALLEL_LIMITS = (
@@ -70,13 +75,13 @@ PARALLEL_LIMITS = (
     ),
     Limit(
         f"vllm.args: `{DCP}` must divide the number of ranks that hold the same KV head",
-        _lacks_ranks_to_deal_to,
-        {"layout": partial(_without, DCP)},
+        lambda c: most(c, "decode_context") > 1 and c != _with_ranks_to_deal_to(c),
+        {"layout": _with_ranks_to_deal_to},
     ),
     Limit(
         f"vllm.args: kvrig runs `{DCP}` only for a model with one `full` group",
         lambda c: most(c, "decode_context") > 1 and [group.kind for group in groups_of(c)] != ["full"],
-        {"layout": partial(_without, DCP)},
+        {"groups": with_one_group, "layout": partial(_without, DCP)},
     ),
     Limit(
         f"vllm.args: vLLM takes `{PCP}` only for a model with MLA",

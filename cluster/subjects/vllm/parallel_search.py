@@ -5,19 +5,18 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster.model.describe import describe
-from cluster.protocol.config import BUILTIN_MODELS, Config
+from cluster.protocol.config import Config
 from cluster.protocol.ids import Role
-from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import with_engine
 from cluster.subjects.vllm.model.shape import KV_HEADS
-from cluster.subjects.vllm.options import with_options
-from cluster.subjects.vllm.parallelism import DATA, DCP, PCP, PIPELINE, SIZES, splits_of
+from cluster.subjects.vllm.parallelism import DATA, DCP, PCP, PIPELINE, SIZES, most, splits_of
 from cluster.subjects.vllm.real_model import hf_overrides
 from cluster.subjects.vllm.serve_args import args_of, with_args, without_args
-from cluster.subjects.vllm.speculation import WITH_KV
+from cluster.subjects.vllm.speculation import WITH_KV, with_one_group
 from cluster.subjects.vllm.transfer_config import connectors_of, harness_for
 
 _SHARE = 0.06  # of the scenarios, for each. Every rank costs as much as a worker
+_UNLIKE_STAGES_SHARE = 0.4  # few real models have layers that their stages divide
 _SHARE_BESIDE = 0.25  # of those that have an earlier one, since deployments seldom have just one
 
 
@@ -33,6 +32,9 @@ def with_parallelism(config: Config, release: int, rng: Random) -> Config:
     for draw in draws:
         if rng.random() < share and (release >= 36 or draw is _with_data_ranks):
             config, share = draw(config, rng), _SHARE_BESIDE
+    staged = most(config, "pipeline") == 2 and "groups" in config.search.vary and not hf_overrides(config)
+    if staged and rng.random() < _UNLIKE_STAGES_SHARE:
+        config = with_args(with_one_group(config), "all", hf_overrides={"num_hidden_layers": 3})
     return config
 
 
@@ -52,11 +54,7 @@ def _some_roles(config: Config, rng: Random) -> list[Role]:
 
 
 def _with_one_group(config: Config, latent: bool) -> Config:
-    if "groups" not in config.search.vary:
-        return config
-    model = "tiny-mla" if latent or describe(config).layout.latent else "tiny-dense"
-    config = replace(config, model=model, groups=None, capture_experts=False)
-    return with_options(config, mixed_precision=False)
+    return with_one_group(config, latent) if "groups" in config.search.vary else config
 
 
 def _with_data_ranks(config: Config, rng: Random) -> Config:
@@ -70,9 +68,6 @@ def _with_stages(config: Config, rng: Random) -> Config:
     for role in _some_roles(config, rng):
         config = with_args(config, role, **{PIPELINE: 2})
         config = _with_tensor_ranks(config, role, min(2, config.ranks.of(role)))
-    fixed = hf_overrides(config) or config.model not in BUILTIN_MODELS or has_kind(config, "recurrent")
-    if not fixed and rng.random() < 0.5:  # so that the stages differ in size
-        config = with_args(config, "all", hf_overrides={"num_hidden_layers": 3 * len(groups_of(config))})
     return config
 
 

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
+from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import Limit
+from cluster.subjects.vllm.options import with_options
 from cluster.subjects.vllm.serve_args import args_of, drafter_in, without_args
 
 WITH_KV = ("eagle", "eagle3", "mtp")
@@ -38,6 +42,12 @@ def without_drafter(config: Config) -> Config:
     return without_args(config, "speculative_config")
 
 
+def with_one_group(config: Config, latent: bool = False) -> Config:
+    model = "tiny-mla" if latent or describe(config).layout.latent else "tiny-dense"
+    config = replace(config, model=model, groups=None, capture_experts=False)
+    return with_options(config, mixed_precision=False)
+
+
 def _limit(message: str, broken: Any) -> Limit:
     return Limit(f"vllm.args: {message}", broken, {"policies": without_drafter})
 
@@ -61,9 +71,10 @@ DRAFTER_LIMITS = (
         "a drafter with KV must be the same for prefill and decode, or its KV of the prompt would be missing",
         lambda c: has_draft_kv(c) and len(set(map(_method, _drafters(c)))) > 1,
     ),
-    _limit(
-        "kvrig runs a drafter with KV only for a model with one `full` group",
+    Limit(
+        "vllm.args: kvrig runs a drafter with KV only for a model with one `full` group",
         lambda c: has_draft_kv(c) and [group.kind for group in groups_of(c)] != ["full"],
+        {"groups": with_one_group, "policies": without_drafter},
     ),
     Limit(
         "workload.requests: a drafter's KV does not follow `images` or `pieces`, so kvrig cannot check it",

@@ -42,7 +42,7 @@ def changed_tree(bug, folder):
 
 def hunt(name, folder):
     """In a process that imports the changed tree."""
-    given = load_config(BUGS[name]["config"], [f"seed={BUGS[name]['seed']}"])
+    given = load_config(BUGS[name]["config"], [f"seed={BUGS[name]['seed']}", *BUGS[name].get("set", ())])
     base = with_inline_requests(prepare(given))
     warm_up(base)
     with (

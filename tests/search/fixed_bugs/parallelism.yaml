@@ -1,4 +1,5 @@
 # One for a drafter, and one for each kind of parallelism. The search was written with these in view.
+# With `set`, the config names the deployment, as its user's would.
 - name: tp-push-skips-replicas
   fixed_in: '0.36'
   config: vllm-nixl-push
@@ -18,6 +19,7 @@
 - name: pp-offload-sized-by-own-stage
   fixed_in: '0.35'
   config: vllm-offloading
+  set: ['vllm.args={all: {pipeline_parallel_size: 2}}']
   bug: The ranks share one region of host memory, and each stage lays it out by its own block size, so stages of unlike sizes overwrite one another.
   edits:
   - file: distributed/kv_transfer/kv_connector/v1/offloading/config.py
@@ -43,6 +45,11 @@
 - name: dcp-clips-by-unscaled-block-size
   fixed_in: '0.36'
   config: vllm-mooncake
+  set:
+  - model=tiny-mla
+  - groups=null
+  - vllm.mixed_precision=false
+  - 'vllm.args={all: {tensor_parallel_size: 2, decode_context_parallel_size: 2, speculative_config: {method: mtp, num_speculative_tokens: 2}}}'
   bug: A finished request's blocks are clipped to its tokens by one rank's block size, so a block that only drafts reached is handed off too.
   edits:
   - file: v1/core/kv_cache_manager.py
