@@ -158,3 +158,22 @@ def test_every_finding_is_exported(tmp_path, name):
 def test_kvrigs_own_engine_has_nothing_to_export(tmp_path):
     with pytest.raises(InputError, match="for vLLM and SGLang"):
         api.export("zero-by-token-range", out=tmp_path)
+
+
+@needs_vllm
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "{prefill: {pipeline_parallel_size: 2, data_parallel_size: 2}, all: {enable_expert_parallel: true, "
+        "speculative_config: {method: mtp, num_speculative_tokens: 2}}}",
+        "{all: {tensor_parallel_size: 2, decode_context_parallel_size: 2}}",
+    ],
+)
+def test_the_test_of_a_passing_run_passes_under_each_kind_of_parallelism(arguments):
+    if release() < 36:
+        pytest.skip("these need vLLM 0.36")
+    plain = ("model=tiny-mla", "groups=null", "vllm.mixed_precision=false", "workload.limit=3")
+    test = written_test("vllm-mooncake", *plain, f"vllm.args={arguments}")
+    assert "finish_copy" in test.source.partition("run_to_end(")[0]
+    assert export._failure_of(test.source, "test_it.py") == ""

@@ -56,6 +56,17 @@ def test_nixl_hands_off_through_failures_aborts_and_a_kill(run):
     assert failed_loads(summary, "NixlConnector") >= summary["faults"]["transfer_fail"] > 1
 
 
+@pytest.mark.slow
+def test_nixl_hands_off_between_ranks_and_stages_with_a_drafter(run):
+    if release() < 36:
+        pytest.skip("these need vLLM 0.36")
+    drafter = "{speculative_config: {method: mtp, num_speculative_tokens: 2}}"
+    roles = "prefill: {pipeline_parallel_size: 2}, decode: {tensor_parallel_size: 2}"
+    split = f"vllm.args={{{roles}, all: {drafter}}}"
+    summary = run("vllm-nixl", "nixl", "{kind: transfer_fail, request: 2}", split, "workload.limit=4")
+    assert failed_loads(summary, "NixlConnector") == 1
+
+
 def test_mooncake_hands_off_through_failures_and_aborts(run):
     summary = run("vllm-mooncake", "mooncake", f"{FAILURES}, {MID_LOAD}")
     assert failed_loads(summary, "MooncakeConnector") >= summary["faults"]["transfer_fail"] > 1

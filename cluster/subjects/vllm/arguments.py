@@ -10,6 +10,7 @@ from cluster.protocol.layout import Layout
 from cluster.subjects.vllm.model.draft_model import install_draft_model
 from cluster.subjects.vllm.model.drafter import install_drafter
 from cluster.subjects.vllm.model.experts import model_settings
+from cluster.subjects.vllm.model.fast_kernels import install_fast_kernels
 from cluster.subjects.vllm.model.images import install_images
 from cluster.subjects.vllm.model.ranks import RanksInThreads
 from cluster.subjects.vllm.model.shape import HEAD_SIZE, LAYERS_PER_GROUP
@@ -95,6 +96,8 @@ def model_installers(config: Config, layout: Layout) -> list[Callable[[], None]]
     installers: list[Callable[[], None]] = []
     if config.engine.draft_tokens:
         installers.append(install_draft_model if has_draft_kv(config) else install_drafter)
+    if most(config, "decode_context") > 1:  # Triton's interpreter refuses a mask in its slot mapping
+        installers.append(install_fast_kernels)
     installers += [install_images] if _longest_image(config) else []
     if has_real_layers(config):
         from cluster.subjects.vllm.model.real_layers import install_real_layers

@@ -13,7 +13,7 @@ from typing import ClassVar
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Layout
 from cluster.standins.net.tcp import HOST
-from cluster.subjects.not_drawn import ADDRESS, HARDWARE, PARALLELISM, TIMEOUT
+from cluster.subjects.not_drawn import ADDRESS, HARDWARE, TIMEOUT
 from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options
 from cluster.subjects.vllm.connectors.harness import Sabotage, ShippedHarness, extra_config, give_file
 from cluster.subjects.vllm.connectors.mooncake import Mooncake, mooncake_on_a_cpu
@@ -46,7 +46,7 @@ class MooncakeStore(ShippedHarness):
         **dict.fromkeys(["lookup_prefetch_ttl_s", "lookup_timeout_s"], TIMEOUT),
         **dict.fromkeys(
             ["enable_store_tp_lcm", "prefill_tp_sizes", "store_chunk_size", "store_pp_size", "store_tp_size"],
-            PARALLELISM,
+            "a hunt leaves each rank its own part of the store",
         ),
     }
 

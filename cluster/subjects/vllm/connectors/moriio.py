@@ -16,7 +16,7 @@ from cluster.standins.patching import find, one_for_each_process
 from cluster.standins.world import Process
 from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import Limit
-from cluster.subjects.not_drawn import ADDRESS, HARDWARE, PARALLELISM, TIMEOUT
+from cluster.subjects.not_drawn import ADDRESS, HARDWARE, TIMEOUT
 from cluster.subjects.proxies import RealProxies
 from cluster.subjects.vllm.connectors.drawing import Drawn, Options
 from cluster.subjects.vllm.connectors.harness import V1, ShippedHarness, extra_config, kv_role
@@ -37,7 +37,9 @@ class Moriio(ShippedHarness):
         "read_mode": Drawn((True,), 0.4),
         **dict.fromkeys(["backend", "num_workers", "post_batch_size", "qp_per_transfer"], HARDWARE),
         **dict.fromkeys(["defer_timeout", "recv_abort_timeout", "transfer_timeout"], TIMEOUT),
-        **dict.fromkeys(["remote_dp_size_local", "remote_hosts"], PARALLELISM),
+        **dict.fromkeys(
+            ["remote_dp_size_local", "remote_hosts"], "all of a server's engines are on one host"
+        ),
         **dict.fromkeys(
             ["handshake_port", "host_ip", "http_port", "notify_port", "proxy_ip", "proxy_ping_port"], ADDRESS
         ),
