@@ -40,7 +40,7 @@ def explained_by(fault: Fault) -> set[Symptom]:
         "abort": {"abort"},
         "error": {"failure"},
         "reject": {"failure"},
-        "retry": {"abort", "stray", "failure"},
+        "retry": {"abort", "stray", "failure", "wait"},
         "duplicate": {"stray"},
         "delay": {"stray", "wait"},
         "drop": {"wait"},
@@ -70,6 +70,7 @@ class Use:
     worker: Address
     from_ns: int
     until_ns: float = inf  # a failure after this has another cause; a stray or an expiry may not
+    handed_off_ns: int | None = None
 
 
 class Downtime(NamedTuple):
@@ -90,13 +91,12 @@ class Causes:
         self.excused: Counter[str] = Counter()  # `excused.<reason>`: the symptoms that those explained
         self._config, self._contract = config, contract
         self._late_messages = LateMessages(config)
-        self._excuses: defaultdict[int | None, dict[Symptom, str]] = defaultdict(dict)
+        self._excuses: defaultdict[int | None, dict[ExcuseReason, int]] = defaultdict(dict)  # from when
         self._resets: defaultdict[str, list[int]] = defaultdict(list)  # by worker
         self._slack_ns = round(2e6 * config.cost.slowest_ms) if config.runtime == "sim" else _LIVE_SLACK_NS
         self._injected: defaultdict[int | None, set[Symptom]] = defaultdict(set)
         self._suspects: list[Suspect] = []
         self._uses: defaultdict[int, list[Use]] = defaultdict(list)
-        self._handed_off_ns: dict[int, int] = {}  # by request, until it is sent on
         self._failed_copies: list[FailedCopy] = []
         self._late: set[int | None] = set()
         self._deaths: dict[Address, Downtime] = {}
@@ -105,20 +105,22 @@ class Causes:
         self._paused_ns = self._longest_pause_ns = 0
         self._outages: list[Downtime] = []
         self._slow_calls: list[Downtime] = []
+        self._slow_look_ups: list[Downtime] = []
         self._slow_calls_ns = 0
 
     def routed(self, request: int, worker: Address, source: Address | None, now_ns: int) -> None:
         """An attempt begins on `worker`, with KV from `source`."""
-        waited_ns = now_ns - self._handed_off_ns.pop(request, now_ns)  # for a decode worker to come back
+        uses = self._uses[request]
+        handed_off_ns = uses[-1].handed_off_ns if uses else None
+        waited_ns = 0 if handed_off_ns is None else now_ns - handed_off_ns  # for a decode worker to come back
         if source and 2 * waited_ns >= self._config.transfer.lease_ns and not self._contract.shows_leases:
             self.excuse(request, "hand-off-timed-out")
-        uses = self._uses[request]
         for use in uses:
             use.until_ns = min(use.until_ns, now_ns)
         uses += [Use(each, now_ns) for each in (source, worker) if each]
 
     def handed_off(self, request: int, now_ns: int) -> None:
-        self._handed_off_ns[request] = now_ns
+        self._uses[request][-1].handed_off_ns = now_ns
 
     def has_its_kv(self, request: int, now_ns: int) -> None:
         """The attempt has given a token, so it needs only its own worker from here on."""
@@ -130,8 +132,9 @@ class Causes:
         # A message can be so late that its worker no longer remembers whose it was.
         self._injected[None] |= symptoms
 
-    def excuse(self, request: int, reason: ExcuseReason) -> None:
-        self._excuses[request].setdefault(symptom_of(reason, self._contract.recomputes_failed_loads), reason)
+    def excuse(self, request: int, reason: ExcuseReason, from_ns: int = 0) -> None:
+        known = self._excuses[request]
+        known[reason] = min(from_ns, known.get(reason, from_ns))
 
     def held_up(self, late: HeldUp, requests_per_pass: int) -> None:
         if not self._contract.shows_leases:  # otherwise the lease check sees which came too late
@@ -158,13 +161,14 @@ class Causes:
         costs a hit, so it excuses nothing."""
         until_ns, here = now_ns + fault.window_ns, frozenset([worker])
         if fault.kind.endswith("_delay"):
-            self._slow_calls.append(Downtime(here, now_ns, until_ns + fault.duration_ns))
+            slow = self._slow_look_ups if target == "lookup" else self._slow_calls
+            slow.append(Downtime(here, now_ns, until_ns + fault.duration_ns))
             self._slow_calls_ns += fault.window_ns + fault.duration_ns
         elif fault.kind == "library_refusal" and target in HAND_OFF_CALLS:
             # An engine may shun a peer that refused, for a backoff that doubles from a second or so.
             backoff_ns = fault.window_ns + self._config.transfer.lease_ns // 15
             self._outages.append(Downtime(here, now_ns, until_ns + backoff_ns))
-        elif target in ("handshake", "notify", "socket"):
+        elif target in ("handshake", "notify", "receive", "socket"):
             self._outages.append(Downtime(here, now_ns, until_ns))
 
     def unreachable(self, worker: Address, from_ns: int, until_ns: int) -> None:
@@ -186,6 +190,7 @@ class Causes:
     def unexplained(self) -> list[Violation]:
         left = [copy.suspect for copy in self._failed_copies if not self._had_to_fail(copy)]
         left += [suspect for suspect in self._suspects if not self._is_explained(suspect)]
+        left.sort(key=lambda suspect: suspect.symptom == "wait")  # what came of a wait says more
         return [
             Violation(
                 _CHECKS[symptom],
@@ -223,8 +228,12 @@ class Causes:
             began_ns <= at_ns <= suspect.at_ns + self._slack_ns for at_ns in self._resets[suspect.worker]
         ):
             return True
-        if reasons := [reason for each, reason in self._excuses[request].items() if each in alike]:
-            return self._accept(reasons[0])
+        seen_by_ns = (
+            suspect.at_ns + self._slack_ns + self._config.transfer.lease_ns // 3
+        )  # engines poll timeouts
+        for reason, from_ns in self._excuses[request].items():
+            if from_ns <= seen_by_ns and symptom_of(reason, self._contract.recomputes_failed_loads) in alike:
+                return self._accept(reason)
         if self._contract.shows_leases:
             late = request in self._late
         else:
@@ -246,6 +255,8 @@ class Causes:
             yield from (self._pauses[number] for number in range(first_pause, len(self._pauses)))
         if _SHORTEST_TIMEOUTS_PER_LEASE * self._slow_calls_ns >= self._config.transfer.lease_ns:
             yield from self._slow_calls
+            if suspect.symptom != "wait":  # an engine can always give a look-up up, and compute
+                yield from self._slow_look_ups
         yield from self._outages
 
     def _deaths_of(self, workers: Set[Address]) -> list[Downtime]:

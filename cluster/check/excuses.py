@@ -15,6 +15,7 @@ _FAILS_A_LOAD: frozenset[ExcuseReason] = frozenset(
         "hand-off-timed-out",
         "session-down",
         "library-fault",
+        "peer-restarted",
     ]
 )
 

@@ -6,7 +6,7 @@ from cluster.protocol.events import HeldUp
 from cluster.protocol.messages import Heartbeat, Outputs, Probe, Release, Report, Submit
 
 # In lease times.
-_FIRST_HEARTBEAT = 0.85  # one that is this late leaves the reader a step or two to send it
+_FIRST_HEARTBEAT = 0.8  # vLLM's reader gives up on a lease's last sixth, and needs a step to send one
 _RENEWAL = 0.5  # a heartbeat adds two thirds, and the next is due after a sixth
 _ANY_TIMEOUT = 0.25
 

@@ -17,8 +17,8 @@ class AttemptState:
 
 
 class OutcomeCheck:
-    def __init__(self, causes: Causes) -> None:
-        self._causes = causes
+    def __init__(self, causes: Causes, max_context: int) -> None:
+        self._causes, self._max_context = causes, max_context
         self._open: dict[int, AttemptState] = {}
         self._by_request: dict[int, AttemptState] = {}
 
@@ -47,7 +47,7 @@ class OutcomeCheck:
         request = attempt.request
         if output.tokens and attempt.last_token is None:
             self._causes.has_its_kv(request.id, now_ns)
-        problem = _problem(attempt, output)
+        problem = _problem(attempt, output, self._max_context)
         if output.finish:
             del self._open[output.attempt], self._by_request[request.id]
             if output.finish == "handoff":
@@ -65,16 +65,19 @@ class OutcomeCheck:
         return Violation("outcome", f"request {request.id} {problem[1]}", request.id, worker, rule=problem[0])
 
 
-def _problem(attempt: AttemptState, output: Output) -> tuple[str, str] | None:
+def _problem(attempt: AttemptState, output: Output, max_context: int) -> tuple[str, str] | None:
     """The rule that it breaks, and how."""
     request = attempt.request
+    most = request.max_tokens
+    if request.pieces:  # only a session can outgrow the context
+        most = min(most, max(0, max_context - len(request.prompt)))
     if output.offset != attempt.tokens:
         return (
             "tokens-out-of-order",
             f"continues at output token {output.offset}, but {attempt.tokens} have come",
         )
     for token in output.tokens:
-        if attempt.last_token in request.stop_tokens or attempt.tokens == request.max_tokens:
+        if attempt.last_token in request.stop_tokens or attempt.tokens == most:
             return "past-its-end", "goes on past its end"
         attempt.tokens += 1
         attempt.last_token = token
@@ -83,8 +86,8 @@ def _problem(attempt: AttemptState, output: Output) -> tuple[str, str] | None:
             "success-after-abort",
             f"ended as a success ({output.finish}) after an injected {attempt.doomed}",
         )
-    if output.finish == "length" and attempt.tokens < request.max_tokens:
-        return "ended-early", f"ended by length after {attempt.tokens} of {request.max_tokens} tokens"
+    if output.finish == "length" and attempt.tokens < most:
+        return "ended-early", f"ended by length after {attempt.tokens} of {most} tokens"
     if output.finish == "stop" and attempt.last_token not in request.stop_tokens:
         return "ended-early", "stopped without a stop token"
     return None

@@ -93,7 +93,7 @@ def prepare(config: Config) -> Experiment:
 def _with_workload(experiment: Experiment, config: Config, is_sample: bool = False) -> Experiment:
     layout = experiment.layout
     items, made_up, notices, windows = load_workload(config, layout, experiment.tokenizer)
-    if made_up and config.runtime == "sim":
+    if made_up and config.runtime == "sim" and not config.engine.max_context:
         layout = replace(layout, max_context=MAX_POSITIONS)
     for index, fault in enumerate(config.faults):
         if fault.request is not None and fault.request >= len(items):
@@ -185,12 +185,12 @@ def _check_tokens(items: list[WorkItem], layout: Layout) -> None:
 
 def _check_capacity(items: list[WorkItem], layout: Layout, config: Config, is_sample: bool) -> None:
     """Names the largest request that cannot fit, so that one change to the config admits them all."""
-    sizes = [(len(item.prompt), item.max_tokens) for item in items]
+    sizes = [(len(item.prompt), item.max_tokens, item.pieces) for item in items]
     engine = subject_for(config).sizing(config)
     layout = replace(layout, max_context=subject_for(config).max_context(config, layout))
     causes = {size: why_it_cannot_fit(layout, engine, *size) for size in set(sizes)}
     if unfit := [index for index, size in enumerate(sizes) if causes[size]]:
-        worst = max(unfit, key=lambda index: sum(sizes[index]))
+        worst = max(unfit, key=lambda index: sum(sizes[index][:2]))
         others = f" It is the largest of {len(unfit)} that cannot fit." if len(unfit) > 1 else ""
         others += f" Only the first {len(items):,} requests were looked at." * is_sample
         raise InputError(f"request {worst} ({items[worst].origin}): {causes[sizes[worst]]}.{others}")

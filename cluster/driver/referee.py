@@ -10,6 +10,7 @@ from cluster.protocol.events import ClientAbort, Event, OutputWrong, Received, W
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import Anomaly, CopyFailed, Excuse, Fired, Found, Outputs, Report, Submit
 from cluster.protocol.results import NEVER_RETURNS, Violation
+from cluster.protocol.tags import MAX_POSITIONS
 from cluster.subjects.registry import contract_for
 
 _MAX_VIOLATIONS = 20
@@ -19,7 +20,7 @@ _UNREACHABLE_NS = 3_000_000_000
 class Referee:
     """With checks off it still watches for a crash, a hang and a leak, which cost nothing to see."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, max_context: int = MAX_POSITIONS) -> None:
         self.violations: list[Violation] = []
         self.stopped = False  # by a violation
         self.misread: set[int] = set()  # requests that read wrong KV
@@ -27,7 +28,7 @@ class Referee:
         self.causes = Causes(config, contract)
         self.down: set[Address] = set()  # killed or lost, and not yet replaced
         self._config = config
-        self._outcome = OutcomeCheck(self.causes) if config.checks else None
+        self._outcome = OutcomeCheck(self.causes, max_context) if config.checks else None
         self._stillness = Stillness(config, contract.longest_wait_leases)
         self._livelock = Livelock(config, contract.most_recomputes, contract.cancels_prefill)
 
@@ -60,8 +61,8 @@ class Referee:
                     self.misread.add(violation.request)
             case Received(message=Anomaly("late", request)):
                 self.causes.came_late(request)
-            case Received(message=Excuse(reason, request)):
-                self.causes.excuse(request, reason)
+            case Received(message=Excuse(reason, request, just_now)):
+                self.causes.excuse(request, reason, now_ns if just_now else 0)
             case Received(
                 sender, Anomaly("stray" | "expiry" | "recompute" | "wait" as kind, request, message)
             ):

@@ -55,7 +55,7 @@ class Session:
         self._replies = Replies(self.items)
         parts = parts_for(config)
         self._dispatcher = parts[Dispatcher](config, layout, parts[Router])
-        self._referee = Referee(config)
+        self._referee = Referee(config, subject_for(config).max_context(config, layout))
         self._probes = Probes()
         self._restarting: set[Address] = set()
         self._timers: set[str] = set()

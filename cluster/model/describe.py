@@ -152,7 +152,7 @@ def _layout(config: Config, architecture: Architecture, dtype: str, eos_tokens: 
         page_bytes=slices * slice_shape(architecture, slices, 1, tile_bytes).tiles_per_page * tile_bytes,
         slices=slices,
         vocab_size=architecture.vocab_size,
-        max_context=architecture.max_context,
+        max_context=min(architecture.max_context, config.engine.max_context or architecture.max_context),
         eos_tokens=eos_tokens,
         expert_shape=(len(routing.layers), routing.top_k) if routing else None,
         num_experts=routing.experts if routing else 0,

@@ -74,6 +74,7 @@ class Engine(Section, frozen=True, kw_only=True):
     draft_tokens: Annotated[int, Meta(ge=0, le=16)] = 0
     draft_acceptance: Annotated[float, Meta(ge=0, le=1)] | None = None  # unset: the drafts are n-grams
     max_chunk_tokens: Count | None = None  # of one prompt in one step
+    max_context: Annotated[int, Meta(ge=2)] | None = None  # in tokens, if less than the model's
 
 
 class Transfer(Section, frozen=True, kw_only=True):

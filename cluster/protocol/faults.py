@@ -14,7 +14,7 @@ FaultKind = Literal[
 When = Literal["queued", "prefill", "handoff", "loading", "loaded", "decode", "preempted", "recomputing"]
 Target = Literal[
     "completion", "release", "heartbeat", "compute", "transfer",
-    "any", "handshake", "poll", "notify", "receive", "lookup", "store", "load", "stream",
+    "any", "handshake", "poll", "notify", "receive", "lookup", "store", "load", "stream", "connection",
 ]  # fmt: skip
 
 KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
@@ -26,10 +26,13 @@ COUNTED: tuple[When, ...] = ("prefill", "decode", "preempted", "recomputing")
 """The points that a request can pass again and again."""
 
 _MESSAGES: tuple[Target, ...] = ("completion", "release", "heartbeat")
-HAND_OFF_CALLS: tuple[Target, ...] = ("handshake", "transfer", "poll", "notify", "receive")
+HAND_OFF_CALLS: tuple[Target, ...] = ("handshake", "transfer", "poll", "notify", "receive", "connection")
 STORE_CALLS: tuple[Target, ...] = ("lookup", "store", "load", "stream")
-NAMED_CALLS: tuple[Target, ...] = ("receive", "stream")
-"""`any` passes these over: the first is made at every step, and the second is no library's."""
+FATAL_CALLS: tuple[Target, ...] = ("stream", "connection")
+"""Right code need not get over a fault on these, so a hunt draws one only for code that means to."""
+
+NAMED_CALLS: tuple[Target, ...] = ("receive", *FATAL_CALLS)
+"""`any` passes these over. The first is made at every step."""
 
 _CALLS: tuple[Target, ...] = ("any", *HAND_OFF_CALLS, *STORE_CALLS)
 TARGETS: dict[FaultKind, tuple[Target, ...]] = {
@@ -37,9 +40,9 @@ TARGETS: dict[FaultKind, tuple[Target, ...]] = {
     "delay": _MESSAGES,
     "drop": _MESSAGES,
     "stall": ("compute", "transfer"),
-    "library_error": _CALLS,
-    "library_refusal": tuple(each for each in _CALLS if each not in NAMED_CALLS),
-    "library_delay": _CALLS,
+    "library_error": tuple(each for each in _CALLS if each != "connection"),
+    "library_refusal": tuple(each for each in _CALLS if each not in ("receive", "stream")),
+    "library_delay": tuple(each for each in _CALLS if each != "connection"),
 }
 """The targets that a kind takes. The first is its default."""
 

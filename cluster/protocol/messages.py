@@ -228,7 +228,7 @@ class Anomaly(Message, frozen=True):
 
 ExcuseReason = Literal[
     "batch-failed", "copy-timed-out", "store-lost-object", "hand-off-timed-out", "session-down",
-    "retraction-refused", "outcome-lost", "library-fault", "other-choice-ended",
+    "retraction-refused", "outcome-lost", "library-fault", "other-choice-ended", "peer-restarted",
 ]  # fmt: skip
 """docs/checks.md explains each."""
 
@@ -238,6 +238,7 @@ class Excuse(Message, frozen=True):
 
     reason: ExcuseReason
     request: int
+    just_now: bool = False  # so it is no cause of what went wrong well before
 
 
 class CopyFailed(Message, frozen=True):

@@ -1,6 +1,6 @@
 """What kvrig needs of the engine under test, whether kvrig's own or another project's."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import metadata
 from random import Random
@@ -12,6 +12,7 @@ from cluster.protocol.commands import Command, Copy
 from cluster.protocol.config import Config, Engine
 from cluster.protocol.device import Device
 from cluster.protocol.events import Event
+from cluster.protocol.faults import Target
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import GroupKind, Layout
 from cluster.protocol.results import Violation
@@ -129,6 +130,10 @@ class SearchSpace:
     def draw_clients(self, config: Config, rng: Random) -> Config:
         """A whole scenario, with whatever only this engine's clients and proxies do."""
         return config
+
+    def survives(self, config: Config) -> Collection[Target]:
+        """Those of `FATAL_CALLS` whose faults this set-up means to get over."""
+        return ()
 
     def simpler(self, config: Config) -> Iterator[Config]:
         """For the shrinker: the config with one of its own options made plainer."""

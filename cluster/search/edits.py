@@ -10,7 +10,7 @@ from cluster.model.describe import describe
 from cluster.protocol.config import Config, Ranks, Workers
 from cluster.protocol.cost import Delay
 from cluster.protocol.faults import Fault
-from cluster.protocol.workload import Image, InlineRequest
+from cluster.protocol.workload import Image, InlineRequest, Piece
 from cluster.subjects.registry import subject_for
 
 
@@ -86,7 +86,7 @@ def only_requests(config: Config, kept: Collection[int]) -> Config:
 
 def least_blocks(config: Config) -> int:
     layout, engine = describe(config).layout, subject_for(config).sizing(config)
-    return max(blocks_needed(layout, engine, *size) for size in _sizes(config))
+    return max(blocks_needed(layout, engine, *size[:2]) for size in _sizes(config))
 
 
 def fits(config: Config) -> bool:
@@ -94,5 +94,6 @@ def fits(config: Config) -> bool:
     return not any(why_it_cannot_fit(layout, engine, *size) for size in _sizes(config))
 
 
-def _sizes(config: Config) -> set[tuple[int, int]]:
-    return {(len(prompt), each.max_tokens) for each in requests_of(config) for prompt in each.all_prompts}
+def _sizes(config: Config) -> set[tuple[int, int, tuple[Piece, ...]]]:
+    requests = requests_of(config)
+    return {(len(prompt), each.max_tokens, each.pieces) for each in requests for prompt in each.all_prompts}

@@ -93,7 +93,8 @@ class Planner:
         # Steer round what keeps ending in the same findings, but not always: others may lie there too.
         steer = self.corpus.waste > _TOLERATED_WASTE and rng.random() < 0.75
         drawn = [self._draw(phase, rng, attempt) for attempt in range(_CHOICES if steer else 1)]
-        return min(drawn, key=lambda each: self.corpus.risk(each[1])) if steer else drawn[0]
+        phase, config = min(drawn, key=lambda each: self.corpus.risk(each[1])) if steer else drawn[0]
+        return phase, self._odds.with_one_more(config, rng) if self._odds else config
 
     def _draw(self, phase: str, rng: Random, attempt: int) -> tuple[str, Config]:
         if phase != "swarm" and self.lines.seen and rng.random() < 0.5 and (rare := self.lines.pick(rng)):

@@ -1,10 +1,11 @@
 """One manager per group kind: the blocks that a request needs, whether they fit, and its longest hit."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from cluster.engine.kv.pool import Key
 from cluster.protocol.config import Engine
 from cluster.protocol.layout import Group, Layout
+from cluster.protocol.workload import Piece
 
 
 class Manager:
@@ -100,9 +101,13 @@ def blocks_needed(layout: Layout, engine: Engine, prompt_tokens: int, max_tokens
     return sum(MANAGERS[g.kind](n, g, engine).most_blocks(tokens) for n, g in enumerate(layout.groups))
 
 
-def why_it_cannot_fit(layout: Layout, engine: Engine, prompt_tokens: int, max_tokens: int) -> str | None:
-    """None for a request that fits both the model's context and the pool."""
-    if prompt_tokens + max_tokens > layout.max_context:
+def why_it_cannot_fit(
+    layout: Layout, engine: Engine, prompt_tokens: int, max_tokens: int, pieces: Sequence[Piece] = ()
+) -> str | None:
+    """None for a request that fits both the model's context and the pool. A server sees one piece of a prompt
+    at a time, so the last may take its session past the context."""
+    earlier = pieces[-1].end if pieces else 0
+    if max(earlier + 2, prompt_tokens - earlier + max_tokens) > layout.max_context:
         return (
             f"{prompt_tokens} prompt and {max_tokens} output tokens exceed the model's context of "
             f"{layout.max_context}; shorten the prompt or lower max_tokens"

@@ -9,6 +9,7 @@ from cluster.protocol.faults import (
     ARMED_KINDS,
     CALL_KINDS,
     COUNTED,
+    FATAL_CALLS,
     HAND_OFF_CALLS,
     LASTING_KINDS,
     RANK_KINDS,
@@ -23,7 +24,7 @@ from cluster.protocol.faults import (
 )
 from cluster.search.edits import requests_of
 from cluster.search.scenarios.setups import Shape
-from cluster.subjects.registry import contract_for
+from cluster.subjects.registry import contract_for, subject_for
 
 _COMMON_KINDS: tuple[FaultKind, ...] = ("abort", "error", "transfer_fail", "delay", "drop", "stall", "retry")
 _POINT_WEIGHTS: dict[When, float] = {"loading": 2.5, "preempted": 0.5, "recomputing": 0.5}
@@ -111,7 +112,7 @@ def _target(config: Config, rng: Random, kind: FaultKind) -> Target | None:
         return None
     if kind in CALL_KINDS:
         calls = STORE_CALLS if config.workers.colocated or rng.random() < 0.15 else HAND_OFF_CALLS
-        drawn = {"any", *calls} - {"stream"}  # right code may die of an error of the device
+        drawn = {"any", *calls} - (set(FATAL_CALLS) - set(subject_for(config).space.survives(config)))
         return rng.choice([each for each in TARGETS[kind] if each in drawn])
     leases = config.transfer.mode == "pull" and not config.workers.colocated
     return rng.choice([*TARGETS[kind], TARGETS[kind][0]]) if leases or kind == "stall" else TARGETS[kind][0]

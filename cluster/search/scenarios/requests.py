@@ -113,9 +113,9 @@ def fitted(config: Config) -> Config:
         engine = replace(engine, blocks=1 << 30) if "pool" in vary else engine
         requests = []
         for request in requests_of(config):
-            prompt, count = request.prompt_token_ids, request.max_tokens
-            while len(prompt) + count > 2 and why_it_cannot_fit(layout, engine, len(prompt), count):
-                prompt, count = prompt[: (len(prompt) + 1) // 2], (count + 1) // 2
+            prompt, count, pieces = request.prompt_token_ids, request.max_tokens, request.pieces
+            while len(prompt) + count > 2 and why_it_cannot_fit(layout, engine, len(prompt), count, pieces):
+                prompt, count, pieces = prompt[: (len(prompt) + 1) // 2], (count + 1) // 2, ()
             others = tuple(each[: len(prompt)] for each in request.prompts)
             start = min([request.experts_from, len(prompt), *map(len, others)])
             requests.append(

@@ -65,6 +65,7 @@ class NixlAgent:
         self._published = self._host.process.world.shared(NixlMetadata)
         self._registered: list[Span] = []
         self._remotes: dict[str, AgentMetadata] = {}
+        self._disconnected: set[str] = set()  # NIXL never connects again by itself
         self._notifications: dict[str, list[bytes]] = {}
 
     def create_backend(self, backend: str, initParams: object = None) -> None:
@@ -105,6 +106,7 @@ class NixlAgent:
 
     def remove_remote_agent(self, agent: str) -> None:
         self._remotes.pop(agent, None)
+        self._disconnected.discard(agent)
 
     def check_remote_metadata(self, agent: str, descs: object = None) -> bool:
         return agent in self._remotes
@@ -152,7 +154,9 @@ class NixlAgent:
         _nixl_call("transfer", "transfer", handle)
         if handle.batch and handle.batch.ok is None:
             raise NixlError("NIXL_ERR_REPOST_ACTIVE")
-        handle.peer._must_be_alive()
+        if self._host.fault_for("transfer", "connection", ["library_refusal"]):
+            self._disconnected.add(handle.peer.name)
+        self._must_reach(handle.peer)
         handle.notification, handle.notified = notif_msg or handle.notification, False
         sources, sizes, _ = zip(*handle.sources, strict=True)
         handle.batch = self._host.plan_copy(sources, [each.address for each in handle.targets], sizes).start()
@@ -166,7 +170,7 @@ class NixlAgent:
         # An error in one descriptor leaves the others running, but nothing lands once a connection is down.
         _nixl_call("check_xfer_state", "poll", handle, can_disconnect=handle.batch.ok is not None)
         if handle.batch.ok is False:
-            handle.peer._must_be_alive()
+            self._must_reach(handle.peer)
             raise NixlError("NIXL_ERR_BACKEND")
         self._notify_if_done(handle)
         return "DONE" if handle.batch.ok else "PROC"
@@ -185,7 +189,7 @@ class NixlAgent:
     def send_notif(self, remote_agent_name: str, notif_msg: bytes, backend: str | None = None) -> None:
         _nixl_call("send_notif", "notify")
         peer = self._remote(remote_agent_name).agent
-        peer._must_be_alive()
+        self._must_reach(peer)
         self._notify(peer, notif_msg)
 
     def get_new_notifs(self, backends: object = ()) -> dict[str, list[bytes]]:
@@ -199,8 +203,8 @@ class NixlAgent:
             raise NixlError("NIXL_ERR_NOT_FOUND: that agent's metadata is not loaded")
         return self._remotes[name]
 
-    def _must_be_alive(self) -> None:
-        if not self._host.process.alive:
+    def _must_reach(self, peer: "NixlAgent") -> None:
+        if not peer._host.process.alive or peer.name in self._disconnected:
             raise RemoteDisconnect("NIXL_ERR_REMOTE_DISCONNECT")
 
     def _notify_if_done(self, handle: TransferHandle) -> None:

@@ -164,13 +164,17 @@ class ZmqSocket:
         if out_of_turn and not (self._awaits_reply and self.endpoint.options.get(zmq.REQ_RELAXED)):
             raise zmq.ZMQError(zmq.EFSM)
 
+        def is_ready() -> int:
+            self.endpoint.drop_stale_replies()
+            return self.events() & event
+
         def finish() -> Any:
-            if not self.events() & event:
+            if not is_ready():
                 raise zmq.Again
             return act()
 
         timeout_s = 0 if flags & zmq.NOBLOCK else _seconds(self.getsockopt(timeout_option))
-        return self._when(lambda: self.events() & event, finish, timeout_s)
+        return self._when(is_ready, finish, timeout_s)
 
     def _when(self, until: Callable[[], object], result: Callable[[], Any], timeout_s: float | None) -> Any:
         def finish() -> Any:

@@ -101,6 +101,13 @@ class Endpoint:
             self._envelope = [struct.pack("=I", self._board.identities), b""]
         return self._envelope
 
+    def drop_stale_replies(self) -> None:
+        """A REQ does so only as it receives, so a poll says that they can be read."""
+        while (
+            self.type == zmq.REQ and self.inbox and self.inbox[0][1][: len(self._envelope)] != self._envelope
+        ):
+            self.inbox.popleft()
+
     def can_send(self) -> bool:
         if self.type in (zmq.ROUTER, zmq.REP, zmq.PUB, zmq.XPUB):
             return True
@@ -186,8 +193,6 @@ class Endpoint:
             return
         if self.type == zmq.ROUTER:
             frames = [self._identity_of(pipe), *frames]
-        if self.type == zmq.REQ and frames[: len(self._envelope)] != self._envelope:
-            return
         if self.type != zmq.SUB or frames[0].startswith(tuple(self.topics)):
             self.inbox.append((pipe, frames))
 

@@ -1,7 +1,8 @@
 """`leak`, for an engine's own dicts, sets and lists: none keeps the id of an ended request for ever.
 
 An id that is in a table while the engine is idle, and still in one once it has served later requests,
-has been forgotten. A run is too short to fill a cache, so its bound or its timeout is read from the source.
+has been forgotten. A run is too short to fill a cache, so its bound is read from the source.
+One that the source sweeps by a clock gets an hour.
 """
 
 import ast
@@ -10,11 +11,12 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cluster.protocol.ids import Address
 from cluster.protocol.results import HOST_TABLE, Violation
 
+LONGEST_KEPT_S = 3600  # on the engine's clock
 _DEPTH = 4  # of attributes, from a root
 _EVICTIONS = ("popitem", "popleft")
 _CLOCKS = ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns")
@@ -38,30 +40,41 @@ class HostTables:
     ) -> None:
         self._roots, self._request_in, self._is_its_own = roots, request_in, is_its_own
         self._earlier: set[Entry] = set()
+        self._first_seen_s: dict[int, float] = {}  # by request, in any table
+        self._looked_s = 0.0
 
-    def look(self, arriving: int) -> None:
+    def look(self, arriving: int, now_s: float = 0) -> None:
         """While the engine has no request, as one arrives."""
-        self._earlier = {entry for entry in self.entries() if entry.request != arriving}
+        self._earlier, self._looked_s = (
+            {entry for entry in self.entries() if entry.request != arriving},
+            now_s,
+        )
+        seen = self._first_seen_s
+        self._first_seen_s = {entry.request: seen.get(entry.request, now_s) for entry in self._earlier}
 
     def forgotten(self, pending_tables: Collection[str] = ()) -> list[Entry]:
         """At rest. A request that is in one of those tables is still being worked on."""
         entries = list(self.entries()) if self._earlier else []
         kept = {entry.request for entry in entries}
-        waiting = {
-            request for owner, table, request in self._earlier if request in kept and _grows(owner, table)
-        }
+        waiting = {entry.request for entry in self._earlier if entry.request in kept and self._stays(entry)}
         left = [entry for entry in entries if entry.request in waiting]
         busy = {entry.request for entry in left if entry.table in pending_tables}
-        return [entry for entry in left if entry.request not in busy and _grows(entry.owner, entry.table)]
+        return [entry for entry in left if entry.request not in busy and self._stays(entry)]
+
+    def _stays(self, entry: Entry) -> bool:
+        bounds = _bounds(entry.owner, entry.table)
+        age_s = self._looked_s - self._first_seen_s[entry.request]
+        return not bounds or (bounds == {"time"} and age_s >= LONGEST_KEPT_S)
 
     def attributes(self, owner: Any) -> Iterable[tuple[str, Any]]:
         return list(getattr(owner, "__dict__", {}).items())
 
     def texts(self, table: Iterable[Any]) -> Iterator[str]:
-        """Its keys or members, and their fields."""
+        """Its keys or members, and their fields. A member may be a record paired with its time."""
         for member in table:
             fields = member if isinstance(member, tuple) else getattr(member, "__dict__", {}).values()
-            yield from (str(each) for each in (member, *fields) if isinstance(each, str | bytes))
+            inner = [each for field in fields if isinstance(field, tuple) for each in field]
+            yield from (str(each) for each in (member, *fields, *inner) if isinstance(each, str | bytes))
 
     def entries(self) -> Iterator[Entry]:
         seen: set[int] = set()
@@ -97,11 +110,11 @@ def table_leaks(forgotten: list[Entry], worker: Address) -> list[Violation]:
 
 
 @cache
-def _grows(owner: type, table: str) -> bool:
+def _bounds(owner: type, table: str) -> set[str | None]:
     modules = {sys.modules[kind.__module__] for kind in owner.__mro__[:-1]}
     sources = [inspect.getsource(module) for module in modules if getattr(module, "__file__", None)]
     functions = [each for source in sources if table in source for each in _functions_naming(table, source)]
-    return not any(_trims(function, table) for function in functions if function.name != "__init__")
+    return {_trims_by(function, table) for function in functions if function.name != "__init__"} - {None}
 
 
 def _functions_naming(table: str, source: str) -> Iterator[ast.FunctionDef]:
@@ -115,7 +128,7 @@ def _functions_naming(table: str, source: str) -> Iterator[ast.FunctionDef]:
                 yield node
 
 
-def _trims(function: ast.FunctionDef, table: str) -> bool:
+def _trims_by(function: ast.FunctionDef, table: str) -> Literal["size", "time"] | None:
     """Whether it compares the table's size, drops its oldest entry, or goes through it with a clock."""
     nodes = list(ast.walk(function))
     aliases = {
@@ -136,10 +149,10 @@ def _trims(function: ast.FunctionDef, table: str) -> bool:
 
     limits = [n for n in nodes if isinstance(n, ast.Compare) and ast.unparse(n.comparators[0]) != "0"]
     if any(names_it(call) for limit in limits for call in calls(limit, "len")):
-        return True
+        return "size"
     if any(map(names_it, calls(function, *_EVICTIONS, "next"))):
-        return True
+        return "size"
     walked = [node.iter for node in nodes if isinstance(node, ast.For | ast.comprehension)]
     rebuilt = [node.targets[0] for node in nodes if isinstance(node, ast.Assign)]
     swept = any(map(names_it, walked)) or any(getattr(each, "attr", None) == table for each in rebuilt)
-    return swept and bool(calls(function, *_CLOCKS))
+    return "time" if swept and calls(function, *_CLOCKS) else None

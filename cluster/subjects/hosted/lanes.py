@@ -14,7 +14,7 @@ from cluster.protocol.commands import (
     Zero,
 )
 from cluster.protocol.events import CopyDone
-from cluster.protocol.ids import Memory, TransferId
+from cluster.protocol.ids import Address, Memory, TransferId
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Request
 from cluster.protocol.outbox import Outbox
@@ -54,6 +54,7 @@ class Lanes:
         self.issued = self.computed = 0  # the last compute operation that was queued, and that ended
         self._layout, self._out = layout, out
         self.on_repeat: Callable[[Job], None] | None = None  # told when a fault repeats a load's success
+        self.last_copy_ns: dict[Address | None, int] = {}  # when the latest to or from each worker ended
         self._running: dict[TransferId, Job] = {}
         self._ended: Recent[TransferId, Job] = Recent()
 
@@ -98,6 +99,7 @@ class Lanes:
         if job is None:
             self._repeated(done)
             return
+        self.last_copy_ns |= dict.fromkeys([job.source.owner, job.target.owner], self._out.now_ns)
         counters = self._out.counters
         counters["transfers.count"] += 1
         counters["transfers.bytes"] += done.copied * self._layout.page_bytes

@@ -29,6 +29,7 @@ from cluster.subjects.vllm.model.draft_pass import listen_to_drafters
 from cluster.subjects.vllm.model.engine import runners_of
 from cluster.subjects.vllm.model.kv_tensors import kv_tensors_of
 from cluster.subjects.vllm.model.state_tensors import state_tensors_of
+from cluster.subjects.vllm.options import options_of
 from cluster.subjects.vllm.parallelism import place_of
 from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
 
@@ -48,7 +49,8 @@ class VllmEngineNode(EngineNode):
         for settings, harness in self.connectors:
             harness.take_place(settings, self.place)
         if self.settings:
-            self.settings.setdefault("engine_id", str(me._replace(name=self.place.server)).replace("#", "-"))
+            server = Address(self.place.server, 0 if options_of(config).keeps_engine_id else me.incarnation)
+            self.settings.setdefault("engine_id", str(server).replace("#", "-"))
             self.settings["engine_id"] += f"_dp{self.place.data_rank}" * (self.place.split.data > 1)
             self.settings.setdefault("kv_load_failure_policy", config.transfer.on_failure)
             try:

@@ -76,6 +76,7 @@ class LiveRequest:
     loading_ns: int | None = None  # when its first load began
     scheduled_ns: int | None = None
     granted_ns: int | None = None  # when its prefill ended
+    aborted_ns: int | None = None  # when the engine was told to
     pulled: bool = False  # whether its blocks hold a hand-off, which has the private groups too
     experts: bytes = b""  # rows that the client has yet to get
     places: dict[int, tuple[int, int]] = field(default_factory=dict)  # by block: its group and table entry
@@ -340,6 +341,7 @@ class Frontend:
 
     def _abort(self, request_id: str) -> None:
         if not self._on_the_way.pop(request_id, None) and self.attempts[request_id].granted_ns is None:
+            self.attempts[request_id].aborted_ns = self._out.now_ns
             self.loop.abort(request_id)
 
     def _end(self, request_id: str, finish: Finish, error: str = "", handoff: Handoff | None = None) -> None:

@@ -43,6 +43,6 @@ class LeaseWatch:
         if self._out.now_ns - attempt.granted_ns >= self._lease_ns:
             self._out.mark("lease_expired")
             if not self._frontend.renews_leases:
-                self._out.send(DRIVER, Excuse("hand-off-timed-out", attempt.request.id))
+                self._out.send(DRIVER, Excuse("hand-off-timed-out", attempt.request.id, just_now=True))
             elif self._strict:
                 self._out.emit(Expired(lease))

@@ -35,6 +35,7 @@ class EngineListener:
         self.deferred = 0  # look-ups whose answer a connector put off
         self.on_sent: Callable[[str], None] = lambda _: None
         self.on_wait_ended: Callable[[LiveRequest], None] = lambda _: None
+        self.on_looked_up: Callable[[LiveRequest, int], None] = lambda *_: None  # and when that began
         self._scheduler, self._attempts, self._launches, self._out = (
             core.scheduler,
             frontend.attempts,
@@ -55,7 +56,7 @@ class EngineListener:
         around(core.scheduler, "update_from_output", self._updating)
         for named, connector in zip(harnesses, leaf_connectors(core.scheduler.connector), strict=True):
             after(connector, "update_state_after_alloc", partial(self._promised, named))
-            after(connector, "get_num_new_matched_tokens", self._looked_up)
+            around(connector, "get_num_new_matched_tokens", self._look_up)
         self._zeroer = runner.kv_block_zeroer
         self._kinds = [group.kind for group in layout.groups]
         for rank, each in enumerate([runner, *others]):
@@ -76,8 +77,12 @@ class EngineListener:
             for group, table in enumerate(self._scheduler.kv_cache_manager.get_block_ids(request.request_id)):
                 self.owners.update(dict.fromkeys(table, (attempt, group)))
 
-    def _looked_up(self, answer: Any, *_: Any, **__: Any) -> None:
+    def _look_up(self, real: Any, request: Any, *arguments: Any, **keywords: Any) -> Any:
+        began_ns = self._out.now_ns
+        answer = real(request, *arguments, **keywords)
         self.deferred += isinstance(answer, tuple) and answer[0] is None
+        self.on_looked_up(self._attempts[request.request_id], began_ns)
+        return answer
 
     def _promised(
         self, named: tuple[str, ShippedHarness], _: None, request: Any, blocks: Any, num_external_tokens: int
@@ -142,7 +147,7 @@ class EngineListener:
 
     def _cached(self, _: None, **call: Any) -> None:
         request = self._attempts[call["request"].request_id].request
-        for entry in range(call["num_cached_blocks"], call["num_full_blocks"]):
+        for entry in range(call["num_cached_blocks"], min(call["num_full_blocks"], len(call["blocks"]))):
             if (block := call["blocks"][entry]).block_hash is not None:
                 end = (entry + 1) * call["block_size"]
                 note = Published("pool", request, end, call["kv_cache_group_id"], block.block_id)

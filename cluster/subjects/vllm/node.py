@@ -25,12 +25,12 @@ from cluster.subjects.vllm.connector_tables import connector_tables
 from cluster.subjects.vllm.connectors.harness import ShippedHarness, extra_config
 from cluster.subjects.vllm.copying import play_worker_half
 from cluster.subjects.vllm.engine_node import VllmEngineNode
-from cluster.subjects.vllm.frontend import LiveRequest
 from cluster.subjects.vllm.harness import Harness, Settings, SimulatedWorker
 from cluster.subjects.vllm.model.edges import set_up_process, start_beside
 from cluster.subjects.vllm.model.engine import EngineLoop, build_engine, leaf_connectors
 from cluster.subjects.vllm.nixl_messages import order_heartbeats, packets
 from cluster.subjects.vllm.options import options_of
+from cluster.subjects.vllm.waits import WaitWatch
 
 _NIXL_PORT = 5600  # every worker gets one, since a user's connector may build on NIXL
 
@@ -64,7 +64,8 @@ class VllmNode(VllmEngineNode, HostedNode):
             order_heartbeats(connector)
         if any(fault.kind == "duplicate" and fault.breaks_contract for fault in self.config.faults):
             self._repeat_completions()
-        self.listener.on_wait_ended = self._load_ended
+        waits = WaitWatch(self)
+        self.listener.on_wait_ended, self.listener.on_looked_up = waits.load_ended, waits.looked_up
         self._tables = connector_tables(core, self.frontend.request_in)
         self._pacer = Pacer(self, lambda: self.frontend.loop.inputs, self.place.split.pipeline)
         process.spawn(lambda: self.frontend.loop.run(self), "EngineCore")
@@ -79,7 +80,7 @@ class VllmNode(VllmEngineNode, HostedNode):
 
     def message(self, message: Message) -> None:
         if isinstance(message, Submit) and not (self.core.scheduler.requests or self.frontend.loop.inputs):
-            self._tables.look(arriving=message.request.id)
+            self._tables.look(message.request.id, self.out.now_ns * self.speed / 1e9)
         super().message(message)
 
     def holdings(self) -> dict[str, int]:
@@ -91,10 +92,6 @@ class VllmNode(VllmEngineNode, HostedNode):
             return found
         pending = [table for _, harness in self.connectors for table in harness.pending_tables]
         return table_leaks(self._tables.forgotten(pending), self.out.me) if at_rest else []
-
-    def _load_ended(self, attempt: LiveRequest) -> None:
-        if (handoff := attempt.submit.handoff) and attempt.loading_ns is not None:
-            self.wait_ended(attempt.request.id, handoff.lease.issuer, attempt.loading_ns)
 
     def run_engine(self) -> None:
         self.frontend.send_decode_legs()

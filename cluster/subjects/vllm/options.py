@@ -18,6 +18,7 @@ class VllmOptions(Section, frozen=True, kw_only=True):
     harness: str | None = None  # `module:Class` of what a user's connector needs around it
     kernel_block_size: Count | None = None  # as an attention backend that takes only small blocks would ask
     mixed_precision: bool = False
+    keeps_engine_id: bool = False  # across a restart, as where an operator names each engine
     connector: str | None = None  # `module:Class` of a user's, in the offload tier's place
     copies: str | None = None  # `module:function` that turns its metadata into copies
     extra_config: dict[str, Any] = field(default_factory=dict)  # for that connector, or the offload tier's

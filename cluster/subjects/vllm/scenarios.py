@@ -7,12 +7,14 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config
-from cluster.protocol.faults import STORE_CALLS
+from cluster.protocol.faults import Fault, Target
 from cluster.protocol.layout import Group
 from cluster.protocol.subject import SearchSpace
 from cluster.protocol.tokens import ALPHABET, with_output
 from cluster.protocol.workload import InlineRequest
-from cluster.subjects.groups import groups_of
+from cluster.subjects.groups import groups_of, has_kind
+from cluster.subjects.hosted.host_tables import LONGEST_KEPT_S
+from cluster.subjects.hosted.node import LEASE_S
 from cluster.subjects.limits import repaired, with_call_faults, with_engine
 from cluster.subjects.proxies import drawn_proxy, plainer_proxies
 from cluster.subjects.vllm.connector_search import plainer_connectors, with_connectors, with_drawn_options
@@ -35,7 +37,10 @@ from cluster.subjects.vllm.transfer_config import (
 _MOST_REQUESTS = 16
 _MOST_TOKENS = 40
 _DRAFTING_SHARE = 0.15  # drafts run in Triton's interpreter, which is slow
-_QUEUES_SHARE = 0.15
+_QUEUES_SHARE = 0.2
+_KEPT_IDS_SHARE = 0.3
+_LATER_SHARE = 0.5
+_MUCH_LATER_SHARE = 0.3  # of those
 _CALLS_SHARE = 0.1  # of the scenarios have a request with several prompts or choices
 
 
@@ -86,8 +91,20 @@ class VllmSpace(SearchSpace):
         if "proxy" in config.search.vary and not config.workers.colocated:
             config = _with_a_proxy(config, rng)
         if "timing" in config.search.vary and not config.workers.colocated and rng.random() < _QUEUES_SHARE:
-            config = rng.choice([_with_long_queues, _with_long_queues, _with_long_prefills])(config)
-        return _with_stream_errors(config) if "faults" in config.search.vary else config
+            config = _with_long_queues(config) if rng.random() < 0.5 else _with_long_prefills(config, rng)
+        if "options" in config.search.vary and not config.workers.colocated:
+            config = with_options(config, keeps_engine_id=rng.random() < _KEPT_IDS_SHARE)
+        if "workload" in config.search.vary and config.faults and rng.random() < _LATER_SHARE:
+            config = _with_later_requests(config, rng)
+        return config
+
+    def survives(self, config: Config) -> list[Target]:
+        release = release_of(import_for_simulator(options_of(config).allow_untested))
+        connectors = [(each, harness_for(each, config)) for each in connectors_of(config)]
+        stores = [its.survives_stream_errors(each, release) for each, its in connectors if not its.hands_off]
+        hand_offs = [its.survives_lost_connections(release) for _, its in connectors if its.hands_off]
+        answers: dict[Target, list[bool]] = {"stream": stores, "connection": hand_offs}
+        return [target for target, each in answers.items() if each and all(each)]
 
     def simpler(self, config: Config) -> Iterator[Config]:
         yield from plainer_proxies(config, real_proxies(config))
@@ -95,6 +112,8 @@ class VllmSpace(SearchSpace):
         yield from plainer_deployments(config)
         yield from without_each_arg(config)
         yield with_options(config, mixed_precision=False)
+        yield with_options(config, keeps_engine_id=False)
+        yield with_engine(config, max_context=None)
         if not options_of(config).connector:
             yield with_options(config, extra_config={})
 
@@ -137,23 +156,6 @@ def _with_a_proxy(config: Config, rng: Random) -> Config:
     return repaired(lambda _: LIMITS, replace(config, proxy=proxy))
 
 
-def _with_stream_errors(config: Config) -> Config:
-    """A store that copies on streams calls no library, so that is where its errors go."""
-    release = release_of(import_for_simulator(options_of(config).allow_untested))
-    stores = [each for each in connectors_of(config) if not harness_for(each, config).hands_off]
-    if not (
-        stores and all(harness_for(each, config).survives_stream_errors(each, release) for each in stores)
-    ):
-        return config
-    faults = [
-        replace(fault, kind="library_error", target="stream")
-        if fault.kind in ("library_error", "library_refusal") and fault.target in STORE_CALLS
-        else fault
-        for fault in config.faults
-    ]
-    return replace(config, faults=tuple(faults)) if "library_error" in config.search.kinds else config
-
-
 def _with_long_queues(config: Config) -> Config:
     """On a busy decode worker a request can wait for longer than a lease, with no fault."""
     if "policies" in config.search.vary:
@@ -161,18 +163,46 @@ def _with_long_queues(config: Config) -> Config:
     return replace(config, cost=replace(config.cost, decode_ms=(_slow_step_ms(config), 0, 0)))
 
 
-def _with_long_prefills(config: Config) -> Config:
+def _with_long_prefills(config: Config, rng: Random) -> Config:
     """A long prompt, or one behind others, can outlast the timeouts of a decode leg that left with it."""
     if "policies" in config.search.vary:
         engine = config.engine
-        least = max(engine.block_size, engine.draft_tokens + 1)
+        tokens = engine.block_size if has_kind(config, "recurrent") else max(2, engine.block_size // 2)
+        least = max(tokens, engine.draft_tokens + 1)
         config = with_engine(config, max_batched_tokens=min(engine.max_batched_tokens, least))
-    return replace(config, cost=replace(config.cost, prefill_ms=(_slow_step_ms(config), 0, 0)))
+    step_ms = rng.choice([1, 3]) * _slow_step_ms(config)
+    return replace(config, cost=replace(config.cost, prefill_ms=(step_ms, 0, 0)))
 
 
 def _slow_step_ms(config: Config) -> int:
     """Half the time between two heartbeats."""
     return round(config.transfer.lease_s * 1000 / 12)
+
+
+def _with_later_requests(config: Config, rng: Random) -> Config:
+    """They take the blocks that a long fault's timeouts free, show whether the workers recover, and read back
+    what was stored meanwhile."""
+    requests, lease_ms = list(config.workload.requests or ()), 1000 * config.transfer.lease_s
+    if config.workload.concurrency:
+        return config
+    gaps = [rng.choice([0.3, 0.6, 1.2, 1.2]) for _ in range(rng.randint(2, 4))]
+    gaps += [LONGEST_KEPT_S / LEASE_S + 1] * (rng.random() < _MUCH_LATER_SHARE)
+    at_ms = max(each.at_ms for each in requests)
+    stores = not all(harness_for(each, config).hands_off for each in connectors_of(config))
+    if stores and "faults" in config.search.vary and "evict" in config.search.kinds:
+        eviction = Fault(kind="evict", at_ms=at_ms + gaps[0] * lease_ms - 1, worker="prefill")
+        config = replace(config, faults=(*config.faults, eviction))
+    struck = {fault.request for fault in config.faults}
+    weights = [3 if index in struck else 1 for index in range(len(requests))]
+    for gap, earlier in zip(gaps, rng.choices(requests, weights, k=len(gaps)), strict=True):
+        prompt, at_ms = earlier.prompt_token_ids, round(at_ms + gap * lease_ms)
+        if rng.random() < (0.2 if stores else 0.7):
+            prompt = tuple(rng.choices(range(ALPHABET), k=len(prompt)))
+        count = min(2, earlier.max_tokens)
+        requests.append(
+            replace(earlier, prompt_token_ids=prompt, max_tokens=count, at_ms=at_ms, n=1, prompts=())
+        )
+    return replace(config, workload=replace(config.workload, requests=tuple(requests)))
 
 
 def _with_a_call(config: Config, rng: Random) -> Config:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from cluster.protocol.config import Config
 
 TIER_BLOCKS = (4, 8, 16, 64, 64, 256)  # the sizes of store that a hunt draws
+_EAGER_SHARE = 0.3  # of the draws set most options at once, or few pairs of them would ever meet
+_EAGER_FACTOR = 3
 
 
 class Drawn(NamedTuple):
@@ -24,11 +26,13 @@ def draw_options(
     options: Options, config: Config, release: int, rng: Random, given: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
     """What is `given` stays, but for an option that every config must give."""
-    drawn = dict(given)
+    drawn, factor = dict(given), _EAGER_FACTOR if rng.random() < _EAGER_SHARE else 1
     for key, option in options.items():
         if isinstance(option, str) or release < option.since or not option.suits(config, drawn):
             continue
-        if rng.random() < option.share and (key not in given or is_required(options, key)):
+        if rng.random() < max(option.share, min(0.7, factor * option.share)) and (
+            key not in given or is_required(options, key)
+        ):
             drawn[key] = rng.choice(option.values(config) if callable(option.values) else option.values)
     return drawn
 

@@ -87,6 +87,10 @@ class ShippedHarness(Harness):
         """Right code may die of an error of the device, so a hunt draws one only if it means not to."""
         return False
 
+    def survives_lost_connections(self, release: int) -> bool:
+        """Whether it makes a new handshake once NIXL has lost its connection to a peer."""
+        return False
+
     # Its proxy.
 
     def proxies(self, settings: Settings) -> RealProxies:

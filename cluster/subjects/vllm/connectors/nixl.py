@@ -51,6 +51,9 @@ class Nixl(ShippedHarness):
     def suits_mamba(self, config: Config) -> bool:
         return True
 
+    def survives_lost_connections(self, release: int) -> bool:
+        return release >= 35
+
     def proxies(self, settings: Settings) -> RealProxies:
         return {"example": Proxy(cancels=False), "llm-d": Proxy(), "smg": Proxy(), "vllm-router": Proxy()}
 
@@ -134,6 +137,9 @@ class NixlPush(Nixl):
     def fits(self, settings: Settings) -> bool:
         mode = settings.get("kv_connector_extra_config", {}).get("transfer_mode")
         return bool(settings["kv_connector"] != "NixlConnector" or mode == "push")
+
+    def survives_lost_connections(self, release: int) -> bool:
+        return False
 
     def limits(self, settings: Settings) -> Iterator[Limit]:
         yield from super().limits(settings)

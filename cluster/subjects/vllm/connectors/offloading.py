@@ -48,7 +48,7 @@ class Offloading(ShippedHarness):
         "offload_prompt_only": Drawn((False,), 0.5, suits=lambda _, drawn: "store_trigger" not in drawn),
         # A read of a file can fail, and vLLM stops on purpose if a synchronous load does.
         "sync_load_budget_bytes": Drawn((1 << 40,), 0.25, suits=_in_host_memory),
-        "blocks_per_chunk": Drawn((2,), 0.2),
+        "blocks_per_chunk": Drawn((2, 2, 4), 0.2),
         "block_size": Drawn(
             lambda config: [3 * config.engine.block_size],
             0.05,

@@ -29,6 +29,7 @@ from cluster.subjects.vllm.installed import OFFLINE
 from cluster.subjects.vllm.model.edges import install_torch_operations
 from cluster.subjects.vllm.options import options_of
 from cluster.subjects.vllm.transfer_config import connectors_of, harness_for, leaves, settings_for
+from cluster.subjects.vllm.waits import IDLE_WAIT_S
 
 _GROUPS = {
     "full": "full attention{dtype}",
@@ -92,7 +93,10 @@ def _shared_arguments(config: Config, recorder: VllmRecorder) -> tuple[dict[str,
 def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Iterator[str]:
     """What was stored or cached wrongly does harm only at a hit, so the block's owners are asked again."""
     options = ["wait_s=0"] * (violation.rule == "unexplained-expiry")  # no lease may have to run out
-    options += [f"wait_s={LONGEST_WAIT_S}"] * (violation.rule == "unexplained-wait")
+    killed = any(fault.kind == "kill" for fault in config.faults)
+    options += [f"wait_s={LONGEST_WAIT_S if killed else IDLE_WAIT_S}"] * (
+        violation.rule == "unexplained-wait"
+    )
     end = f"run_to_end({', '.join(options + ['in_order=True'] * (violation.check == 'progress'))})"
     yield end
     if violation.worker not in recorder.alive:
@@ -152,7 +156,7 @@ def _max_model_len(config: Config) -> int:
     longest = max(
         max(map(len, each.all_prompts)) + each.max_tokens for each in config.workload.requests or ()
     )
-    return longest + 1 + config.engine.draft_tokens
+    return config.engine.max_context or longest + 1 + config.engine.draft_tokens
 
 
 def _needs(
