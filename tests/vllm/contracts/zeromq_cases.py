@@ -40,6 +40,17 @@ def cases(_):
         thread.start()
         return thread, address
 
+    server, address = bound(zmq.REP)
+    client = connected(zmq.REQ, address, req_relaxed=1, req_correlate=1)
+    client.send(b"given up")
+    first = server.recv()
+    client.send(b"next")
+    server.send(first)
+    yield "a stale reply wakes a poll", bool(client.poll(20_000))
+    yield "receiving a stale reply", outcome(client.recv, zmq.NOBLOCK)
+    server.send(server.recv())
+    yield "the reply after a stale one", client.recv().decode()
+
     yield "sending with no peer", outcome(connected(zmq.PUSH, unbound()).send, b"", zmq.NOBLOCK)
     immediate = connected(zmq.PUSH, unbound(), immediate=1)
     yield "sending with no peer, under IMMEDIATE", outcome(immediate.send, b"", zmq.NOBLOCK)

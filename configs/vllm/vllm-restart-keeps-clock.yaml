@@ -1,0 +1,36 @@
+# Decode judges a restarted prefill worker's leases by the old one's clock. See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: reuse/unexplained-recompute
+  releases: ['0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+groups:
+- {kind: full}
+workers: {prefill: 1, decode: 1}
+engine: {block_size: 4, blocks: 24, max_batched_tokens: 32}
+transfer: {lease_s: 0.5}
+vllm:
+  keeps_engine_id: true
+  kv_transfer_config:
+    prefill: {kv_connector: NixlConnector, kv_role: kv_producer}
+    decode: {kv_connector: NixlConnector, kv_role: kv_consumer}
+proxy: {like: careful}
+workload:
+  requests:
+  - prompt_token_ids: [0, 1, 4, 3, 3, 5]
+    max_tokens: 2
+    at_ms: 0
+  - prompt_token_ids: [2, 4, 1, 1, 2, 0]
+    max_tokens: 2
+    at_ms: 400
+  - prompt_token_ids: [5, 3, 0, 2, 2, 1]
+    max_tokens: 2
+    at_ms: 800
+faults:
+- {kind: kill, when: decode, request: 0, worker: prefill}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
