@@ -5,7 +5,8 @@ fails:
   releases: ['0.36']
 runtime: sim
 subject: vllm
-model: tiny-dense
+model: tiny-moe
+capture_experts: true
 groups:
 - {kind: full}
 workers: {prefill: 1, decode: 1}
@@ -20,9 +21,9 @@ workload:
   requests:
   - prompt_token_ids: [5]
     max_tokens: 4
-    at_ms: 0
+    wants_experts: false
 faults:
-- {kind: pause, when: handoff, request: 0, worker: decode, ms: 1500}
+- {kind: pause, when: queued, request: 0, worker: decode, ms: 1500}
 cost:
   prefill_ms: [3, 0, 0]
   decode_ms: [3, 0, 0]

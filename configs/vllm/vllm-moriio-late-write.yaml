@@ -9,7 +9,7 @@ model: tiny-dense
 groups:
 - {kind: full}
 workers: {prefill: 1, decode: 1}
-engine: {block_size: 4, blocks: 2, max_batched_tokens: 32}
+engine: {block_size: 4, blocks: 7, max_batched_tokens: 6, steps_in_flight: 1}
 transfer: {lease_s: 0.5}
 vllm:
   kv_transfer_config:
@@ -18,10 +18,10 @@ vllm:
 proxy: {like: careful}
 workload:
   requests:
-  - prompt_token_ids: [0, 1, 4, 3, 3, 5]
+  - prompt_token_ids: [4, 4, 6, 3, 5]
     max_tokens: 1
     at_ms: 0
-  - prompt_token_ids: [2, 4, 1, 1, 2, 0]
+  - prompt_token_ids: [1, 4, 6, 3, 5, 0, 4, 4, 7, 1, 4, 5, 7, 5, 1, 1, 4, 7, 6, 1, 0]
     max_tokens: 1
     at_ms: 0
 faults:

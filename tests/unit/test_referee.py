@@ -241,6 +241,24 @@ def test_an_excuse_covers_what_its_cause_does_to_its_request_and_is_counted(
     assert causes.excused == ({"excused.batch-failed": 1} if excused else {})
 
 
+@pytest.mark.parametrize(("failed_ms", "excused"), [(100, False), (900, True), (1500, True)])
+def test_a_lease_that_runs_out_is_no_cause_of_a_failure_well_before(failed_ms, excused):
+    causes = Causes(small_config(runtime="sim", transfer__lease_s=1), Contract())
+    causes.saw("failure", 7, WORKER.name, "it failed", failed_ms * MS)
+    causes.excuse(7, "hand-off-timed-out", from_ns=SECOND)
+    assert (causes.unexplained() == []) == excused
+
+
+@pytest.mark.parametrize(("waited_ms", "excused"), [(100, False), (600, True)])
+def test_a_hand_off_that_the_proxy_holds_long_may_time_out(waited_ms, excused):
+    causes = Causes(small_config(runtime="sim", transfer__lease_s=1), Contract(shows_leases=False))
+    causes.routed(7, PEER, None, 0)
+    causes.handed_off(7, SECOND)
+    causes.routed(7, WORKER, PEER, SECOND + waited_ms * MS)
+    causes.saw("failure", 7, WORKER.name, "it failed", 2 * SECOND)
+    assert (causes.unexplained() == []) == excused
+
+
 def test_a_killed_workers_next_life_is_not_down():
     history = [PEER_STRUCK, WorkerLost(PEER, "killed"), WorkerReady(Address(PEER.name, 1))]
     again = replace(PUSH, push_from=Address(PEER.name, 1))

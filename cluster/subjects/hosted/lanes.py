@@ -1,7 +1,9 @@
 """A worker's two lanes, as another project's engine uses them: a compute stream, and copies beside it."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, takewhile
 from typing import Protocol
 
 from cluster.protocol.commands import (
@@ -14,11 +16,13 @@ from cluster.protocol.commands import (
     Zero,
 )
 from cluster.protocol.events import CopyDone
-from cluster.protocol.ids import Address, Memory, TransferId
+from cluster.protocol.ids import Memory, TransferId
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Request
 from cluster.protocol.outbox import Outbox
 from cluster.protocol.recent import Recent
+
+_SPANS = 4096
 
 
 class CopyOwner(Protocol):
@@ -54,13 +58,21 @@ class Lanes:
         self.issued = self.computed = 0  # the last compute operation that was queued, and that ended
         self._layout, self._out = layout, out
         self.on_repeat: Callable[[Job], None] | None = None  # told when a fault repeats a load's success
-        self.last_copy_ns: dict[Address | None, int] = {}  # when the latest to or from each worker ended
+        self._busy: deque[tuple[int, int]] = deque(maxlen=_SPANS)  # from when to when it had a copy running
+        self._busy_from_ns = 0
         self._running: dict[TransferId, Job] = {}
         self._ended: Recent[TransferId, Job] = Recent()
 
     @property
     def copies(self) -> int:
         return len(self._running)
+
+    def copying_ns(self, since_ns: int, now_ns: int) -> int:
+        """For how much of that time it had a copy running."""
+        spans = chain([(self._busy_from_ns, now_ns)] if self._running else [], reversed(self._busy))
+        return sum(
+            end - max(start, since_ns) for start, end in takewhile(lambda span: span[1] > since_ns, spans)
+        )
 
     def compute(self, op: Zero | Forward | Copy) -> None:
         assert op.op is not None
@@ -89,6 +101,8 @@ class Lanes:
         copy = self.command_for(job)
         if job.on_start:
             job.on_start(copy)
+        if not self._running:
+            self._busy_from_ns = self._out.now_ns
         self._running[copy.transfer] = job
         if job.target == self.host and job.whole_blocks:
             self._tell_stored(job)
@@ -99,7 +113,8 @@ class Lanes:
         if job is None:
             self._repeated(done)
             return
-        self.last_copy_ns |= dict.fromkeys([job.source.owner, job.target.owner], self._out.now_ns)
+        if not self._running:
+            self._busy.append((self._busy_from_ns, self._out.now_ns))
         counters = self._out.counters
         counters["transfers.count"] += 1
         counters["transfers.bytes"] += done.copied * self._layout.page_bytes

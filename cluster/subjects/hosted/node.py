@@ -233,11 +233,12 @@ class HostedNode(EngineNode, OwnsMemory):
     def wait_ended(self, request: int, peer: Address | None, since_ns: int) -> None:
         """A request no longer waits for KV from that peer. A timeout of a minute here is several in use."""
         if peer in self._peers_died_ns:
-            since_ns = max(since_ns, self._peers_died_ns[peer], self.lanes.last_copy_ns.get(peer, 0))
-            self.judge_wait(request, since_ns, LONGEST_WAIT_S, f"dead {peer}")
+            since_ns, now_ns = max(since_ns, self._peers_died_ns[peer]), self.out.now_ns
+            idle_ns = now_ns - since_ns - self.lanes.copying_ns(since_ns, now_ns)
+            self.judge_wait(request, idle_ns, LONGEST_WAIT_S, f"dead {peer}")
 
-    def judge_wait(self, request: int, since_ns: int, longest_s: float, waited_for: str) -> None:
-        waited_s = (self.out.now_ns - since_ns) * self.speed / 1e9
+    def judge_wait(self, request: int, waited_ns: int, longest_s: float, waited_for: str) -> None:
+        waited_s = waited_ns * self.speed / 1e9
         if waited_s >= longest_s:
             message = f"request {request} waited {waited_s:.0f} s, on the engine's clock, for {waited_for}"
             self.out.send(DRIVER, Anomaly("wait", request, message))

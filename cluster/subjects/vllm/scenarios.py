@@ -92,7 +92,7 @@ class VllmSpace(SearchSpace):
             config = _with_a_proxy(config, rng)
         if "timing" in config.search.vary and not config.workers.colocated and rng.random() < _QUEUES_SHARE:
             config = _with_long_queues(config) if rng.random() < 0.5 else _with_long_prefills(config, rng)
-        if "options" in config.search.vary and not config.workers.colocated:
+        if "layout" in config.search.vary and not config.workers.colocated:
             config = with_options(config, keeps_engine_id=rng.random() < _KEPT_IDS_SHARE)
         if "workload" in config.search.vary and config.faults and rng.random() < _LATER_SHARE:
             config = _with_later_requests(config, rng)

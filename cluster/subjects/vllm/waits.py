@@ -19,8 +19,9 @@ class WaitWatch:
         self._first_loads_ns: dict[Address, int] = {}  # when the first from each peer ended
 
     def looked_up(self, attempt: LiveRequest, since_ns: int) -> None:
+        waited_ns = self._node.out.now_ns - since_ns
         self._node.judge_wait(
-            attempt.request.id, since_ns, IDLE_WAIT_S, "a look-up that held up the scheduler"
+            attempt.request.id, waited_ns, IDLE_WAIT_S, "a look-up that held up the scheduler"
         )
 
     def load_ended(self, attempt: LiveRequest) -> None:
@@ -36,9 +37,13 @@ class WaitWatch:
         other: Any = node.host.process.world.shared(HostedNodes)[peer]
         if not other.host.process.alive:
             node.wait_ended(request, peer, since_ns)
-        elif (leg := other.frontend.attempts.get(handoff.request_id)) and not other.lanes.copies:
-            ended_ns = leg.granted_ns or leg.aborted_ns
-            copied_ns = node.lanes.last_copy_ns.get(peer, 0), other.lanes.last_copy_ns.get(node.out.me, 0)
-            if ended_ns is not None:
-                idle = f"{peer}, which had ended its leg and was copying nothing"
-                node.judge_wait(request, max(since_ns, ended_ns, *copied_ns), IDLE_WAIT_S, idle)
+        elif (leg := other.frontend.attempts.get(handoff.request_id)) and (
+            ended_ns := leg.granted_ns or leg.aborted_ns
+        ):
+            since_ns, now_ns = max(since_ns, ended_ns), node.out.now_ns
+            idle_ns = (
+                now_ns - since_ns - sum(each.lanes.copying_ns(since_ns, now_ns) for each in (node, other))
+            )
+            node.judge_wait(
+                request, idle_ns, IDLE_WAIT_S, f"{peer}, which had ended its leg and was copying nothing"
+            )

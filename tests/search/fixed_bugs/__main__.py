@@ -2,7 +2,9 @@
 
 python -m tests.search.fixed_bugs [NAME ...]
 
-A bug is found by the first scenario that fails, and passes on vLLM as it is installed.
+A bug is found by the first scenario that fails, and passes on vLLM as it is installed. Wrong KV or a
+crash also counts if the installed one gets past it, to a hang or a leak. The scenarios that fail on both are
+kept too.
 """
 
 import os
@@ -25,6 +27,7 @@ from cluster.search.trial import with_inline_requests
 from cluster.search.warm_up import warm_up
 
 SCENARIOS = 500
+AT_ONCE, AT_THE_END = ("content/", "zeroing/", "race/", "crash/"), ("progress/", "leak/")
 FILES = [yaml.safe_load(file.read_text()) for file in sorted(Path(__file__).parent.glob("*.yaml"))]
 BUGS = {each["name"]: each | {"seed": seed} for bugs in FILES for seed, each in enumerate(bugs)}
 
@@ -51,13 +54,16 @@ def hunt(name, folder):
         closing(runner.trials(planner, SCENARIOS, 1, None)) as trials,
     ):
         for number, (config, trial) in enumerate(trials, 1):
-            if (
-                trial.finding not in (None, BUGS[name].get("uncovers"))
-                and not unchanged.try_alone(config).finding
-            ):
-                (folder / "repro.yaml").write_text(dump_config(config, False))
-                (folder / "story.txt").write_text("\n".join(trial.story))
-                return f"{trial.finding} in scenario {number}: {trial.violation.message}"
+            if trial.finding in (None, BUGS[name].get("uncovers")):
+                continue
+            without = unchanged.try_alone(config).finding
+            found = not without or (trial.finding.startswith(AT_ONCE) and without.startswith(AT_THE_END))
+            stem = "repro" if found else f"anyway-{number}"
+            (folder / f"{stem}.yaml").write_text(dump_config(config, False))
+            (folder / f"{stem}.txt").write_text("\n".join([trial.finding, *trial.story]))
+            if found:
+                installed = f"as installed: {without or 'no finding'}"
+                return f"{trial.finding} in scenario {number} ({installed}): {trial.violation.message}"
     return f"missed in {SCENARIOS} scenarios"
 
 

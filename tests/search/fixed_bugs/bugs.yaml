@@ -18,7 +18,7 @@
 - name: store-late-reply-raises-again
   fixed_in: '0.36'
   config: vllm-mooncake-store
-  bug: When the reply to a timed-out look-up arrives during the next call, that call raises zmq.Again, so a look-up loses its hit or a reset raises.
+  bug: When the reply to a timed-out look-up arrives during the next call, that call raises zmq.Again, so a look-up loses its hit, or a reset says that it failed.
   edits:
   - file: distributed/kv_transfer/kv_connector/v1/mooncake_store/worker.py
     old: 'except zmq.Again:'

@@ -1,0 +1,36 @@
+# A write that decode releases during prefill's handshake stays in a dict for ever. See docs/vllm-findings.md.
+version: 2
+fails:
+  finding: leak/host-table-MoRIIOWriter._transfer_states
+  releases: ['0.36']
+runtime: sim
+subject: vllm
+model: tiny-dense
+groups:
+- {kind: full}
+workers: {prefill: 1, decode: 1}
+engine: {block_size: 4, blocks: 24, max_batched_tokens: 32}
+transfer: {lease_s: 0.5}
+vllm:
+  kv_transfer_config:
+    prefill: {kv_connector: MoRIIOConnector, kv_role: kv_producer}
+    decode: {kv_connector: MoRIIOConnector, kv_role: kv_consumer}
+proxy: {like: careful, dispatch: together}
+workload:
+  requests:
+  - prompt_token_ids: [4]
+    max_tokens: 1
+    at_ms: 0
+  - prompt_token_ids: [2]
+    max_tokens: 1
+    at_ms: 200
+  - prompt_token_ids: [1]
+    max_tokens: 1
+    at_ms: 400
+faults:
+- {kind: library_delay, when: queued, request: 0, target: handshake}
+- {kind: reject, when: handoff, request: 0}
+cost:
+  prefill_ms: [3, 0, 0]
+  decode_ms: [3, 0, 0]
+  latency_ms: 1
