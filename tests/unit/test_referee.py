@@ -21,6 +21,7 @@ from cluster.protocol.messages import (
     Submit,
 )
 from cluster.protocol.subject import Contract
+from cluster.protocol.workload import Piece
 from tests.support.stations import request, small_config, text
 
 WORKER, REBORN = Address("decode-0"), Address("decode-0", 1)
@@ -257,6 +258,14 @@ def test_a_hand_off_that_the_proxy_holds_long_may_time_out(waited_ms, excused):
     causes.routed(7, WORKER, PEER, SECOND + waited_ms * MS)
     causes.saw("failure", 7, WORKER.name, "it failed", 2 * SECOND)
     assert (causes.unexplained() == []) == excused
+
+
+@pytest.mark.parametrize(("tokens", "rules"), [((), ["ended-early"]), ((5,), []), ((5, 5), ["past-its-end"])])
+def test_a_session_gets_as_many_tokens_as_the_context_has_room_for(tokens, rules):
+    referee = Referee(small_config(runtime="sim"), max_context=len(REQUEST.prompt) + 1)
+    referee.submitted(WORKER, Submit(request=replace(REQUEST, pieces=(Piece(2),))), 0)
+    referee.event(output(0, *tokens, finish="length"), MS)
+    assert [violation.rule for violation in referee.violations] == rules
 
 
 def test_a_killed_workers_next_life_is_not_down():

@@ -8,7 +8,7 @@ from cluster.config.file import load_config
 from cluster.driver.experiment import prepare
 from cluster.protocol.errors import InputError
 from cluster.search.scenarios.faults import draw_fault
-from tests.support.vllm import SCHEDULER, needs_vllm, release, run, scenarios, wrap
+from tests.support.vllm import needs_vllm, release, run, scenarios, wrap
 
 pytestmark = needs_vllm
 V1 = "distributed.kv_transfer.kv_connector.v1"
@@ -111,17 +111,6 @@ def session(length, end=6):
 def test_a_session_ends_at_the_contexts_limit(length, tokens):
     result = run(*session(length))
     assert result.violations == [] and len(result.records[0].tokens) == tokens
-
-
-def test_a_session_that_runs_past_the_limit_is_a_finding(monkeypatch):
-    def unlimited(original, scheduler, *arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(scheduler, "max_model_len", 99)
-            return original(scheduler, *arguments)
-
-    wrap(monkeypatch, SCHEDULER, "_update_request_as_session", unlimited)
-    assert "past-its-end" in rules(run(*session(12)))
-    assert run(*session(15)).violations
 
 
 @pytest.mark.parametrize(("length", "end"), [(16, 6), (13, 11)])
