@@ -129,7 +129,7 @@
     old: not self.encoder_cache_manager.try_rollback_allocations(
     new: False and not self.encoder_cache_manager.try_rollback_allocations(
 
-# These were chosen after the search was finished, with no look at it.
+# These were held out at first, and their misses then informed the search.
 - name: push-lease-expires-under-write
   fixed_in: '0.35'
   config: vllm-nixl-push
@@ -217,3 +217,88 @@
   - file: v1/core/sched/scheduler.py
     old: if new_num_tokens + self.num_sampled
     new: if False and new_num_tokens + self.num_sampled
+
+# These were chosen after the search was finished, by reading alone.
+- name: failed-sync-load-stays-cached
+  fixed_in: '0.36'
+  config: vllm-moriio-read
+  bug: With the recompute policy, the blocks of a synchronous load that failed stay in the prefix cache, so a hit reads KV that never arrived.
+  edits:
+  - file: v1/core/sched/scheduler.py
+    old: 'if sync_blocks_to_evict:'
+    new: 'if sync_blocks_to_evict and not self.recompute_kv_load_failures:'
+- name: waiting-request-pins-encoder-cache
+  fixed_in: '0.36'
+  config: vllm-offloading
+  bug: A waiting request that hits one image in the encoder cache and has no room for the next keeps that hit pinned, so the room may never come.
+  edits:
+  - file: v1/core/sched/scheduler.py
+    old: and request_id not in self.encoder_cache_mismatch_reqs
+    new: and False
+- name: mooncake-abort-of-queued-prefill-raises
+  fixed_in: '0.35'
+  config: vllm-mooncake
+  bug: When a prefill request is aborted before it has blocks, the sender's task dies of a KeyError, and the other aborts of that step are never applied.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake/mooncake_connector.py
+    old: "reqs_not_processed:\n            existing = self.reqs_need_send.get(transfer_id)"
+    new: "reqs_not_processed:\n            existing = self.reqs_need_send[transfer_id]"
+- name: mooncake-pull-after-expiry-waits
+  fixed_in: '0.34'
+  config: vllm-mooncake
+  bug: A pull that comes after prefill has timed its blocks out waits eight minutes for a prefill that has already happened, instead of failing at once.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake/mooncake_connector.py
+    old: self._expired_transfer_ids[transfer_id] = now
+    new: pass
+- name: moriio-reused-id-loses-release
+  fixed_in: '0.35'
+  config: vllm-moriio-read
+  bug: When a request reuses the transfer id of one that has just been released, its own release is dropped as a duplicate, so prefill keeps its blocks.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/moriio/moriio_connector.py
+    old: "intersection_update(\n                self._completed_notification_owners"
+    new: "intersection_update(\n                live_transfer_ids"
+- name: moriio-release-waits-for-handshake
+  fixed_in: '0.36'
+  config: vllm-moriio-read
+  bug: Decode makes a handshake even to release a hand-off that it will not read, so a prefill worker that cannot answer stops the decode engine.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/moriio/moriio_connector.py
+    old: "if not any(meta.local_block_ids):\n                continue"
+    new: "if False:\n                continue"
+- name: moriio-refused-write-never-ends
+  fixed_in: '0.35'
+  config: vllm-moriio-write
+  bug: When a transfer has ended before prefill schedules its request, every write is refused and nothing reports the request as sent, so its blocks leak.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/moriio/moriio_engine.py
+    old: 'for transfer_id in set(transfer_ids):'
+    new: 'for transfer_id in ():'
+- name: moriio-aborted-prefill-tells-nobody
+  fixed_in: '0.35'
+  config: vllm-moriio-write
+  bug: When the prefill leg is aborted before any write, decode is not told, and keeps its blocks for good.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/moriio/moriio_connector.py
+    old: self._writer.abort_before_write(request_id, meta)
+    new: pass
+- name: push-evicts-peer-under-write
+  fixed_in: '0.35'
+  config: vllm-nixl-push
+  bug: When a write outlasts engine_ttl and another decode worker appears, prefill removes the first one's agent and descriptors while NIXL still uses them.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/nixl/push_worker.py
+    old: return busy | set(self._inflight_pushes.values())
+    new: return busy
+- name: store-readmitted-request-loses-save
+  fixed_in: '0.35'
+  config: vllm-mooncake-store
+  bug: When a request runs again in the step that reports its preemption, its new save is dropped with the old ones, so that KV never reaches the store.
+  edits:
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake_store/worker.py
+    old: 'for req_id in metadata.preempted_req_ids:'
+    new: 'for req_id in ():'
+  - file: distributed/kv_transfer/kv_connector/v1/mooncake_store/worker.py
+    old: pending_save_req_ids = {
+    new: "for req_id in meta.preempted_req_ids: self.kv_send_thread.delete_finished_stored_request(req_id)\n        pending_save_req_ids = {"
