@@ -228,9 +228,8 @@ class Causes:
             began_ns <= at_ns <= suspect.at_ns + self._slack_ns for at_ns in self._resets[suspect.worker]
         ):
             return True
-        seen_by_ns = (
-            suspect.at_ns + self._slack_ns + self._config.transfer.lease_ns // 3
-        )  # engines poll timeouts
+        # An engine only polls its timeouts, so it tells of one a little after it has acted on it.
+        seen_by_ns = suspect.at_ns + self._slack_ns + self._config.transfer.lease_ns // 3
         for reason, from_ns in self._excuses[request].items():
             if from_ns <= seen_by_ns and symptom_of(reason, self._contract.recomputes_failed_loads) in alike:
                 return self._accept(reason)

@@ -44,12 +44,9 @@ class HostTables:
         self._looked_s = 0.0
 
     def look(self, arriving: int, now_s: float = 0) -> None:
-        """While the engine has no request, as one arrives."""
-        self._earlier, self._looked_s = (
-            {entry for entry in self.entries() if entry.request != arriving},
-            now_s,
-        )
-        seen = self._first_seen_s
+        """While the engine has no request, as one arrives. `now_s` is on the engine's clock."""
+        self._earlier = {entry for entry in self.entries() if entry.request != arriving}
+        seen, self._looked_s = self._first_seen_s, now_s
         self._first_seen_s = {entry.request: seen.get(entry.request, now_s) for entry in self._earlier}
 
     def forgotten(self, pending_tables: Collection[str] = ()) -> list[Entry]:

@@ -30,9 +30,8 @@ def draw_options(
     for key, option in options.items():
         if isinstance(option, str) or release < option.since or not option.suits(config, drawn):
             continue
-        if rng.random() < max(option.share, min(0.7, factor * option.share)) and (
-            key not in given or is_required(options, key)
-        ):
+        share = max(option.share, min(0.7, factor * option.share))
+        if rng.random() < share and (key not in given or is_required(options, key)):
             drawn[key] = rng.choice(option.values(config) if callable(option.values) else option.values)
     return drawn
 

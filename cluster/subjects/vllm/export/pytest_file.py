@@ -93,10 +93,9 @@ def _shared_arguments(config: Config, recorder: VllmRecorder) -> tuple[dict[str,
 def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Iterator[str]:
     """What was stored or cached wrongly does harm only at a hit, so the block's owners are asked again."""
     options = ["wait_s=0"] * (violation.rule == "unexplained-expiry")  # no lease may have to run out
-    killed = any(fault.kind == "kill" for fault in config.faults)
-    options += [f"wait_s={LONGEST_WAIT_S if killed else IDLE_WAIT_S}"] * (
-        violation.rule == "unexplained-wait"
-    )
+    if violation.rule == "unexplained-wait":
+        killed = any(fault.kind == "kill" for fault in config.faults)
+        options.append(f"wait_s={LONGEST_WAIT_S if killed else IDLE_WAIT_S}")
     end = f"run_to_end({', '.join(options + ['in_order=True'] * (violation.check == 'progress'))})"
     yield end
     if violation.worker not in recorder.alive:
