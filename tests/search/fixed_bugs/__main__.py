@@ -2,9 +2,8 @@
 
 python -m tests.search.fixed_bugs [NAME ...]
 
-A bug is found by the first scenario that fails, and passes on vLLM as it is installed. Wrong KV or a
-crash also counts if the installed one gets past it, to a hang or a leak. The scenarios that fail on both are
-kept too.
+A bug is found by the first scenario that fails, and passes on vLLM as it is installed. Wrong KV also counts
+if the installed one gets past it, to a hang or a leak. The scenarios that fail on both are kept too.
 """
 
 import os
@@ -27,7 +26,7 @@ from cluster.search.trial import with_inline_requests
 from cluster.search.warm_up import warm_up
 
 SCENARIOS = 500
-AT_ONCE, AT_THE_END = ("content/", "zeroing/", "race/", "crash/"), ("progress/", "leak/")
+AT_ONCE, AT_THE_END = ("content/", "zeroing/", "race/"), ("progress/", "leak/")
 FILES = [yaml.safe_load(file.read_text()) for file in sorted(Path(__file__).parent.glob("*.yaml"))]
 BUGS = {each["name"]: each | {"seed": seed} for bugs in FILES for seed, each in enumerate(bugs)}
 
