@@ -2,7 +2,7 @@
 version: 2
 fails:
   finding: crash/AssertionError-in-scheduler._update_from_kv_xfer_finished
-  releases: ['0.36']
+  releases: ['0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-moe

@@ -2,7 +2,7 @@
 version: 2
 fails:
   finding: leak/host-table-MoRIIOWriter._transfer_states
-  releases: ['0.36']
+  releases: ['0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -38,7 +38,11 @@ def test_a_repro_fails_on_the_releases_that_have_its_bug_and_on_no_other(name):
     trial, listed = try_scenario(experiment.config), f"0.{release()}" in fails.releases
     assert not trial.refusal
     assert (trial.finding or "").startswith(fails.finding) == listed
-    hides_an_older_bug = name in ("vllm-prompts-outgrow-pool", "vllm-moriio-abort-in-load")
+    hides_an_older_bug = name in (
+        "vllm-prompts-outgrow-pool",
+        "vllm-moriio-abort-in-load",
+        "vllm-moriio-keeps-write-state",
+    )
     assert listed or not trial.finding or release() < (35 if hides_an_older_bug else 33)
     assert any("known to fail on" in notice for notice in experiment.notices) != listed
 
