@@ -7,6 +7,7 @@ from random import Random
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cluster.protocol.commands import Command, Copy
 from cluster.protocol.config import Config, Engine
@@ -129,6 +130,10 @@ class SearchSpace:
     def draw_clients(self, config: Config, rng: Random) -> Config:
         """A whole scenario, with whatever only this engine's clients and proxies do."""
         return config
+
+    def with_small_stores(self, config: Config, blocks: int) -> Config:
+        """Each of its stores holds about so many blocks at most, so that a few prompts fill it."""
+        return replace(config, offload=replace(config.offload, blocks=min(blocks, config.offload.blocks)))
 
     def simpler(self, config: Config) -> Iterator[Config]:
         """For the shrinker: the config with one of its own options made plainer."""

@@ -10,8 +10,12 @@ from cluster.search.novelty import Moment
 from cluster.search.probes import Place
 from cluster.search.trial import Trial
 
+MANY_TURNS = 4000
+"""A scenario with more takes seconds, as a livelock does."""
+
 _KEPT = 6  # scenarios for one place
 _RAREST = 64
+TURNS_TO_START = 200  # building the engines costs about as much
 
 
 @dataclass(eq=False, slots=True)
@@ -19,13 +23,13 @@ class Visit:
     """A scenario that ran to its end, or else the only kind that reaches some place."""
 
     config: Config
-    steps: int
+    turns: int
     failed: bool
     picked: int = 0
 
     @property
     def cost(self) -> int:
-        return (1 + self.picked) * (100 + self.steps) * (4 if self.failed else 1)
+        return (1 + self.picked) * (TURNS_TO_START + self.turns) * (4 if self.failed else 1)
 
 
 class LineCorpus:
@@ -34,7 +38,9 @@ class LineCorpus:
         self._visits: dict[Place, list[tuple[Visit, float]]] = {}  # with the time at which it got there
 
     def learn(self, config: Config, trial: Trial) -> None:
-        visit = Visit(config, trial.steps, bool(trial.finding))
+        visit = Visit(config, trial.turns, bool(trial.finding))
+        if trial.turns > MANY_TURNS and self.seen:  # its offspring would each take as long as dozens
+            return
         self.seen.update(trial.lines.keys())
         for place, at_ms in trial.lines.items():
             visits = self._visits.setdefault(place, [])

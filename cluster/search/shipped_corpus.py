@@ -29,6 +29,7 @@ class LineMap(msgspec.Struct):
 
     release: str = ""
     scenarios: list[str] = []  # the names of the seeds
+    turns: list[int] = []  # that each takes
     sets: list[str] = []  # of those, as bits in hexadecimal
     files: dict[str, dict[str, str]] = {}  # by file and function: `key:set` of each statement
 

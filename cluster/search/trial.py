@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -66,6 +67,8 @@ class Trial:
     fired: tuple[tuple[int, int], ...] = ()  # each fault that fired, by index, and its request
     reached: dict[State, Moment] = field(default_factory=dict)  # see `novelty`
     steps: int = 0  # a measure of its cost that is the same on every machine
+    turns: int = 0  # another, which also counts an engine that only polls
+    digest: str | None = None
     failures: list[Failure] = field(default_factory=list)  # the first, and more if the run went on
     lines: dict[Place, float] = field(default_factory=dict)  # of the files with probes: when each first ran
     struck_calls: set[tuple[int, str]] = field(default_factory=set)  # each fault that struck one, by index
@@ -108,9 +111,11 @@ def fatal_trial(config: Config, violation: Violation) -> Trial:
 def _try(config: Config, pulse: Callable[[], None]) -> Trial:
     trace = Trace(config)
     lines: dict[Place, float] = {}
+    turns = count()
 
     def after_turn() -> None:
         pulse()
+        next(turns)
         lines.update(dict.fromkeys(newly_run(), trace.now_ns / 1e6))
 
     try:
@@ -130,8 +135,9 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
         coverage=coverage, fired=tuple((f.index, f.request) for f in result.faults), steps=len(steps)
     )
     trial.lines, trial.struck_calls = lines, trace.struck_calls
+    trial.turns, trial.digest = next(turns), result.digest
     in_pool = sum(record.prefix_hit + record.decode_prefix_hit for record in result.records)
-    loads = sum(count for key, count in coverage.items() if key.startswith("loads."))
+    loads = sum(n for key, n in coverage.items() if key.startswith("loads."))
     trial.reuse = Reuse(in_pool + sum(record.offload_hit for record in result.records), in_pool, loads)
     if result.violations:
         trial.failures = _failures(config, layout, result, trace)

@@ -203,7 +203,11 @@ def test_an_overlay_never_writes_into_its_source(tmp_path):
 def test_a_bug_of_the_base_is_not_blamed_when_its_fault_struck_another_call(call_on_base, suspects):
     changed, base = failing(0), failing()
     changed.struck_calls, base.struck_calls = {(0, "poll")}, {(0, call_on_base)}
-    assert len(Judge(None, ["race/x"]).suspects(changed, base)) == suspects
+    assert len(Judge(None, ["race/x"]).suspects(drawn(0), changed, base)) == suspects
+
+
+def drawn(number):
+    return scenario(load_config("everything"), number)
 
 
 def failing(*requests):
@@ -222,4 +226,4 @@ def failing(*requests):
 def test_a_failure_that_the_base_has_too_is_blamed_only_if_it_goes_one_way(pairs, blamed):
     results = iter(pairs * 12)
     judge = Judge(lambda _: tuple(failing(*each) for each in next(results)), ["race/x"])
-    assert judge.is_to_blame(scenario(load_config("everything"), 0), "race/x") == blamed
+    assert judge.is_to_blame(drawn(0), "race/x") == blamed

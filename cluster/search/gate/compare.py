@@ -14,20 +14,33 @@ from cluster.search.trial import Failure, Trial
 from cluster.subjects.registry import contract_for
 
 LESS_REUSE = "reuse/less-than-the-base"
+MORE_EXPIRIES = "leak/more-expiries-than-the-base"
+BY_COMPARISON = (LESS_REUSE, MORE_EXPIRIES)
+"""No check sees these in one tree's run."""
+
 # A factor and a number of blocks. In another pool, a stale block is reused at another moment.
 _POOLS = ((1, 0), (0, 0), (1, 1), (1, 0), (0.75, 0), (1, -1))
 
 
 def worse(this: Trial, other: Trial) -> list[Failure]:
-    """The failures that `other` lacks or has later; if neither has any, fewer hits or loads."""
+    """The failures that `other` lacks or has later; if neither has any, what it does better."""
     if this.failures or other.failures or this.refusal is not None or other.refusal is not None:
         return [each for each in this.failures if not any(_covers(theirs, each) for theirs in other.failures)]
-    if this.reuse >= other.reuse:
-        return []
-    message = f"less KV is reused or handed off: {this.reuse}, where the base has {other.reuse}"
+    found = []
+    mine, theirs = (each.coverage["mark.lease_expired"] for each in (this, other))
+    if mine > theirs:
+        message = f"hand-offs whose blocks came back only by timing out: {mine}, where the base has {theirs}"
+        found.append(_by_comparison(MORE_EXPIRIES, message))
+    if this.reuse < other.reuse:
+        message = f"less KV is reused or handed off: {this.reuse}, where the base has {other.reuse}"
+        found.append(_by_comparison(LESS_REUSE, message))
+    return found
+
+
+def _by_comparison(name: str, message: str) -> Failure:
+    check, _, rule = name.partition("/")
     note = "Every check holds, so `kvrig run` passes. To see it again, hunt the repro with the same --base."
-    violation = Violation("reuse", message, note=note, rule=LESS_REUSE.partition("/")[2])
-    return [Failure(LESS_REUSE, violation, [f"1. {message}"])]
+    return Failure(name, Violation(check, message, note=note, rule=rule), [f"1. {message}"])
 
 
 def _covers(theirs: Failure, mine: Failure) -> bool:
@@ -38,10 +51,11 @@ def _covers(theirs: Failure, mine: Failure) -> bool:
 
 
 def is_past_the_end(failure: Failure, other: Trial) -> bool:
-    """Whether the other run stopped before it could have had this one."""
+    """Whether the other run stopped before it could have had this one. A livelock takes thousands of steps
+    to be sure of, so how far a run got is told by the requests that have ended too."""
     stops = [each for each in other.failures if each.violation.check in ("crash", "progress")]
     at_the_end = failure.violation.check == "leak"
-    return any(at_the_end or each.steps <= failure.steps for each in stops)
+    return any(at_the_end or each.steps <= failure.steps or each.ended <= failure.ended for each in stops)
 
 
 def variants(config: Config) -> Iterator[Config]:

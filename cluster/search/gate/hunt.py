@@ -16,14 +16,14 @@ from cluster.protocol.results import Finding, Hunt
 from cluster.runtime.isolation.child import watch
 from cluster.search.gate.aim import AimedPlanner
 from cluster.search.gate.change import Change
-from cluster.search.gate.compare import LESS_REUSE, is_past_the_end, worse
+from cluster.search.gate.compare import BY_COMPARISON, is_past_the_end, worse
 from cluster.search.gate.judge import Judge
 from cluster.search.gate.other_process import OtherProcess
 from cluster.search.gate.trees import trees_for
 from cluster.search.hunt import Search, count_scenario, shrink_finding
 from cluster.search.isolated import IsolatedTrial, try_isolated
 from cluster.search.plan import Planner
-from cluster.search.probes import probes_in
+from cluster.search.probes import imported_files, probes_in
 from cluster.search.shipped_corpus import shipped_repros
 from cluster.search.sources import engine_files
 from cluster.search.trial import Failure, Trial
@@ -31,6 +31,7 @@ from cluster.search.watchdog import OutOfTime
 from cluster.subjects.registry import subject_for
 
 _SAMPLED = 3  # of the scenarios that pass, one in so many runs on the base, until the trees have differed
+_SELDOM = 10  # scenarios; until a changed line has run in so many, each of them runs on the base
 _SHRINK_SHARE = 8  # of the usual trials, one in so many: about as long as a fresh process takes to start
 
 
@@ -41,7 +42,7 @@ def gate_for(base: str | Path, config: Config, jobs: int) -> Iterator["Gate"]:
         trees = stack.enter_context(trees_for(base, config))
         with uninterrupted():
             process = stack.enter_context(closing(OtherProcess(config, trees.folder, jobs)))
-        change = Change(trees)
+        change = Change(trees, engine_files(config), subject_for(config).package)
         if not change.targets:
             names = ", ".join(home.name for home in trees.homes)
             raise RunError(f"nothing to test: no Python statement of {names} differs from {base}")
@@ -76,6 +77,9 @@ class Gate(Search):
         files, near = self._change.files, engine_files(base)
         engine = f"{subject_for(base).package}/"
         likely = {name: path for name, path in files.items() if name in near or not name.startswith(engine)}
+        if self._change.is_large:  # many are of connectors that no scenario imports
+            imported = imported_files()
+            likely = {name: path for name, path in likely.items() if str(path) in imported}
         with probes_in(likely, if_imported=files):
             yield planner
 
@@ -107,7 +111,7 @@ class Gate(Search):
             with suppress(OutOfTime):
                 if trial.finding:
                     shrink_finding(finding, trial, deadline, save, attempt, trials)
-            if finding.id == LESS_REUSE:
+            if finding.id in BY_COMPARISON:
                 finding.repro = replace(finding.repro, search=replace(plain.search, vary=()))
             again = self._attempt(finding.id, lambda config, _: fresh.try_alone(config), finding.repro, None)
             finding.replayed = again.finding is not None
@@ -121,6 +125,7 @@ class Gate(Search):
                 f"{self._judge.better[name]:,}, but not steadily, so it is put down to timing"
                 for name, count in self._judge.worse.items()
             ]
+        hunt.warnings += self._change.warnings()
         if refusals := self._only_refused_now:
             hunt.warnings.append(
                 f"{len(refusals):,} scenarios that the base runs are refused after the change: {refusals[0]}"
@@ -140,15 +145,15 @@ class Gate(Search):
         config, changed = pending.config, pending.changed
         if (number := count_scenario(hunt, changed)) is None:
             return None
-        for target in self._change.reached_by(changed.lines):
-            target.runs += 1
+        is_rare = self._change.count(changed.lines) <= _SELDOM
         name = self._names.get(pending.number)
         if not any(each.violation.check in ("crash", "progress") for each in changed.failures):
             hunt.good_loads.update({k: n for k, n in changed.coverage.items() if k.startswith("loads.")})
         elif not name:
             hunt.ended_early += 1
         ticket = pending.ticket
-        if ticket is None and (self._judge.worse or self._judge.better) and self._may_differ(changed):
+        have_differed = self._judge.shifts or self._judge.worse or self._judge.better
+        if ticket is None and (is_rare or have_differed) and self._may_differ(changed):
             ticket = self._base.start(config, alone=self._take_turns)
         if ticket is None:
             return None
@@ -173,11 +178,13 @@ class Gate(Search):
                 self._note_fix(hunt, finding(failure, True))
         for each in {failure.id for failure in its_own} & hunt.findings.keys():
             hunt.findings[each].count += 1
-        for failure in self._judge.suspects(changed, base):
+        for failure in self._judge.suspects(config, changed, base):
             if failure.id in hunt.findings:
                 continue
             if failure.id in hunt.expected or self._judge.is_to_blame(config, failure.id):
                 hunt.findings[failure.id] = finding(failure, False)
+                if base.refusal is not None:
+                    hunt.notices.append(f"{failure.id} is in what the base refuses to run: {base.refusal}")
                 # The scenario's other failures may be its effects.
                 return None if failure.id in hunt.expected else hunt.findings[failure.id]
         return None
@@ -217,7 +224,7 @@ class Gate(Search):
     ) -> Trial:
         """A trial that fails only if this scenario is worse after the change in that way."""
         changed = run(config, deadline)
-        if name == LESS_REUSE or any(each.id == name for each in changed.failures):
+        if name in BY_COMPARISON or any(each.id == name for each in changed.failures):
             for each in worse(changed, self._base.try_alone(config)):
                 if each.id == name:
                     return Trial(

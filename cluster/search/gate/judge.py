@@ -4,12 +4,13 @@ A harmless change can shift timing or thread order, and so let a bug of the base
 Such a difference goes both ways among a scenario's variants. One that the change causes goes one way.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from itertools import islice
 
 from cluster.protocol.config import Config
-from cluster.search.gate.compare import LESS_REUSE, is_past_the_end, variants, worse
+from cluster.search.edits import requests_of
+from cluster.search.gate.compare import BY_COMPARISON, is_past_the_end, variants, worse
 from cluster.search.trial import Failure, Trial
 
 Pair = Callable[[Config], tuple[Trial, Trial]]
@@ -20,28 +21,45 @@ _ENOUGH_IF_NEW = 2  # variants that are worse, for a failure that the base has n
 _ENOUGH = 5  # for one that it shows in other scenarios
 _ENOUGH_IN_DOUBT = 8  # and for one that it shows in these, or that may be luck
 _BY_LUCK = ("content/", "race/", "zeroing/")
-_A_PATTERN = 5  # scenarios that are worse in one way, for each that is better
+# Scenarios that are worse in one way, and how many more for each that is better. Where both are as likely,
+# the count ever gets that far in one hunt of 70.
+_A_PATTERN, _FOR_EACH_BETTER = 7, 3
+_LOOKS = 5  # at the first suspects with one id; from then on at the 8th, the 16th and so on
 _VARIANTS_OF_A_FIX = 3
+
+
+class Tally:
+    """Counts scenarios by id. Those made from one another share their luck, and so count once."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._requests: defaultdict[str, set[object]] = defaultdict(set)
+
+    def add(self, names: Collection[str], config: Config) -> None:
+        mine = {(each.prompt_token_ids, each.max_tokens) for each in requests_of(config)}
+        for name in names:
+            is_kin = "workload" in config.search.vary and 2 * len(mine & self._requests[name]) > len(mine)
+            self.counts[name] += not is_kin
+            self._requests[name] |= mine
 
 
 class Judge:
     def __init__(self, pair: Pair, ids_of_base: Collection[str]) -> None:
         self._pair = pair
-        self._of_base = {*ids_of_base, LESS_REUSE}  # an eviction order gives some scenarios fewer hits
-        self.worse: Counter[str] = Counter()  # scenarios, by id
-        self.better: Counter[str] = Counter()
+        self._of_base = {*ids_of_base, *BY_COMPARISON}  # an eviction order gives some scenarios fewer hits
+        self._worse_in, self._better_in = Tally(), Tally()
+        self.worse, self.better = self._worse_in.counts, self._better_in.counts
+        self.shifts = False  # whether a scenario that passes on both trees has run otherwise after the change
+        self._suspected: Counter[str] = Counter()
 
-    def suspects(self, changed: Trial, base: Trial) -> list[Failure]:
+    def suspects(self, config: Config, changed: Trial, base: Trial) -> list[Failure]:
         """Counts a scenario's differences, and gives those that are worth a closer look."""
         found = {each.id: each for each in reversed(self._worse(changed, base))}
-        self.worse.update(found.keys())
-        self.better.update({each.id for each in worse(base, changed)})
-        return [
-            each
-            for each in reversed(found.values())
-            if (count := self.worse[each.id]) <= _A_PATTERN or count & (count - 1) == 0
-            if each.id != LESS_REUSE or self._is_a_pattern(each.id)
-        ]
+        self._worse_in.add(found, config)
+        self._better_in.add({each.id for each in worse(base, changed)}, config)
+        names = [name for name in reversed(found) if name not in BY_COMPARISON or self._is_a_pattern(name)]
+        self._suspected.update(names)
+        return [found[name] for name in names if (n := self._suspected[name]) <= _LOOKS or n & (n - 1) == 0]
 
     def is_to_blame(self, config: Config, name: str) -> bool:
         if name in self._of_base and self.worse[name] < 2 * self.better[name]:
@@ -60,7 +78,8 @@ class Judge:
                 return True
             if struck + left < enough and name in self._of_base:
                 return False
-        return name not in self._of_base
+        # Few variants show it. That may be a rare bug of the base, if the change shifts runs at all.
+        return name not in self._of_base and (not self.shifts or self.worse[name] > 1)
 
     def is_fixed(self, config: Config, name: str) -> bool:
         """For a failure that only the base had in this scenario."""
@@ -69,6 +88,8 @@ class Judge:
 
     def _worse(self, changed: Trial, base: Trial) -> list[Failure]:
         """A fix can uncover another of the base's bugs, or let one show in another way."""
+        if changed.digest and base.digest and not (changed.failures or base.failures):
+            self.shifts |= changed.digest != base.digest
         self._of_base |= {each.id for each in base.failures}
         found = worse(changed, base)
         self._of_base |= {each.id for each in changed.failures if each not in found}
@@ -87,7 +108,7 @@ class Judge:
             return _ENOUGH_IF_NEW
         if in_doubt:
             return _ENOUGH_IN_DOUBT
-        return _ENOUGH_IF_NEW if self._is_a_pattern(name) and name != LESS_REUSE else _ENOUGH
+        return _ENOUGH_IF_NEW if self._is_a_pattern(name) and name not in BY_COMPARISON else _ENOUGH
 
     def _is_a_pattern(self, name: str) -> bool:
-        return self.worse[name] >= _A_PATTERN * (1 + 2 * self.better[name])
+        return self.worse[name] >= _A_PATTERN + _FOR_EACH_BETTER * self.better[name]

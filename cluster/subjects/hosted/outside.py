@@ -30,7 +30,7 @@ def watch() -> None:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _REACHES or not (thread := current()):
         return
-    if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+    if event == "open" and (arguments[0] == os.devnull or not arguments[2] & (os.O_WRONLY | os.O_RDWR)):
         return
     if _REACHES[event] == "wrote files" and is_in_a_scenarios_folder(arguments[0]):
         return

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config, Offload, Workers
 from cluster.protocol.ids import Role
 from cluster.subjects.groups import has_kind
-from cluster.subjects.vllm.connectors.drawing import Drawn, Options, draw_options, is_required
+from cluster.subjects.vllm.connectors.drawing import TIER_BLOCKS, Drawn, Options, draw_options, is_required
 from cluster.subjects.vllm.connectors.harness import kv_role
 from cluster.subjects.vllm.harness import Settings
 from cluster.subjects.vllm.options import options_of, with_options
@@ -37,7 +37,7 @@ def with_connectors(config: Config, release: int, rng: Random) -> Config:
         workers = Workers(colocated=count) if "colocated" in given else Workers(prefill=count, decode=1)
     if not given:
         hand_off = [] if workers.colocated else _drawn(True, 1, config, release, rng)
-        stores = _drawn(False, rng.choice([0, 0, 1] if hand_off else [1, 1, 1, 2]), config, release, rng)
+        stores = _drawn(False, rng.choice([0, 0, 1] if hand_off else [0, 1, 1, 1, 2]), config, release, rng)
         drawn = stores + hand_off if config.offload.first else hand_off + stores
         outer: Settings = {"kv_connector_extra_config": draw_options(MULTI_OPTIONS, config, release, rng)}
         given = {}
@@ -58,6 +58,21 @@ def with_drawn_options(config: Config, release: int, rng: Random) -> Config:
         extra = draw_options(harness_for(settings, config).options, config, release, same, _extra(settings))
         settings = settings | ({"kv_connector_extra_config": extra} if extra else {})
         return _with_role(config, 0 if rng.random() >= _OTHER_ROLE_SHARE else -1, role, settings)
+
+    return _edited(config, edit)
+
+
+def with_store_sizes(config: Config, blocks: int) -> Config:
+    """`blocks` is one of `TIER_BLOCKS`, which a store's required option gives in its own unit."""
+
+    def edit(_: Role, settings: Settings) -> Settings:
+        sizes = {
+            key: option.values(config)[TIER_BLOCKS.index(blocks)]
+            for key, option in harness_for(settings).options.items()
+            if isinstance(option, Drawn) and option.share == 1 and callable(option.values)
+            if key in _extra(settings)
+        }
+        return settings | ({"kv_connector_extra_config": _extra(settings) | sizes} if sizes else {})
 
     return _edited(config, edit)
 

@@ -38,6 +38,7 @@ _PASSED = """
     dtype max_model_len disable_sliding_window hf_overrides kv_events_config served_model_name seed
     data_parallel_size enable_expert_parallel pipeline_parallel_size decode_context_parallel_size
     prefill_context_parallel_size cp_kv_cache_interleave_size dcp_kv_cache_interleave_size speculative_config
+    kv_cache_metrics kv_cache_metrics_sample
     VLLM_KV_CACHE_LAYOUT VLLM_SSM_CONV_STATE_LAYOUT VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT
     """
 _IDLE_GROUPS = """

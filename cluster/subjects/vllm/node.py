@@ -21,6 +21,7 @@ from cluster.subjects.hosted.lanes import CopyOwner, Job
 from cluster.subjects.hosted.memory import Location
 from cluster.subjects.hosted.node import HostedNode, HostedNodes
 from cluster.subjects.hosted.pacing import Pacer
+from cluster.subjects.vllm.connector_stats import ConnectorStats
 from cluster.subjects.vllm.connector_tables import connector_tables
 from cluster.subjects.vllm.connectors.harness import ShippedHarness, extra_config
 from cluster.subjects.vllm.copying import play_worker_half
@@ -59,6 +60,8 @@ class VllmNode(VllmEngineNode, HostedNode):
         self.attach(core, self.host.streams.default)
         self.host.memory.add_pool(self.out.me, self.device.kv.regions())
         after(core.model_executor, "collective_rpc", _raise_if_failed)
+        if core.vllm_config.observability_config.kv_cache_metrics:
+            after(core, "step_fn", process.call(ConnectorStats, core.vllm_config).stepped)
         self.listener.on_sent = self.leases.ended
         for connector in leaf_connectors(core.scheduler.connector):
             order_heartbeats(connector)

@@ -15,7 +15,12 @@ from cluster.protocol.workload import InlineRequest
 from cluster.subjects.groups import groups_of
 from cluster.subjects.limits import repaired, with_call_faults, with_engine
 from cluster.subjects.proxies import drawn_proxy, plainer_proxies
-from cluster.subjects.vllm.connector_search import plainer_connectors, with_connectors, with_drawn_options
+from cluster.subjects.vllm.connector_search import (
+    plainer_connectors,
+    with_connectors,
+    with_drawn_options,
+    with_store_sizes,
+)
 from cluster.subjects.vllm.deployment_search import plainer_deployments, with_a_deployment, with_a_model
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, with_groups, without_mamba
@@ -23,7 +28,7 @@ from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.parallel_limits import parallel_limits_on
 from cluster.subjects.vllm.parallel_search import with_like_dealing, with_parallelism
 from cluster.subjects.vllm.real_model import has_real_layers
-from cluster.subjects.vllm.serve_args import without_each_arg
+from cluster.subjects.vllm.serve_args import args_of, with_args, without_each_arg
 from cluster.subjects.vllm.simulator import import_for_simulator
 from cluster.subjects.vllm.speculation import has_draft_kv
 from cluster.subjects.vllm.transfer_config import (
@@ -35,6 +40,7 @@ from cluster.subjects.vllm.transfer_config import (
 _MOST_REQUESTS = 16
 _MOST_TOKENS = 40
 _DRAFTING_SHARE = 0.15  # drafts run in Triton's interpreter, which is slow
+_MONITORED_SHARE = 0.15
 _QUEUES_SHARE = 0.15
 _CALLS_SHARE = 0.1  # of the scenarios have a request with several prompts or choices
 
@@ -87,7 +93,12 @@ class VllmSpace(SearchSpace):
             config = _with_a_proxy(config, rng)
         if "timing" in config.search.vary and not config.workers.colocated and rng.random() < _QUEUES_SHARE:
             config = rng.choice([_with_long_queues, _with_long_queues, _with_long_prefills])(config)
+        if "policies" in config.search.vary and rng.random() < _MONITORED_SHARE:
+            config = _with_monitoring(config)
         return _with_stream_errors(config) if "faults" in config.search.vary else config
+
+    def with_small_stores(self, config: Config, blocks: int) -> Config:
+        return with_store_sizes(super().with_small_stores(config, blocks), blocks)
 
     def simpler(self, config: Config) -> Iterator[Config]:
         yield from plainer_proxies(config, real_proxies(config))
@@ -121,6 +132,17 @@ def _with_policies(config: Config, rng: Random) -> Config:
         if rng.random() < _DRAFTING_SHARE or has_draft_kv(config)
         else with_engine(config, draft_tokens=0)
     )
+
+
+def _with_monitoring(config: Config) -> Config:
+    """Statistics and KV events, unless the config has a say in them. The events are made, and not sent."""
+    wanted = {
+        "kv_cache_metrics": True,
+        "kv_cache_metrics_sample": 1.0,
+        "kv_events_config": {"enable_kv_cache_events": True, "publisher": "null"},
+    }
+    is_set = any(name in args_of(config, role) for role in config.rank_counts for name in wanted)
+    return config if is_set else with_args(config, "all", **wanted)
 
 
 def _with_a_proxy(config: Config, rng: Random) -> Config:

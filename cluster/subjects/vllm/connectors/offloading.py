@@ -61,7 +61,7 @@ class Offloading(ShippedHarness):
         "canonical_layout": "the tier in host memory refuses it",
         "async_init": Drawn((True,), 0.1, suits=_in_host_memory),
         "async_init_pin_pace": HARDWARE,
-        "self_describing_kv_events": "kvrig does not turn KV events on",
+        "self_describing_kv_events": Drawn((True,), 0.5, 36, _with_spec(_CPU)),
         "spec_name": "it makes another store, so it is drawn only along with the connector",
         "secondary_tiers": "a drawn tiering store gets one tier of files",
         "backpressure": "it sheds stores by how long the disk takes, and files take no simulated time",

@@ -37,7 +37,8 @@ def build_engine(arguments: dict[str, Any]) -> Any:
     with engine_config(arguments) as vllm_config:
         if data_rank is not None:
             _take_data_rank(vllm_config, data_rank)
-        return EngineCore(vllm_config, Executor.get_class(vllm_config), False)
+        collects_stats = vllm_config.observability_config.kv_cache_metrics  # only then, since they take time
+        return EngineCore(vllm_config, Executor.get_class(vllm_config), collects_stats)
 
 
 @contextmanager
