@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo hunt-vllm gpu-check test lint setup
+.PHONY: demo hunt-vllm corpus gpu-check test lint setup
 
 demo: $(VENV)/.runs
 	$(BIN)/kvrig run demo
@@ -11,6 +11,15 @@ demo: $(VENV)/.runs
 # It stops at its first finding, with status 1.
 hunt-vllm: $(VENV)-vllm/.runs
 	$(VENV)-vllm/bin/kvrig hunt vllm
+
+# Rebuilds configs/corpus, prints the tables of docs/gate.md, and saves each scenario that fails.
+SCENARIOS ?= 700
+FAILURES ?= runs/corpus-failures
+corpus:
+	for engine in vllm sglang; do \
+		.ci/loopback-only $(VENV)-$$engine/bin/python -m cluster.search.rebuild_corpus $$engine $(SCENARIOS) \
+			--seed $$(date +%Y%m%d) --failures $(FAILURES) || exit; \
+	done
 
 # The stand-ins stay in place for the rest of a process, so their tests get one of their own.
 test: setup

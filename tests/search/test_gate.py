@@ -2,18 +2,23 @@
 
 import os
 import subprocess
+from collections import Counter
 from pathlib import Path
+from random import Random
 
 import pytest
 
 from cluster import api
 from cluster.config.file import load_config
+from cluster.driver.experiment import prepare
 from cluster.protocol.results import Violation
 from cluster.search.gate.change import Change
 from cluster.search.gate.judge import Judge
+from cluster.search.gate.offspring import WAYS, Parent
 from cluster.search.gate.trees import Trees, overlay
+from cluster.search.novelty import Moment
 from cluster.search.scenarios import scenario
-from cluster.search.trial import Failure, Trial
+from cluster.search.trial import Failure, Reuse, Trial, try_scenario, with_inline_requests
 from tests.support.command import kvrig, read_summary
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -227,3 +232,90 @@ def test_a_failure_that_the_base_has_too_is_blamed_only_if_it_goes_one_way(pairs
     results = iter(pairs * 12)
     judge = Judge(lambda _: tuple(failing(*each) for each in next(results)), ["race/x"])
     assert judge.is_to_blame(drawn(0), "race/x") == blamed
+
+
+def reusing(tokens, expired=0):
+    return Trial(reuse=Reuse(tokens), coverage=Counter({"mark.lease_expired": expired}))
+
+
+@pytest.mark.parametrize(
+    ("changed", "base", "name"),
+    [
+        (reusing(1), reusing(2), "reuse/less-than-the-base"),
+        (reusing(2, expired=1), reusing(2), "leak/more-expiries-than-the-base"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("worse", "better", "is_suspect"),
+    [(range(7), [], True), (range(13), [20, 21], True), (range(12), [20, 21], False), ([0] * 20, [], False)],
+)
+def test_what_no_check_sees_must_be_worse_in_many_unrelated_scenarios(
+    changed, base, name, worse, better, is_suspect
+):
+    judge = Judge(None, [])
+    for number in better:
+        judge.suspects(drawn(number), base, changed)
+    found = [each.id for number in worse for each in judge.suspects(drawn(number), changed, base)]
+    assert found == [name] * is_suspect
+
+
+@pytest.mark.parametrize(("digest_on_base", "blamed"), [("a", True), ("b", False)])
+def test_one_scenario_with_a_new_failure_is_enough_only_if_the_change_shifts_no_other(digest_on_base, blamed):
+    judge = Judge(lambda _: (Trial(digest="a"), Trial(digest=digest_on_base)), [])
+    assert judge.suspects(drawn(0), failing(0), failing())
+    assert judge.is_to_blame(drawn(0), "race/x") == blamed
+    assert judge.suspects(drawn(1), failing(0), failing()) and judge.is_to_blame(drawn(1), "race/x")
+
+
+@pytest.mark.parametrize(("ended_on_base", "suspects"), [(2, 0), (9, 1)])
+def test_a_known_bug_that_lies_behind_the_bases_livelock_is_not_the_changes(ended_on_base, suspects):
+    changed = Trial(failures=[Failure("race/x", Violation("race", ""), [], steps=100, ended=8)])
+    base = Trial(failures=[Failure("progress/livelock", Violation("progress", ""), [], 8000, ended_on_base)])
+    assert len(Judge(None, ["race/x"]).suspects(drawn(0), changed, base)) == suspects
+
+
+def changed_files(tmp_path, files):
+    for name, texts in files.items():
+        for tree, text in zip(["base", "change"], texts, strict=True):
+            (tmp_path / tree / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / tree / name).write_text(text)
+    return Change(Trees(tmp_path / "base", [tmp_path / "change/e"]), near=["e/near.py"], engine="e")
+
+
+def test_a_changed_condition_that_was_never_true_gets_a_warning(tmp_path):
+    change = changed_files(tmp_path, {"e/near.py": (BEFORE, BEFORE.replace("if a:", "if a > 1:"))})
+    change.count({("e/near.py", 4), ("e/near.py", 7)})
+    assert change.warnings() == ["a changed condition ran, but was never true: e/near.py:4"]
+    change.count({("e/near.py", 4), ("e/near.py", 5)})
+    assert change.warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("padding", "near_differs", "files"),
+    [
+        (0, True, ["e/far.py", "e/near.py"]),
+        (3_000_000, True, ["e/near.py"]),
+        (3_000_000, False, ["e/far.py"]),
+    ],
+)
+def test_a_large_change_is_followed_only_in_the_code_that_handles_kv(tmp_path, padding, near_differs, files):
+    after = BEFORE.replace("b += 1", "b += 2")
+    near = after if near_differs else f"{BEFORE}# A comment."
+    change = changed_files(
+        tmp_path, {"e/near.py": (BEFORE, near), "e/far.py": (BEFORE, after + "#" * padding)}
+    )
+    assert list(change.files) == files
+    assert bool(change.warnings()) == change.may_matter_anywhere == (files == ["e/near.py"])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_to_aim_makes_scenarios_that_run_and_keeps_what_the_hunt_may_not_vary(way):
+    for vary in "[workload,faults,timing,pool,layout,groups,policies]", "[workload,timing,pool]":
+        base = with_inline_requests(prepare(load_config("everything", [f"search.vary={vary}"])))
+        parents = [Parent(scenario(base, n), Moment(5, None), "abort", base, 99) for n in range(40, 44)]
+        children = [WAYS[way].make(each, Random(0)) for each in parents]
+        assert [try_scenario(each).finding for each in children] == [None] * 4
+        if "faults" in vary:
+            assert children != [each.config for each in parents]
+        else:
+            assert {(each.faults, each.workers) for each in children} == {(base.faults, base.workers)}

@@ -162,8 +162,8 @@ HELD_OUT = {
     ),
     "pages-freed-in-another-order": harmless(
         "srt/mem_cache/allocator/paged.py",
-        "self._release_page_ids(torch.unique(free_index // self.page_size))",
-        "self._release_page_ids(torch.unique(free_index // self.page_size).flip(0))",
+        "self._release_page_ids(page_ids)\n",
+        "self._release_page_ids(page_ids.flip(0))\n",
     ),
     "sender-cleared-first": harmless(
         PREFILL,

@@ -26,19 +26,26 @@ from tests.support.command import KVRIG
 CPU_S = 120
 
 
+def edited_tree(engine, edits, folder):
+    """`folder` gets links to the installed engine, but for the edits: each a file, its text and another."""
+    home, sources = home_of(engine), {}
+    for file, old, new in edits:
+        source = sources.get(file) or (home / file).read_bytes()
+        assert source.count(old.encode()) == 1, f"{file} has {old!r} {source.count(old.encode())} times"
+        sources[file] = source.replace(old.encode(), new.encode())
+    (folder / home.name).mkdir(parents=True)
+    overlay(home, folder / home.name, sources)
+    for metadata in home.parent.glob(f"{home.name}-*.dist-info"):
+        (folder / metadata.name).symlink_to(metadata)
+    return folder
+
+
 def trees(change, folder):
     """The base and the changed tree."""
-    home = home_of(change.engine)
-    source = (home / change.file).read_text()
-    for old, new in change.edits:
-        assert source.count(old) == 1, f"{change.file} has {old!r} {source.count(old)} times"
-        source = source.replace(old, new)
-    for tree, files in ("base", {}), ("change", {change.file: source.encode()}):
-        (folder / tree / home.name).mkdir(parents=True)
-        overlay(home, folder / tree / home.name, files)
-        for metadata in home.parent.glob(f"{home.name}-*.dist-info"):
-            (folder / tree / metadata.name).symlink_to(metadata)
-    return folder / "base", folder / "change"
+    edits = [(change.file, *each) for each in change.edits]
+    return edited_tree(change.engine, [], folder / "base"), edited_tree(
+        change.engine, edits, folder / "change"
+    )
 
 
 def start_hunt(change, folder, *options, config=None):

@@ -18,26 +18,15 @@ from cluster.config.file import dump_config, load_config
 from cluster.driver.experiment import prepare
 from cluster.search import runner
 from cluster.search.gate.other_process import OtherProcess
-from cluster.search.gate.trees import overlay
 from cluster.search.hunt import Search
 from cluster.search.sources import home_of
 from cluster.search.trial import with_inline_requests
 from cluster.search.warm_up import warm_up
+from tests.search.changes.measure import edited_tree
 
 SCENARIOS = 500
 FILES = [yaml.safe_load(file.read_text()) for file in sorted(Path(__file__).parent.glob("*.yaml"))]
 BUGS = {each["name"]: each | {"seed": seed} for bugs in FILES for seed, each in enumerate(bugs)}
-
-
-def changed_tree(bug, folder):
-    home, sources = home_of("vllm"), {}
-    for edit in bug["edits"]:
-        source = sources.get(edit["file"]) or (home / edit["file"]).read_bytes()
-        assert source.count(edit["old"].encode()) == 1, edit
-        sources[edit["file"]] = source.replace(edit["old"].encode(), edit["new"].encode())
-    (folder / "vllm").mkdir()
-    overlay(home, folder / "vllm", sources)
-    return folder
 
 
 def hunt(name, folder):
@@ -67,7 +56,8 @@ if __name__ == "__main__":
     else:
         for name in sys.argv[1:] or BUGS:
             folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
-            path = [str(changed_tree(BUGS[name], folder)), *sys.path]
+            edits = [(each["file"], each["old"], each["new"]) for each in BUGS[name]["edits"]]
+            path = [str(edited_tree("vllm", edits, folder)), *sys.path]
             environment = os.environ | {
                 "TREES": str(folder),
                 "INSTALLED": str(home_of("vllm").parent),
