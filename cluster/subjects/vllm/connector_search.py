@@ -68,7 +68,7 @@ def with_store_sizes(config: Config, blocks: int) -> Config:
     def edit(_: Role, settings: Settings) -> Settings:
         sizes = {
             key: option.values(config)[TIER_BLOCKS.index(blocks)]
-            for key, option in harness_for(settings).options.items()
+            for key, option in harness_for(settings, config).options.items()
             if isinstance(option, Drawn) and option.share == 1 and callable(option.values)
             if key in _extra(settings)
         }
