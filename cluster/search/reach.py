@@ -77,15 +77,19 @@ def unreached_rows(files: list[Reach]) -> Iterator[str]:
 
 def table_rows(files: list[Reach], scope: Scope, title: str) -> Iterator[str]:
     """In Markdown."""
-    yield f"| {title} | Statements | Need hardware | Run, of the rest | Run, of all | Its larger files |"
+    yield f"| {title} | Statements | Need hardware | Run, of the rest | Run, of all | Its larger files that run |"
     yield "|---|---|---|---|---|---|"
     by_part = {part: [each for each in files if scope.part_of(each.name) == part] for part in scope.parts}
-    entered = [each for own in by_part.values() if any(each.run for each in own) for each in own]
-    for name, own in [*by_part.items(), ("**The parts that run at all**", entered), ("**All**", files)]:
+    entered = [each for each in files if each.run]
+    for name, own in [
+        *by_part.items(),
+        ("**The files that a scenario enters**", entered),
+        ("**All**", files),
+    ]:
         total = Reach(
             name, *(sum(getattr(each, key) for each in own) for key in ("statements", "excluded", "run"))
         )
-        large = [each for each in own if name in by_part and total.run and each.statements >= _LISTED]
+        large = [each for each in own if name in by_part and each.run and each.statements >= _LISTED]
         listed = ", ".join(f"`{_short(each.name, own)}` {each.share}" for each in large)
         figures = f"{total.statements:,} | {total.excluded:,} | {total.share}"
         yield f"| {name} | {figures} | {total.run / max(1, total.statements):.0%} | {listed} |"
