@@ -92,7 +92,7 @@ class AimedPlanner(Planner):
 
 def _ranked(base: Config, change: Change) -> tuple[deque[Seed], deque[Seed]]:
     """The seeds that get near the change on the base, the quick ones for its rarest lines first; and the
-    others. A repro is of a bug that a change may bring back, so it counts double, and after a large change comes first."""
+    others. A repro is of a bug that a change may bring back, so it counts double."""
     seeds = [*corpus_for(base), *repros_for(base)]
     shipped = line_map(base.subject)
     turns = defaultdict(int, zip(shipped.scenarios, shipped.turns, strict=False))
@@ -106,7 +106,7 @@ def _ranked(base: Config, change: Change) -> tuple[deque[Seed], deque[Seed]]:
             weights[name] += (1 if name.isdigit() else 2) / len(names)
     near = [seed for seed in seeds if seed.name in weights or seed.name not in shipped.scenarios]
     near.sort(key=lambda seed: -weights[seed.name] / (TURNS_TO_START + turns[seed.name]))
-    if change.is_large:  # nearly every seed reaches it
+    if change.is_large:  # nearly every seed reaches it, so the repros go first
         near.sort(key=lambda seed: seed.name.isdigit())
     slow = [seed for seed in near[_FEW_SEEDS:] if turns[seed.name] > MANY_TURNS]
     far = [seed for seed in seeds if seed.name.isdigit() and seed not in near]
