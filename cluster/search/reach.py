@@ -77,18 +77,14 @@ def unreached_rows(files: list[Reach]) -> Iterator[str]:
 
 def table_rows(files: list[Reach], scope: Scope, title: str) -> Iterator[str]:
     """In Markdown."""
-    yield f"| {title} | Statements | Need hardware | Run, of the rest | Run, of all | Its larger files that run |"
+    yield f"| {title} | Statements | Need hardware | Run, of the rest | Of all | Larger files that run |"
     yield "|---|---|---|---|---|---|"
     by_part = {part: [each for each in files if scope.part_of(each.name) == part] for part in scope.parts}
     entered = [each for each in files if each.run]
-    for name, own in [
-        *by_part.items(),
-        ("**The files that a scenario enters**", entered),
-        ("**All**", files),
-    ]:
-        total = Reach(
-            name, *(sum(getattr(each, key) for each in own) for key in ("statements", "excluded", "run"))
-        )
+    totals = {"**The files that a scenario enters**": entered, "**All**": files}
+    for name, own in (by_part | totals).items():
+        sums = [sum(getattr(each, key) for each in own) for key in ("statements", "excluded", "run")]
+        total = Reach(name, sums[0], sums[1], sums[2])
         large = [each for each in own if name in by_part and each.run and each.statements >= _LISTED]
         listed = ", ".join(f"`{_short(each.name, own)}` {each.share}" for each in large)
         figures = f"{total.statements:,} | {total.excluded:,} | {total.share}"
