@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from itertools import zip_longest
 from random import Random
 
 from cluster.protocol.config import Config
@@ -92,7 +93,7 @@ class AimedPlanner(Planner):
 
 def _ranked(base: Config, change: Change) -> tuple[deque[Seed], deque[Seed]]:
     """The seeds that get near the change on the base, the quick ones for its rarest lines first; and the
-    others. A repro is of a bug that a change may bring back, so it counts double."""
+    others."""
     seeds = [*corpus_for(base), *repros_for(base)]
     shipped = line_map(base.subject)
     turns = defaultdict(int, zip(shipped.scenarios, shipped.turns, strict=False))
@@ -103,11 +104,14 @@ def _ranked(base: Config, change: Change) -> tuple[deque[Seed], deque[Seed]]:
             names, statements = shipped.reaching(target.file, target.function, statements), statements[:-1]
         names = names or shipped.reaching_file(target.file) or set(shipped.scenarios)
         for name in names:
-            weights[name] += (1 if name.isdigit() else 2) / len(names)
+            weights[name] += 1 / len(names)
     near = [seed for seed in seeds if seed.name in weights or seed.name not in shipped.scenarios]
     near.sort(key=lambda seed: -weights[seed.name] / (TURNS_TO_START + turns[seed.name]))
-    if change.is_large:  # nearly every seed reaches it, so the repros go first
-        near.sort(key=lambda seed: seed.name.isdigit())
+    # A repro is of a bug that a change may bring back, but only a run that passes shows fewer hits.
+    corpus = [seed for seed in near if seed.name.isdigit()]
+    repros = [seed for seed in near if not seed.name.isdigit()]
+    in_turn = [seed for pair in zip_longest(corpus, repros) for seed in pair if seed]
+    near = repros + corpus if change.is_large else sorted(in_turn, key=lambda seed: not weights[seed.name])
     slow = [seed for seed in near[_FEW_SEEDS:] if turns[seed.name] > MANY_TURNS]
     far = [seed for seed in seeds if seed.name.isdigit() and seed not in near]
     return deque(seed for seed in near if seed not in slow), deque(far + slow)
