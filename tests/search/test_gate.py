@@ -11,6 +11,7 @@ import pytest
 from cluster import api
 from cluster.config.file import load_config
 from cluster.driver.experiment import prepare
+from cluster.protocol.faults import Fault
 from cluster.protocol.results import Violation
 from cluster.search.gate.change import Change
 from cluster.search.gate.judge import Judge
@@ -312,7 +313,10 @@ def test_a_large_change_is_followed_only_in_the_code_that_handles_kv(tmp_path, p
 def test_each_way_to_aim_makes_scenarios_that_run_and_keeps_what_the_hunt_may_not_vary(way):
     for vary in "[workload,faults,timing,pool,layout,groups,policies]", "[workload,timing,pool]":
         base = with_inline_requests(prepare(load_config("everything", [f"search.vary={vary}"])))
-        parents = [Parent(scenario(base, n), Moment(5, None), "abort", base, 99) for n in range(40, 44)]
+        parents = [
+            Parent(scenario(base, n), Moment(5, None), Fault(kind="abort", when="decode"), base, 99)
+            for n in range(40, 44)
+        ]
         children = [WAYS[way].make(each, Random(0)) for each in parents]
         assert [try_scenario(each).finding for each in children] == [None] * 4
         if "faults" in vary:

@@ -61,8 +61,9 @@ class AimedPlanner(Planner):
         if not found:
             return None
         config, moment = self.lines.at(min(found, key=lambda each: each[0])[1], rng)
-        kinds = [fault.kind for fault in config.faults]
-        likeliest = max(kinds, key=lambda kind: self._odds_of(kind) * rng.uniform(0.5, 1), default=None)
+        likeliest = max(
+            config.faults, key=lambda f: self._odds_of(f.kind) * rng.uniform(0.5, 1), default=None
+        )
         parent = Parent(config, moment, likeliest, self.base, self.planned)
         for name in rng.choices(
             list(WAYS), [way.share * self._odds_of(name) for name, way in WAYS.items()], k=4

@@ -7,21 +7,25 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config, Dimension
-from cluster.protocol.faults import Fault, FaultKind
+from cluster.protocol.faults import ARMED_KINDS, CALL_KINDS, WORKER_KINDS, Fault, FaultKind, points
 from cluster.search.edits import least_blocks, requests_of, with_engine, with_requests
 from cluster.search.novelty import Moment
 from cluster.search.scenarios import scenario
+from cluster.search.scenarios.faults import draw_fault
 from cluster.search.scenarios.mutate import mutate
 from cluster.search.scenarios.requests import draw_request, fitted, tokens
 from cluster.subjects.registry import SUBJECTS, subject_for
 
 _TRAFFIC: tuple[Dimension, ...] = ("workload", "faults", "timing", "pool", "proxy")
+_MORE: tuple[tuple[Dimension, ...], ...] = ((), ("policies",), ("policies", "groups"))
+_FAMILIES = (WORKER_KINDS, ARMED_KINDS, CALL_KINDS)  # the kinds in none of them end a request
+_MOST_FAULTS = 6
 
 
 class Parent(NamedTuple):
     config: Config
     moment: Moment  # at which it ran the line
-    kind: FaultKind | None  # of its faults, the one that seems to lead there
+    fault: Fault | None  # the one of its faults that seems to lead there
     base: Config  # the hunt's
     number: int  # of the scenario to be made
 
@@ -37,16 +41,25 @@ def _mutated(parent: Parent, rng: Random) -> Config:
 
 
 def _other_traffic(parent: Parent, rng: Random) -> Config:
-    more: tuple[Dimension, ...] = rng.choice([(), ("policies",), ("policies", "groups")])
-    return _redrawn(parent, (*_TRAFFIC, *more))
+    return _redrawn(parent, (*_TRAFFIC, *rng.choice(_MORE)))
 
 
 def _one_kind_of_fault(parent: Parent, rng: Random) -> Config:
-    """At other points, and alone: the checks excuse less, since the other kinds explain nothing."""
-    if parent.kind not in parent.base.search.kinds:
+    """That fault or one like it, with other traffic. Alone, it leaves the checks less to excuse."""
+    fault, kinds = parent.fault, parent.base.search.kinds
+    if not fault or fault.kind not in kinds or "faults" not in parent.base.search.vary:
         return parent.config
-    more: tuple[Dimension, ...] = rng.choice([(), ("policies",)])
-    return _redrawn(parent, (*_TRAFFIC, *more), (parent.kind,))
+    alike = [
+        each for each in kinds if all((each in family) == (fault.kind in family) for family in _FAMILIES)
+    ]
+    kind = rng.choice([fault.kind, *[rng.choice(alike)] * 2])
+    child = _redrawn(parent, (*_TRAFFIC, *rng.choice(_MORE[:2])), (kind,))
+    if fault.when in points(kind) and rng.random() < 0.7:  # at the same point, of most of its requests
+        count = len(requests_of(child))
+        struck = rng.sample(range(count), min(count // 2 + 1, _MOST_FAULTS))
+        drawn = [replace(draw_fault(child, rng, kind, each), when=fault.when, after=0) for each in struck]
+        child = replace(child, faults=tuple(replace(each, after_others=False) for each in drawn))
+    return child
 
 
 def _other_setup(parent: Parent, rng: Random) -> Config:
@@ -104,7 +117,7 @@ def _redrawn(parent: Parent, wanted: tuple[Dimension, ...], kinds: tuple[FaultKi
 WAYS = {
     "mutated": Way(3, _mutated),
     "other traffic": Way(1.5, _other_traffic),
-    "one kind of fault": Way(2, _one_kind_of_fault),
+    "one kind of fault": Way(3, _one_kind_of_fault),
     "other set-up": Way(1.5, _other_setup),
     "crowded": Way(2, _crowded),
 }

@@ -41,7 +41,7 @@ def with_connectors(config: Config, release: int, rng: Random) -> Config:
         drawn = stores + hand_off if config.offload.first else hand_off + stores
         outer: Settings = {"kv_connector_extra_config": draw_options(MULTI_OPTIONS, config, release, rng)}
         given = {}
-        for role in dict.fromkeys(workers.roles().values()):
+        for role in dict.fromkeys(workers.roles().values()) if drawn else ():
             usual = rng.random() >= _OTHER_ROLE_SHARE
             mine = [each | {"kv_role": _roles(each, role, config)[0 if usual else -1]} for each in drawn]
             given[role] = chain(mine, outer | {"kv_role": "kv_both" if usual else kv_role(role)}) or {}
