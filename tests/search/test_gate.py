@@ -7,12 +7,14 @@ from pathlib import Path
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from cluster import api
 from cluster.config.file import load_config
 from cluster.driver.experiment import prepare
 from cluster.protocol.faults import Fault
 from cluster.protocol.results import Violation
+from cluster.search.edits import with_requests
 from cluster.search.gate.change import Change
 from cluster.search.gate.judge import Judge
 from cluster.search.gate.offspring import WAYS, Parent
@@ -323,3 +325,16 @@ def test_each_way_to_aim_makes_scenarios_that_run_and_keeps_what_the_hunt_may_no
             assert children != [each.config for each in parents]
         else:
             assert {(each.faults, each.workers) for each in children} == {(base.faults, base.workers)}
+
+
+@pytest.mark.parametrize(("needs", "requests", "faults"), [(1, 1, 0), (2, 3, 0), (4, 3, 1)])
+def test_a_suspect_is_judged_on_the_plainest_scenario_that_is_worse_too(needs, requests, faults):
+    def pair(config):
+        is_enough = len(config.workload.requests) + len(config.faults) >= needs
+        return failing(*[0] * is_enough), failing()
+
+    config = replace(
+        with_requests(drawn(0), drawn(0).workload.requests[:3]), faults=(Fault(kind="abort", request=2),)
+    )
+    plainest = Judge(pair, []).plainest(config, failing(1).failures[0])
+    assert (len(plainest.workload.requests), len(plainest.faults)) == (requests, faults)

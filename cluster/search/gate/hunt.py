@@ -181,13 +181,16 @@ class Gate(Search):
         for failure in self._judge.suspects(config, changed, base):
             if failure.id in hunt.findings:
                 continue
-            if failure.id in hunt.expected or self._judge.is_to_blame(config, failure.id):
+            if failure.id in hunt.expected or self._is_to_blame(config, failure):
                 hunt.findings[failure.id] = finding(failure, False)
                 if base.refusal is not None:
                     hunt.notices.append(f"{failure.id} is in what the base refuses to run: {base.refusal}")
                 # The scenario's other failures may be its effects.
                 return None if failure.id in hunt.expected else hunt.findings[failure.id]
         return None
+
+    def _is_to_blame(self, config: Config, failure: Failure) -> bool:
+        return self._judge.is_to_blame(self._judge.plainest(config, failure), failure.id)
 
     def _note_fix(self, hunt: Hunt, finding: Finding) -> None:
         """One id can have several causes, so each shipped repro is a finding of its own."""

@@ -8,8 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from itertools import islice
 
+from msgspec.structs import replace
+
 from cluster.protocol.config import Config
-from cluster.search.edits import requests_of
+from cluster.search.edits import only_requests, requests_of
 from cluster.search.gate.compare import BY_COMPARISON, is_past_the_end, variants, worse
 from cluster.search.trial import Failure, Trial
 
@@ -60,6 +62,16 @@ class Judge:
         names = [name for name in reversed(found) if name not in BY_COMPARISON or self._is_a_pattern(name)]
         self._suspected.update(names)
         return [found[name] for name in names if (n := self._suspected[name]) <= _LOOKS or n & (n - 1) == 0]
+
+    def plainest(self, config: Config, failure: Failure) -> Config:
+        """Its request alone, or the scenario with no fault, if that is worse too. Less is then left to luck."""
+        request, count = failure.violation.request, len(requests_of(config))
+        alone = [] if request is None or count < 2 else [only_requests(config, [request % count])]
+        plainer = [*(replace(each, faults=()) for each in alone if each.faults), *alone]
+        for each in plainer + [replace(config, faults=())] * bool(config.faults):
+            if any(other.id == failure.id for other in self._worse(*self._pair(each))):
+                return each
+        return config
 
     def is_to_blame(self, config: Config, name: str) -> bool:
         if name in self._of_base and self.worse[name] < 2 * self.better[name]:
