@@ -7,6 +7,7 @@ from random import Random
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cluster.protocol.commands import Command, Copy
 from cluster.protocol.config import Config, Engine
@@ -134,6 +135,10 @@ class SearchSpace:
     def survives(self, config: Config) -> Collection[Target]:
         """Those of `FATAL_CALLS` whose faults this set-up means to get over."""
         return ()
+
+    def with_small_stores(self, config: Config, blocks: int) -> Config:
+        """Each of its stores holds about so many blocks at most, so that a few prompts fill it."""
+        return replace(config, offload=replace(config.offload, blocks=min(blocks, config.offload.blocks)))
 
     def simpler(self, config: Config) -> Iterator[Config]:
         """For the shrinker: the config with one of its own options made plainer."""

@@ -17,7 +17,12 @@ from cluster.subjects.hosted.host_tables import LONGEST_KEPT_S
 from cluster.subjects.hosted.node import LEASE_S
 from cluster.subjects.limits import repaired, with_call_faults, with_engine
 from cluster.subjects.proxies import drawn_proxy, plainer_proxies
-from cluster.subjects.vllm.connector_search import plainer_connectors, with_connectors, with_drawn_options
+from cluster.subjects.vllm.connector_search import (
+    plainer_connectors,
+    with_connectors,
+    with_drawn_options,
+    with_store_sizes,
+)
 from cluster.subjects.vllm.deployment_search import plainer_deployments, with_a_deployment, with_a_model
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, with_groups, without_mamba
@@ -25,7 +30,7 @@ from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.parallel_limits import parallel_limits_on
 from cluster.subjects.vllm.parallel_search import with_like_dealing, with_parallelism
 from cluster.subjects.vllm.real_model import has_real_layers
-from cluster.subjects.vllm.serve_args import without_each_arg
+from cluster.subjects.vllm.serve_args import args_of, with_args, without_each_arg
 from cluster.subjects.vllm.simulator import import_for_simulator
 from cluster.subjects.vllm.speculation import has_draft_kv
 from cluster.subjects.vllm.transfer_config import (
@@ -41,6 +46,7 @@ _QUEUES_SHARE = 0.2
 _KEPT_IDS_SHARE = 0.3
 _LATER_SHARE = 0.5
 _MUCH_LATER_SHARE = 0.3  # of those
+_MONITORED_SHARE = 0.15
 _CALLS_SHARE = 0.1  # of the scenarios have a request with several prompts or choices
 
 
@@ -96,6 +102,8 @@ class VllmSpace(SearchSpace):
             config = with_options(config, keeps_engine_id=rng.random() < _KEPT_IDS_SHARE)
         if "workload" in config.search.vary and config.faults and rng.random() < _LATER_SHARE:
             config = _with_later_requests(config, rng)
+        if "policies" in config.search.vary and rng.random() < _MONITORED_SHARE:
+            config = _with_monitoring(config)
         return config
 
     def survives(self, config: Config) -> list[Target]:
@@ -105,6 +113,9 @@ class VllmSpace(SearchSpace):
         hand_offs = [its.survives_lost_connections(release) for _, its in connectors if its.hands_off]
         answers: dict[Target, list[bool]] = {"stream": stores, "connection": hand_offs}
         return [target for target, each in answers.items() if each and all(each)]
+
+    def with_small_stores(self, config: Config, blocks: int) -> Config:
+        return with_store_sizes(super().with_small_stores(config, blocks), blocks)
 
     def simpler(self, config: Config) -> Iterator[Config]:
         yield from plainer_proxies(config, real_proxies(config))
@@ -140,6 +151,17 @@ def _with_policies(config: Config, rng: Random) -> Config:
         if rng.random() < _DRAFTING_SHARE or has_draft_kv(config)
         else with_engine(config, draft_tokens=0)
     )
+
+
+def _with_monitoring(config: Config) -> Config:
+    """Statistics and KV events, unless the config has a say in them. The events are made, and not sent."""
+    wanted = {
+        "kv_cache_metrics": True,
+        "kv_cache_metrics_sample": 1.0,
+        "kv_events_config": {"enable_kv_cache_events": True, "publisher": "null"},
+    }
+    is_set = any(name in args_of(config, role) for role in config.rank_counts for name in wanted)
+    return config if is_set else with_args(config, "all", **wanted)
 
 
 def _with_a_proxy(config: Config, rng: Random) -> Config:
