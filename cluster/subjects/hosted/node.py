@@ -233,10 +233,15 @@ class HostedNode(EngineNode, OwnsMemory):
     def wait_ended(self, request: int, peer: Address | None, since_ns: int) -> None:
         """A request no longer waits for KV from that peer. A timeout of a minute here is several in use."""
         if peer in self._peers_died_ns:
-            waited_s = (self.out.now_ns - max(since_ns, self._peers_died_ns[peer])) * self.speed / 1e9
-            if waited_s >= LONGEST_WAIT_S:
-                message = f"request {request} waited {waited_s:.0f} s, on the engine's clock, for dead {peer}"
-                self.out.send(DRIVER, Anomaly("wait", request, message))
+            since_ns, now_ns = max(since_ns, self._peers_died_ns[peer]), self.out.now_ns
+            idle_ns = now_ns - since_ns - self.lanes.copying_ns(since_ns, now_ns)
+            self.judge_wait(request, idle_ns, LONGEST_WAIT_S, f"dead {peer}")
+
+    def judge_wait(self, request: int, waited_ns: int, longest_s: float, waited_for: str) -> None:
+        waited_s = waited_ns * self.speed / 1e9
+        if waited_s >= longest_s:
+            message = f"request {request} waited {waited_s:.0f} s, on the engine's clock, for {waited_for}"
+            self.out.send(DRIVER, Anomaly("wait", request, message))
 
     def move(self, copy: Copy, first: int, stop: int) -> None:
         self.host.copies.move(copy, first, stop)

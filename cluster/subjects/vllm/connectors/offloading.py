@@ -48,7 +48,7 @@ class Offloading(ShippedHarness):
         "offload_prompt_only": Drawn((False,), 0.5, suits=lambda _, drawn: "store_trigger" not in drawn),
         # A read of a file can fail, and vLLM stops on purpose if a synchronous load does.
         "sync_load_budget_bytes": Drawn((1 << 40,), 0.25, suits=_in_host_memory),
-        "blocks_per_chunk": Drawn((2,), 0.2),
+        "blocks_per_chunk": Drawn((2, 2, 4), 0.2),
         "block_size": Drawn(
             lambda config: [3 * config.engine.block_size],
             0.05,
@@ -61,7 +61,7 @@ class Offloading(ShippedHarness):
         "canonical_layout": "the tier in host memory refuses it",
         "async_init": Drawn((True,), 0.1, suits=_in_host_memory),
         "async_init_pin_pace": HARDWARE,
-        "self_describing_kv_events": "kvrig does not turn KV events on",
+        "self_describing_kv_events": Drawn((True,), 0.5, 36, _with_spec(_CPU)),
         "spec_name": "it makes another store, so it is drawn only along with the connector",
         "secondary_tiers": "a drawn tiering store gets one tier of files",
         "backpressure": "it sheds stores by how long the disk takes, and files take no simulated time",
