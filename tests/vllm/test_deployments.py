@@ -152,6 +152,15 @@ def test_a_hit_inside_a_block_needs_its_copy(monkeypatch):
     assert run("vllm-offloading", *settings).violations[0].check == "content"
 
 
+def test_what_a_hit_inside_a_block_copies_past_its_end_is_no_fault():
+    prompts = [[*PROMPTS[1][:22], last] for last in (1, 5)]
+    requests = [
+        {"prompt_token_ids": each, "max_tokens": 3, "at_ms": 900 * n} for n, each in enumerate(prompts)
+    ]
+    result = run("vllm-partial-hits", "faults=[]", f"workload={json.dumps({'requests': requests})}")
+    assert result.violations == [] and result.records[-1].prefix_hit == 22
+
+
 def test_a_hunt_for_partial_hits_keeps_the_prefix_cache():
     assert all(each.engine.prefix_cache for each in scenarios(10, "vllm-partial-hits"))
 
