@@ -64,6 +64,8 @@ def check_zeroing(
     stamp, held = slot.tag ^ tags.group_bits(slot.group), tags.position_of(slot.tag)
     if stamp in drafts or (held < len(stamps) and stamps[held] == stamp):
         return None
+    if layout.partial_hits and tags.group_of(slot.tag) == tags.group_of(tags.group_bits(slot.group)):
+        return None  # a hit on part of a block copies all of it, with another request's KV in the later slots
     text = f"expected zeros under the mask, found {describe(layout, slot.tag, stamps)}"
     return slot_violation("zeroing", layout, slot, position, text)
 

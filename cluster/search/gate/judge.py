@@ -64,7 +64,7 @@ class Judge:
         return [found[name] for name in names if (n := self._suspected[name]) <= _LOOKS or n & (n - 1) == 0]
 
     def plainest(self, config: Config, failure: Failure) -> Config:
-        """Its request alone, or the scenario with no fault, if that is worse too. Less is then left to luck."""
+        """Its request alone, or the scenario with no fault, if that is worse too. Less is left to luck."""
         request, count = failure.violation.request, len(requests_of(config))
         alone = [] if request is None or count < 2 else [only_requests(config, [request % count])]
         plainer = [*(replace(each, faults=()) for each in alone if each.faults), *alone]

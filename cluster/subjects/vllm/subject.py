@@ -9,7 +9,7 @@ from cluster.parts import load_object
 from cluster.protocol.config import BUILTIN_MODELS, Config, Engine
 from cluster.protocol.errors import InputError
 from cluster.protocol.ids import Address, Role
-from cluster.protocol.layout import GroupKind, Layout
+from cluster.protocol.layout import Layout
 from cluster.protocol.proxy import Proxy
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, Subject, WorkerNode
@@ -87,9 +87,6 @@ class VllmSubject(Subject):
     def contract(self, config: Config) -> Contract:
         """In one precision, what an earlier request left under the mask is finite, so vLLM leaves it."""
         zeroes = has_kind(config, "recurrent") or options_of(config).mixed_precision
-        # A hit on part of a block copies all of it, with another request's KV in its later slots.
-        in_part = any("prefix_match_unit" in args_of(config, role) for role in config.rank_counts)
-        left: tuple[GroupKind, ...] = ("ring", "full") if in_part else ("ring",)
         settings = settings_for(config, "colocated" if config.workers.colocated else "decode") or {}
         policy = settings.get("kv_load_failure_policy", config.transfer.on_failure)
         return Contract(
@@ -108,7 +105,7 @@ class VllmSubject(Subject):
             draws_tokens=True,
             fans_out=True,
             cancels_prefill=bool(config.workers.colocated) or config.proxy.surely_cancels,
-            unzeroed=left if zeroes else tuple(group.kind for group in groups_of(config)),
+            unzeroed=("ring",) if zeroes else tuple(group.kind for group in groups_of(config)),
             longest_wait_leases=self.longest_wait_leases,
         )
 
