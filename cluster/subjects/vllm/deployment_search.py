@@ -6,6 +6,7 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster.protocol.config import ENGINES_OWN_MODELS, Config, Dimension
+from cluster.protocol.tokens import ALPHABET
 from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.vllm.options import options_of, with_options
 from cluster.subjects.vllm.real_model import has_real_layers
@@ -94,6 +95,21 @@ _DRAWS: tuple[tuple[Dimension, float, tuple[str, ...], Callable[[Config, Random]
     ("groups", 0.2, _OF_PAGES, _in_another_layout),
 )
 """Each with its share of the scenarios that can have it, and the settings that it would overrule."""
+
+
+def with_branches(config: Config, rng: Random) -> Config:
+    """A hit ends inside a block only where an earlier prompt did. So some requests go on from such a prompt,
+    as the branches of a conversation do, each along one text for a while."""
+    requests, size = list(config.workload.requests or ()), config.engine.block_size
+    if not any("prefix_match_unit" in args_of(config, role) for role in config.rank_counts):
+        return config
+    earlier, text = rng.choice(requests), rng.choices(range(ALPHABET), k=3 * size)
+    at_ms = 0 if config.workload.concurrency else earlier.at_ms + rng.choice([20, 100, 400])
+    for _ in range(rng.randint(1, 4)):
+        own = rng.choices(range(ALPHABET), k=rng.randint(1, size))
+        prompt = (*earlier.prompt_token_ids, *text[: rng.randint(0, len(text))], *own)
+        requests.append(replace(earlier, prompt_token_ids=prompt, at_ms=at_ms))
+    return replace(config, workload=replace(config.workload, requests=tuple(requests)))
 
 
 def plainer_deployments(config: Config) -> Iterator[Config]:

@@ -23,7 +23,12 @@ from cluster.subjects.vllm.connector_search import (
     with_drawn_options,
     with_store_sizes,
 )
-from cluster.subjects.vllm.deployment_search import plainer_deployments, with_a_deployment, with_a_model
+from cluster.subjects.vllm.deployment_search import (
+    plainer_deployments,
+    with_a_deployment,
+    with_a_model,
+    with_branches,
+)
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, with_groups, without_mamba
 from cluster.subjects.vllm.options import options_of, with_options
@@ -89,7 +94,7 @@ class VllmSpace(SearchSpace):
         )
 
     def suit_workload(self, config: Config, rng: Random) -> Config:
-        return _with_next_turns(_with_returning_prompts(_cut_down(config), rng), rng)
+        return _with_next_turns(_with_returning_prompts(with_branches(_cut_down(config), rng), rng), rng)
 
     def draw_clients(self, config: Config, rng: Random) -> Config:
         if "workload" in config.search.vary and rng.random() < _CALLS_SHARE:
