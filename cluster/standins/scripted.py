@@ -108,6 +108,9 @@ class ScriptedHost(Host):
                 return
 
     def finish_kernel(self) -> None:
+        if not self.kernels:  # its step may be in a sleep that is too short for the script to skip
+            skip(0.01)
+            self.run()
         if self.kernels:
             self.kernels[0].finish()
 

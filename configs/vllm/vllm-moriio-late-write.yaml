@@ -23,9 +23,9 @@ workload:
     at_ms: 0
   - prompt_token_ids: [1, 4, 6, 3, 5, 0, 4, 4, 7, 1, 4, 5, 7, 5, 1, 1, 4, 7, 6, 1, 0]
     max_tokens: 1
-    at_ms: 0
+    at_ms: 700
 faults:
-- {kind: stall, when: loading, request: 0, target: transfer, worker: prefill, ms: 750}
+- {kind: abort, when: loading, request: 0, ms: 1500}  # it holds the write for that long
 cost:
   prefill_ms: [3, 0, 0]
   decode_ms: [3, 0, 0]
