@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Set as AbstractSet
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -107,7 +108,7 @@ def table_leaks(forgotten: list[Entry], worker: Address) -> list[Violation]:
 
 
 @cache
-def _bounds(owner: type, table: str) -> set[str | None]:
+def _bounds(owner: type, table: str) -> AbstractSet[str | None]:
     modules = {sys.modules[kind.__module__] for kind in owner.__mro__[:-1]}
     sources = [inspect.getsource(module) for module in modules if getattr(module, "__file__", None)]
     functions = [each for source in sources if table in source for each in _functions_naming(table, source)]
