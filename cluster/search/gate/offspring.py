@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config, Dimension
 from cluster.protocol.faults import ARMED_KINDS, CALL_KINDS, WORKER_KINDS, Fault, FaultKind, points
+from cluster.protocol.tokens import with_output
 from cluster.search.edits import least_blocks, requests_of, with_engine, with_requests
 from cluster.search.novelty import Moment
 from cluster.search.scenarios import scenario
@@ -75,6 +76,19 @@ def _other_setup(parent: Parent, rng: Random) -> Config:
     return replace(drawn, faults=tuple(faults))
 
 
+def _other_endings(parent: Parent, rng: Random) -> Config:
+    """Each request stops on one of its first tokens, or has only one. Each way to end has its own code."""
+    if "workload" not in parent.base.search.vary:
+        return parent.config
+    requests = [
+        replace(each, stop_token_ids=(with_output(each.prompt_token_ids, rng.choice([1, 1, 2]))[-1],))
+        if rng.random() < 0.8
+        else replace(each, max_tokens=1)
+        for each in requests_of(parent.config)
+    ]
+    return with_requests(parent.config, requests)
+
+
 def _crowded(parent: Parent, rng: Random) -> Config:
     """Loads are held up, while new prompts take every block of the pools and stores."""
     config, at_ms = parent.config, parent.moment.at_ms
@@ -119,5 +133,6 @@ WAYS = {
     "other traffic": Way(1.5, _other_traffic),
     "one kind of fault": Way(3, _one_kind_of_fault),
     "other set-up": Way(1.5, _other_setup),
+    "other endings": Way(1.5, _other_endings),
     "crowded": Way(2, _crowded),
 }
