@@ -95,7 +95,7 @@ def rebuild(subject: str, scenarios: int, seed: int = 0, failures: Path | None =
     print(*(f"{count:5} {name}" for name, count in found.most_common()), sep="\n")
     failing = sum(each.fails for each in kept)
     print(f"Of {planner.planned:,} scenarios, {len(kept)} are kept, and {failing} of those fail.")
-    print(*table_rows(reach, scope, release), sep="\n")
+    print(*table_rows(reach, scope, f"{subject} {release}"), sep="\n")
 
 
 def _beside(subject: str, ending: str) -> Path:
