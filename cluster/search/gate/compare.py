@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from itertools import cycle
 from random import Random
+from typing import cast
 
 from msgspec.structs import replace
 
 from cluster.protocol.config import Config
-from cluster.protocol.results import Violation
+from cluster.protocol.results import Check, Violation
 from cluster.search.edits import least_blocks, with_engine
 from cluster.search.trial import Failure, Trial
 from cluster.subjects.registry import contract_for
@@ -40,7 +41,7 @@ def worse(this: Trial, other: Trial) -> list[Failure]:
 def _by_comparison(name: str, message: str) -> Failure:
     check, _, rule = name.partition("/")
     note = "Every check holds, so `kvrig run` passes. To see it again, hunt the repro with the same --base."
-    return Failure(name, Violation(check, message, note=note, rule=rule), [f"1. {message}"])
+    return Failure(name, Violation(cast(Check, check), message, note=note, rule=rule), [f"1. {message}"])
 
 
 def _covers(theirs: Failure, mine: Failure) -> bool:

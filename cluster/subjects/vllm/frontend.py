@@ -74,6 +74,7 @@ class LiveRequest:
     arrived_ns: int
     admission: Admission | None  # as far as it is known, until it is reported
     loading_ns: int | None = None  # when its first load began
+    loads_ended: int = 0
     scheduled_ns: int | None = None
     granted_ns: int | None = None  # when its prefill ended
     aborted_ns: int | None = None  # when the engine was told to

@@ -26,7 +26,8 @@ class WaitWatch:
 
     def load_ended(self, attempt: LiveRequest) -> None:
         handoff, since_ns = attempt.submit.handoff or attempt.submit.earlier_turn, attempt.loading_ns
-        if not isinstance(handoff, VllmHandoff) or since_ns is None:
+        attempt.loads_ended += 1  # a later one, as after a preemption, is from a store
+        if not isinstance(handoff, VllmHandoff) or since_ns is None or attempt.loads_ended > 1:
             return
         node, request, peer = self._node, attempt.request.id, handoff.lease.issuer
         if peer.incarnation and options_of(node.config).keeps_engine_id:

@@ -57,6 +57,7 @@ class LayerKv:
         self.salts = np.concatenate(self._salts).ravel()
         for words in self._words:
             words[...] = POISON
+            words[: block_size // self._kernel_size] = ZERO  # the null block, as vLLM allocates it
 
     def regions(self) -> list[Region]:
         """A layout that puts heads outside blocks has a region for each head."""

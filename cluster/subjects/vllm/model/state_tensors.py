@@ -7,6 +7,7 @@ import numpy as np
 
 from cluster.protocol.tags import POISON
 from cluster.subjects.vllm.model.kv_tensors import as_words, layers_by_rank, salts_of, tags_in
+from cluster.subjects.vllm.model.shape import NULL_BLOCK
 
 
 class StateTensors:
@@ -19,7 +20,7 @@ class StateTensors:
             for rank, layer in enumerate(by_rank):
                 for place, (section, total) in enumerate(layer.sections()):
                     words = as_words(section.flatten(2))
-                    words[...] = POISON
+                    words[NULL_BLOCK + 1 :] = POISON
                     heads = rank * total // len(by_rank) + np.arange(words.shape[1])
                     self._parts.append((words, salts_of(layer.number << 4 | place, heads, words.shape[2])))
         self._salts = np.concatenate([salts.ravel() for _, salts in self._parts])
