@@ -19,10 +19,10 @@ from tests.support.vllm import (
 )
 
 pytestmark = needs_vllm
+VARY = "search.vary=[pool, policies, workload, faults, timing]"
 
 
 def test_one_full_group_under_nixl_survives_every_fault_that_spares_leases_and_the_contract():
-    vary = "search.vary=[pool, policies, workload, faults, timing]"
     kinds = ["transfer_fail", "evict", "reset"]
     faults = f"search.faults={kinds}"
 
@@ -33,7 +33,7 @@ def test_one_full_group_under_nixl_survives_every_fault_that_spares_leases_and_t
         """Streaming sessions crash or hang vLLM with no fault."""
         return not any(request.pieces for request in config.workload.requests)
 
-    drawn = filter(whole_prompts, scenarios(30, "vllm", vary, faults, "engine.block_size=3"))
+    drawn = filter(whole_prompts, scenarios(30, "vllm", VARY, faults, "engine.block_size=3"))
     results = [run_scenario(config) for config in drawn if one_choice_each(config) and in_time(config)]
     assert [violation for result in results for violation in result.violations] == []
     assert {fired.kind for result in results for fired in result.faults} == set(kinds)
@@ -50,11 +50,21 @@ BUGS = {
     "frees under a step in flight": (SCHEDULER, "_request_blocks_can_be_freed", lambda *_: True),
     "trusts a failed load": (SCHEDULER, "_handle_failed_recving", lambda *_: set()),
 }
+# These need a fault and a hand-off, which few fresh draws of every connector and deployment bring together.
+NARROWER = {
+    "frees under a step in flight": ("vllm-nixl", VARY, "search.faults=[abort, error, transfer_fail]"),
+    "trusts a failed load": (
+        "vllm-nixl",
+        VARY,
+        "search.faults=[transfer_fail]",
+        "groups=[{kind: full}, {kind: window, window: 64}]",
+    ),
+}
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_bug_put_into_vllms_scheduler_is_found(bug):
-    for number, config in enumerate(scenarios(500)):
+    for number, config in enumerate(scenarios(500, *NARROWER.get(bug, ()))):
         with pytest.MonkeyPatch.context() as patch:
             wrap(patch, *BUGS[bug])
             violation = first_violation(config)
