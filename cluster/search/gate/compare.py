@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import cycle
 from random import Random
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -30,15 +31,15 @@ def worse(this: Trial, other: Trial) -> list[Failure]:
     mine, theirs = (each.coverage["mark.lease_expired"] for each in (this, other))
     if mine > theirs:
         message = f"hand-offs whose blocks came back only by timing out: {mine}, where the base has {theirs}"
-        found.append(_by_comparison(MORE_EXPIRIES, message))
+        found.append(_by_comparison("leak", MORE_EXPIRIES, message))
     if this.reuse < other.reuse:
         message = f"less KV is reused or handed off: {this.reuse}, where the base has {other.reuse}"
-        found.append(_by_comparison(LESS_REUSE, message))
+        found.append(_by_comparison("reuse", LESS_REUSE, message))
     return found
 
 
-def _by_comparison(name: str, message: str) -> Failure:
-    check, _, rule = name.partition("/")
+def _by_comparison(check: Literal["leak", "reuse"], name: str, message: str) -> Failure:
+    rule = name.partition("/")[2]
     note = "Every check holds, so `kvrig run` passes. To see it again, hunt the repro with the same --base."
     return Failure(name, Violation(check, message, note=note, rule=rule), [f"1. {message}"])
 
