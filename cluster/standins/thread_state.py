@@ -15,7 +15,11 @@ def set_aside(switch: Callable[[], object]) -> None:
         sys.set_asyncgen_hooks(None, None)
     torch = sys.modules.get("torch")
     try:
-        with torch._C._InferenceMode(False) if torch else nullcontext():
+        with (
+            torch._C._InferenceMode(False) if torch else nullcontext(),
+            # A thread may wait inside an operation on KV. The others' would then skip their streams.
+            torch._C._EnableTorchFunction() if torch else nullcontext(),
+        ):
             switch()
     finally:
         asyncio._set_running_loop(loop)
