@@ -64,8 +64,11 @@ def check_zeroing(
     stamp, held = slot.tag ^ tags.group_bits(slot.group), tags.position_of(slot.tag)
     if stamp in drafts or (held < len(stamps) and stamps[held] == stamp):
         return None
-    if layout.partial_hits and tags.group_of(slot.tag) == tags.group_of(tags.group_bits(slot.group)):
-        return None  # a hit on part of a block copies all of it, with another request's KV in the later slots
+    # A hit on part of a block brings all of it. Its later slots have another request's KV, or only a part of
+    # that if a store read them as they were written.
+    own_group = tags.group_of(slot.tag) == tags.group_of(tags.group_bits(slot.group))
+    if layout.partial_hits and (own_group or slot.tag == tags.DAMAGED):
+        return None
     text = f"expected zeros under the mask, found {describe(layout, slot.tag, stamps)}"
     return slot_violation("zeroing", layout, slot, position, text)
 

@@ -5,6 +5,7 @@ from random import Random
 
 from msgspec.structs import replace
 
+from cluster.model.describe import describe
 from cluster.protocol.config import ENGINES_OWN_MODELS, Config, Dimension
 from cluster.protocol.tokens import ALPHABET
 from cluster.subjects.groups import groups_of, has_kind
@@ -16,6 +17,7 @@ from cluster.subjects.vllm.transfer_config import connectors_of, harness_for
 _MODELS = ("tiny-mla", "tiny-mla", "tiny-sparse-mla", "tiny-linear")
 _MODEL_SHARE = 0.2
 _DEPTH = 12
+_QUICK_PAGE_NS = 20_000
 
 
 def with_a_model(config: Config, release: int, rng: Random) -> Config:
@@ -110,6 +112,18 @@ def with_branches(config: Config, rng: Random) -> Config:
         prompt = (*earlier.prompt_token_ids, *text[: rng.randint(0, len(text))], *own)
         requests.append(replace(earlier, prompt_token_ids=prompt, at_ms=at_ms))
     return replace(config, workload=replace(config.workload, requests=tuple(requests)))
+
+
+def with_quick_kernels(config: Config) -> Config:
+    """A torch operation on KV takes the link's time. To rearrange a load takes dozens, and on a slow link
+    those would stop the engine for longer than a lease, as no GPU does."""
+    if not (args_of(config, "decode").keys() - args_of(config, "prefill").keys()) & {LAYOUT, "block_size"}:
+        return config
+    page_bytes = (config.cost.kv_bytes_per_token or 0) * config.engine.block_size or describe(
+        config
+    ).layout.page_bytes
+    least_gbps = round(page_bytes * 8 / _QUICK_PAGE_NS, 3)
+    return replace(config, cost=replace(config.cost, link_gbps=max(config.cost.link_gbps, least_gbps)))
 
 
 def plainer_deployments(config: Config) -> Iterator[Config]:

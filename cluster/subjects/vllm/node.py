@@ -130,6 +130,7 @@ class VllmNode(VllmEngineNode, HostedNode):
         target = self.host.process.world.shared(HostedNodes).get(job.target.owner)
         if job.target.tier == "pool" and isinstance(target, VllmNode):
             target.launches.loaded(job.target_blocks, job.attempt)
+        job.whole_blocks = False  # a read of a peer's pool may land in a host buffer, which is no store
         if job.source == self.lanes.pool != job.target:
             self.leases.pushed(job)
             name, harness = self._storing_connector(job)

@@ -28,6 +28,7 @@ from cluster.subjects.vllm.deployment_search import (
     with_a_deployment,
     with_a_model,
     with_branches,
+    with_quick_kernels,
 )
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on, with_groups, without_mamba
@@ -103,6 +104,8 @@ class VllmSpace(SearchSpace):
             config = _with_a_proxy(config, rng)
         if "timing" in config.search.vary and not config.workers.colocated and rng.random() < _QUEUES_SHARE:
             config = _with_long_queues(config) if rng.random() < 0.5 else _with_long_prefills(config, rng)
+        if "timing" in config.search.vary:
+            config = with_quick_kernels(config)
         if "layout" in config.search.vary and not config.workers.colocated:
             config = with_options(config, keeps_engine_id=rng.random() < _KEPT_IDS_SHARE)
         if "workload" in config.search.vary and config.faults and rng.random() < _LATER_SHARE:
