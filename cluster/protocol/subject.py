@@ -145,12 +145,49 @@ class SearchSpace:
         yield from ()
 
 
-class Exporter:
-    """Writes a finding as a test that needs only the engine."""
+class Setting(NamedTuple):
+    name: str  # the engine's own
+    value: Any
+    role: str = "all"
+
+
+class Defaults:
+    """Another project's engine as its users run it, and how a scenario differs from that."""
+
+    step_tokens: str  # its name for `engine.max_batched_tokens`
+    running: str  # and for `engine.max_seqs`
+
+    def block_sizes(self) -> tuple[int, ...]:
+        """Its default, and then a smaller or larger one that its attention backends take."""
+        raise NotImplementedError
+
+    def with_block_size(self, config: Config, size: int) -> Config:
+        """With those of its own options that depend on the block size."""
+        return replace(config, engine=replace(config.engine, block_size=size))
 
     def least_pool(self, config: Config) -> int:
-        """The fewest blocks with which the engine would start outside kvrig, for the longest request."""
+        """The fewest blocks with which it would start outside kvrig, for the longest request."""
         return 0
+
+    def clock_speed(self, config: Config) -> float:
+        """How much faster its clock runs than the time that a config's keys are in."""
+        raise NotImplementedError
+
+    def timeouts(self, config: Config) -> dict[float, str]:
+        """Those that a fault may have to outlast: each in words, by its seconds on that clock."""
+        raise NotImplementedError
+
+    def differences(self, config: Config) -> Iterator[Setting | str]:
+        """From its defaults. Those that are no single setting are in words."""
+        raise NotImplementedError
+
+    def nearer(self, config: Config) -> Iterator[Config]:
+        """Takes away each of those that `SearchSpace.simpler` does not."""
+        raise NotImplementedError
+
+
+class Exporter:
+    """Writes a finding as a test that needs only the engine."""
 
     def export(self, config: Config, violation: Violation, replay: Replay) -> ExportedTest:
         raise NotImplementedError
@@ -170,6 +207,7 @@ class Subject:
     proxy_keys: tuple[str, ...] = ("retry",)  # and those of `Proxy`
     request_keys: tuple[str, ...] = ()  # and those among `INPUT_KEYS`
     space = SearchSpace()
+    defaults: Defaults | None = None
     exporter: Exporter | None = None
     lazy_imports: tuple[str, ...] = ()  # modules that only some scenarios need; a hunt imports them once
 

@@ -1,6 +1,8 @@
 """Edits one part of a scenario, and keeps the rest in step with it."""
 
 from collections.abc import Callable, Collection, Iterable
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +12,7 @@ from cluster.model.describe import describe
 from cluster.protocol.config import Config, Ranks, Workers
 from cluster.protocol.cost import Delay
 from cluster.protocol.faults import Fault
+from cluster.protocol.tokens import with_output
 from cluster.protocol.workload import Image, InlineRequest, Piece
 from cluster.subjects.registry import subject_for
 
@@ -36,6 +39,40 @@ def with_request(config: Config, index: int, **changes: Any) -> Config:
     request = replace(requests[index], **changes)
     requests[index] = replace(request, experts_from=min(request.experts_from, *map(len, request.all_prompts)))
     return with_requests(config, requests)
+
+
+def with_prompts(config: Config, change: Callable[[tuple[int, ...]], tuple[int, ...]]) -> Config:
+    return with_same_outputs(
+        config,
+        [
+            replace(
+                each, prompt_token_ids=change(each.prompt_token_ids), prompts=tuple(map(change, each.prompts))
+            )
+            for each in requests_of(config)
+        ],
+    )
+
+
+def with_same_outputs(config: Config, changed: Iterable[InlineRequest]) -> Config:
+    """Another prompt gets another output. Each request still stops at the same output token, and a prompt
+    that held another request's output still does."""
+    pairs = list(zip(requests_of(config), changed, strict=True))
+    requests = [new for _, new in pairs]
+    for index in sorted(range(len(pairs)), key=lambda index: len(pairs[index][0].prompt_token_ids)):
+        old, new = pairs[index][0], requests[index]
+        was, now = (with_output(each.prompt_token_ids, each.max_tokens) for each in (old, new))
+        start, new_start = len(old.prompt_token_ids), len(new.prompt_token_ids)
+        stop = next((n for n, token in enumerate(was[start:]) if token in old.stop_token_ids), None)
+        if stop is not None and now[new_start + stop] not in new.stop_token_ids:
+            requests[index] = replace(new, stop_token_ids=(now[new_start + stop],))
+        for other, (later, _) in enumerate(pairs):
+            if list(later.prompt_token_ids[: start + 1]) == was[: start + 1]:
+                prompt = requests[other].prompt_token_ids
+                held = sum(takewhile(bool, map(eq, was, later.prompt_token_ids)))
+                end = min(len(prompt), len(now) if held == len(was) else new_start + held - start)
+                requests[other] = replace(requests[other], prompt_token_ids=(*now[:end], *prompt[end:]))
+    fitted = [replace(r, experts_from=min(r.experts_from, *map(len, r.all_prompts))) for r in requests]
+    return with_requests(config, fitted)
 
 
 def rescaled(request: InlineRequest, place: Callable[[int], int]) -> InlineRequest:
@@ -87,6 +124,19 @@ def only_requests(config: Config, kept: Collection[int]) -> Config:
 def least_blocks(config: Config) -> int:
     layout, engine = describe(config).layout, subject_for(config).sizing(config)
     return max(blocks_needed(layout, engine, *size[:2]) for size in _sizes(config))
+
+
+def least_pool(config: Config) -> int:
+    """With which the engine would also start outside kvrig."""
+    defaults = subject_for(config).defaults
+    return max(least_blocks(config), defaults.least_pool(config) if defaults else 0)
+
+
+def with_pool(config: Config, blocks: int) -> Config:
+    """Of at least so many blocks. An offload tier stays as much larger than the pool as it was."""
+    blocks = max(blocks, least_pool(config))
+    tier = -(-config.offload.blocks * blocks // config.engine.blocks)
+    return with_engine(replace(config, offload=replace(config.offload, blocks=tier)), blocks=blocks)
 
 
 def fits(config: Config) -> bool:

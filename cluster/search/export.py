@@ -18,8 +18,8 @@ from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.protocol.subject import ExportedTest, Exporter
 from cluster.report.bug_report import BugReport
 from cluster.report.folder import write_file
-from cluster.search.edits import fits, requests_of
-from cluster.search.enlarge import enlarge
+from cluster.search.edits import fits, least_pool, requests_of
+from cluster.search.enlarge import with_long_prompts
 from cluster.search.neighbours import lines_of_failures, other_lengths, without_each_condition
 from cluster.search.private import without_private_settings
 from cluster.search.trial import Trial, run_scenario, try_scenario
@@ -47,13 +47,13 @@ def export_finding(repro: Config, out: Path, say: Callable[[str], None]) -> Path
     )
 
     def strikes(config: Config) -> bool:
-        if config.engine.blocks < _exporter(config).least_pool(config) or not fits(config):
+        if config.engine.blocks < least_pool(config) or not fits(config):
             return False
         trial = try_scenario(config, time.monotonic() + _TRIAL_TIMEOUT_S)
         return trial.finding == finding and _failed_request(trial) == failed
 
     say(f"Found {finding}. Growing it to real sizes...")
-    large = enlarge(repro, strikes)
+    large = with_long_prompts(repro, strikes)
     say("Running its test...")
     config, violation, test, failure = _first_failing_test(
         [large] if large == repro else [large, repro], name

@@ -50,7 +50,9 @@ class Search:
 
     def refine(self, finding: Finding, deadline: float | None, save: Callable[[], None]) -> None:
         with suppress(OutOfTime):
-            shrink_finding(finding, self._last, deadline, save)
+            shrinker = shrink_finding(finding, self._last, deadline, save)
+            finding.needs = shrinker.needs()
+        save()
 
     def finish(self, hunt: Hunt) -> None:
         """However it ended."""
@@ -138,7 +140,7 @@ def shrink_finding(
     save: Callable[[], None],
     attempt: Attempt | None = None,
     trials: int | None = None,
-) -> None:
+) -> Shrinker:
     saved = time.monotonic()
 
     def on_better(config: Config, better: Trial) -> None:
@@ -149,6 +151,8 @@ def shrink_finding(
             save()
             saved = time.monotonic()
 
-    Shrinker(finding.repro, trial, deadline, on_better, attempt, trials).run()
+    shrinker = Shrinker(finding.repro, trial, deadline, on_better, attempt, trials)
+    shrinker.run()
     finding.shrunk = True
     save()
+    return shrinker

@@ -1,6 +1,7 @@
 """Small changes that make a scenario plainer. The shrinker tries each; the mutator takes one at random."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,6 +31,8 @@ Move = Callable[[Config], Iterator[Config]]
 
 LEASE_S = 0.5  # short enough to run out under a fault, long enough to hold in a live replay
 PLAIN_COST = Cost(prefill_ms=(3, 0, 0), decode_ms=(3, 0, 0), latency_ms=1)
+_LONGEST_GAP_MS = 24  # eight steps at that cost
+_MOST_PARTNERS = 8
 
 
 def fewer_requests(config: Config) -> Iterator[Config]:
@@ -40,6 +43,16 @@ def fewer_requests(config: Config) -> Iterator[Config]:
         for stop in range(count, 0, -size):
             yield only_requests(config, [index for index in range(count) if not stop - size <= index < stop])
         size //= 2
+
+
+def retimed_pairs(config: Config, victim: int) -> Iterator[Config]:
+    """Some requests only pass the time until two others meet, so none of them can go alone. This keeps the
+    request of the violation and one more, and tries each gap of a few steps between the two."""
+    others = [index for index in range(len(requests_of(config))) if index != victim]
+    for gap_ms, other in product(range(_LONGEST_GAP_MS), others[-_MOST_PARTNERS:]):
+        pair = replace(only_requests(config, [other, victim]), cost=PLAIN_COST)
+        pair = with_request(with_request(pair, 0, at_ms=0), 1, at_ms=gap_ms)
+        yield with_engine(pair, blocks=min(config.engine.blocks, 2 * least_blocks(pair)))
 
 
 def fewer_faults(config: Config) -> Iterator[Config]:

@@ -35,7 +35,7 @@ def without_private_settings(
             value = settings.pop(key)
             if still_fails(changed()):
                 continue
-            settings[key] = _blanked(key, value)
+            settings[key] = blanked(key, value)
             if settings[key] != value and not still_fails(changed()):
                 raise InputError(
                     f"{config.subject}: `{key}` looks like a secret, and the finding needs its very value. "
@@ -44,12 +44,12 @@ def without_private_settings(
     return changed()
 
 
-def _blanked(key: str, value: Any, is_secret: bool = False) -> Any:
+def blanked(key: str, value: Any, is_secret: bool = False) -> Any:
     is_secret = is_secret or bool(_SECRET_KEY.search(key))
     if isinstance(value, dict):
-        return {name: _blanked(name, inner, is_secret) for name, inner in value.items()}
+        return {name: blanked(name, inner, is_secret) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_blanked(key, inner, is_secret) for inner in value]
+        return [blanked(key, inner, is_secret) for inner in value]
     if isinstance(value, str):
         return _BLANK if is_secret else _SECRET_IN_URL.sub(_BLANK, value)
     return value

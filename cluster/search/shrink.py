@@ -12,6 +12,7 @@ from cluster.protocol.results import NEVER_RETURNS
 from cluster.search import edits, moves
 from cluster.search.isolated import try_isolated
 from cluster.search.moves import Move
+from cluster.search.needs import NeedFinder, differences
 from cluster.search.sturdy import OTHER_TIMINGS, at_other_speeds, sturdier
 from cluster.search.trial import Trial
 from cluster.subjects.registry import subject_for
@@ -33,6 +34,8 @@ _MOVES: tuple[Move, ...] = (
     moves.tighter_pool,
 )
 
+_NEEDS_TRIALS = 150
+_FEW_REQUESTS = 3
 
 Attempt = Callable[[Config, float | None], Trial]
 """Tries a scenario, by a deadline."""
@@ -55,8 +58,10 @@ class Shrinker:
         trials: int | None = None,
     ) -> None:
         self._best, self._first = replace(config, search=Search()), trial
+        self._latest = trial
         self._deadline, self._on_better = deadline, on_better
         self._attempt = attempt or try_isolated
+        self._defaults = subject_for(config).defaults
         self._budget = trials or subject_for(config).space.shrink_trials
         self._tried: dict[bytes, Trial] = {}
         self._taken = {_key(self._best)}  # so that two moves cannot undo each other for ever
@@ -69,11 +74,24 @@ class Shrinker:
         try:
             self._offer(self._with_faults_that_fired())
             self._reduce()
-            if "ray" in subject_for(self._best).runtimes:
+            if "ray" in subject_for(self._best).runtimes:  # its trials are quick, too
+                if self._retime():
+                    self._reduce()
                 while self._harden():
                     self._reduce()
         except _Spent:
             pass
+
+    def needs(self) -> tuple[str, ...] | None:
+        """Moves the repro to the engine's defaults. Raises `OutOfTime` at the deadline."""
+        if not self._defaults or (self._first.violation and self._first.violation.rule == NEVER_RETURNS):
+            return None
+        self._budget = _NEEDS_TRIALS
+        self._taken.clear()
+        try:
+            return NeedFinder(self._best, self._defaults, self._offer).run()
+        except _Spent:
+            return None
 
     def _with_faults_that_fired(self) -> Config:
         """A rate becomes the requests that it struck, so that removing a request moves no fault."""
@@ -89,11 +107,26 @@ class Shrinker:
         """After a success it goes on from the same place: what failed before it would likely fail again."""
         place, improved = 0, False
         while True:
-            candidates = enumerate(islice(move(self._best), place, None), place)
+            candidates = enumerate(islice(filter(self._is_as_real, move(self._best)), place, None), place)
             found = next((number for number, candidate in candidates if self._offer(candidate)), None)
             if found is None:
                 return improved
             place, improved = found, True
+
+    def _retime(self) -> bool:
+        count, violation = len(edits.requests_of(self._best)), self._latest.violation
+        if count <= _FEW_REQUESTS or not violation or violation.request is None or violation.request < 0:
+            return False
+        return any(map(self._offer, moves.retimed_pairs(self._best, violation.request % count)))
+
+    def _is_as_real(self, candidate: Config) -> bool:
+        """Another project's engine is not shrunk away from its defaults, or to a pool that it refuses."""
+        if not self._defaults:
+            return True
+        now, then = self._best, candidate
+        if then.engine.block_size < now.engine.block_size or _missing_blocks(then) > _missing_blocks(now):
+            return False
+        return len(differences(then, self._defaults)) <= len(differences(now, self._defaults))
 
     def _harden(self) -> bool:
         """Take a scenario, even a larger one, that fails at more of the other timings."""
@@ -112,7 +145,7 @@ class Shrinker:
         trial = self._try(candidate)
         if trial.finding != self._first.finding or not self._is_sturdy(candidate):
             return False
-        self._best = candidate
+        self._best, self._latest = candidate, trial
         self._taken.add(_key(candidate))
         self._on_better(candidate, trial)
         return True
@@ -137,6 +170,10 @@ class Shrinker:
             trial.reached.clear()
             trial.lines.clear()
         return self._tried[key]
+
+
+def _missing_blocks(config: Config) -> int:
+    return max(0, edits.least_pool(config) - config.engine.blocks)
 
 
 def _aimed(fault: Fault, request: int) -> Fault:

@@ -60,11 +60,7 @@ def plainer_proxies(config: Config, real: RealProxies) -> Iterator[Config]:
 
 def who_can_cause(config: Config, real: RealProxies) -> str:
     """For a finding's note. It is empty if the run's proxy does nothing that a careful one would not."""
-    habits = _habits(behaviour(config.proxy, real))
-    retried = ("retry", "kill") if habits.get("retry") == "both_same_id" else ("retry",)
-    if not any(fault.kind in retried for fault in config.faults):
-        habits.pop("retry", None)
-    if config.workers.colocated or not habits:
+    if not (habits := _habits_in_play(config, real)):
         return ""
     needed = {key: value for key, value in habits.items() if key != "repeats_ids"}  # that is up to clients
     if "dispatch" in needed:  # which leg arrives first is up to the network
@@ -78,6 +74,22 @@ def who_can_cause(config: Config, real: RealProxies) -> str:
         f"In this run the proxy {' and '.join(_HABITS[each] for each in habits.items())}. "
         f"Real proxies that can do so: {', '.join(names) or 'none that kvrig knows'}."
     )
+
+
+def habits_beyond_example(config: Config, real: RealProxies) -> list[str]:
+    """In words: what the run's proxy does, and neither a careful one nor the engine's own example would."""
+    usual = _habits(behaviour(Proxy(), real)).items()
+    return [
+        f"a proxy that {_HABITS[each]}" for each in _habits_in_play(config, real).items() if each not in usual
+    ]
+
+
+def _habits_in_play(config: Config, real: RealProxies) -> dict[str, Any]:
+    habits = _habits(behaviour(config.proxy, real))
+    retried = ("retry", "kill") if habits.get("retry") == "both_same_id" else ("retry",)
+    if not any(fault.kind in retried for fault in config.faults):
+        habits.pop("retry", None)
+    return {} if config.workers.colocated else habits
 
 
 def _given(proxy: Proxy) -> dict[str, Any]:

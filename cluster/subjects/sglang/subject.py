@@ -13,6 +13,7 @@ from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, S
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import behaviour, who_can_cause
 from cluster.subjects.sglang import arguments, installed
+from cluster.subjects.sglang.defaults import SglangDefaults
 from cluster.subjects.sglang.limits import LIMITS, REAL_PROXIES, with_page_size
 from cluster.subjects.sglang.options import SglangOptions, options_of
 from cluster.subjects.sglang.scenarios import SglangSpace
@@ -43,6 +44,7 @@ class SglangSubject(Subject):
     tenant_keys = ("cache_salt", "adapter")
     proxy_keys = ("like", "cancels", "retry")
     space = SglangSpace()
+    defaults = SglangDefaults()
     exporter = SglangExporter()
 
     def contract(self, config: Config) -> Contract:

@@ -33,6 +33,12 @@ def plainer(config: Config) -> Iterator[Config]:
                 yield _without_idle(_with(config, name, scope, None))
 
 
+def without_option(config: Config, name: str) -> Config:
+    for scope in options_of(config).args.__struct_fields__:
+        config = _with(config, name, scope, None)
+    return config
+
+
 def _without_idle(config: Config) -> Config:
     """Drops the options that have lost what they depend on."""
     for option, scope in _places(config):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from cluster.subjects.vllm.transfer_config import (
     chain,
     harness_for,
     leaves,
+    settings_for,
     shipped_harnesses,
 )
 
@@ -26,6 +28,13 @@ MULTI_OPTIONS: Options = {
     "load_policy": Drawn(("range_aware",), 0.25, since=36),
 }
 _OTHER_ROLE_SHARE = 0.25
+_STRUCTURE = (
+    "kv_connector",
+    "kv_connector_module_path",
+    "kv_connector_extra_config",
+    "kv_role",
+    "connectors",
+)
 
 
 def with_connectors(config: Config, release: int, rng: Random) -> Config:
@@ -75,6 +84,57 @@ def with_store_sizes(config: Config, blocks: int) -> Config:
         return settings | ({"kv_connector_extra_config": _extra(settings) | sizes} if sizes else {})
 
     return _edited(config, edit)
+
+
+def has_small_store(config: Config) -> bool:
+    return with_large_stores(config) != config
+
+
+def with_large_stores(config: Config) -> Config:
+    """Each holds at least the largest of `TIER_BLOCKS`."""
+
+    def edit(_: Role, settings: Settings) -> Settings:
+        extra, options = _extra(settings), harness_for(settings, config).options
+        sizes = {key: max(extra[key], each[-1]) for key, each in _sizes(config, settings).items()}
+        required = {key: size for key, size in sizes.items() if is_required(options, key)}
+        return settings | ({"kv_connector_extra_config": extra | required} if required else {})
+
+    blocks = config.offload.blocks and max(config.offload.blocks, max(TIER_BLOCKS))
+    return _edited(replace(config, offload=replace(config.offload, blocks=blocks)), edit)
+
+
+def with_options_scaled_from(old: Config, new: Config) -> Config:
+    """An option in bytes or tokens stands for as many blocks as it did."""
+
+    def edit(_: Role, settings: Settings) -> Settings:
+        extra, before, after = _extra(settings), _sizes(old, settings), _sizes(new, settings)
+        sizes = {key: type(extra[key])(extra[key] * after[key][0] / before[key][0]) for key in before}
+        return settings | ({"kv_connector_extra_config": extra | sizes} if sizes else {})
+
+    return _edited(new, edit)
+
+
+def _sizes(config: Config, settings: Settings) -> dict[str, list[Any]]:
+    """For each of its options that depends on the block size, the values that a hunt draws."""
+    return {
+        key: option.values(config)
+        for key, option in harness_for(settings, config).options.items()
+        if isinstance(option, Drawn) and callable(option.values)
+        if isinstance(_extra(settings).get(key), int | float)
+    }
+
+
+def connector_options(config: Config, role: Role) -> dict[str, Any]:
+    """Those that a role could do without."""
+    settings = settings_for(config, role) or {}
+    found = {key: value for key, value in (settings | _extra(settings)).items() if key not in _STRUCTURE}
+    for each in leaves(settings):
+        options = harness_for(each, config).options
+        found |= _extra(each)
+        found = {key: value for key, value in found.items() if not is_required(options, key)}
+        if options_of(config).kv_transfer_config and each != _with_role(config, 0, role, each):
+            found["kv_role"] = each.get("kv_role")
+    return found
 
 
 def _edited(config: Config, edit: Callable[[Role, Settings], Settings]) -> Config:
@@ -132,7 +192,7 @@ def plainer_connectors(config: Config) -> Iterator[Config]:
                 yield changed(given | {role: rest})
         if len(found) > 1:
             yield changed(given | {role: chain(found) or {}})
-        for key in sorted(settings.keys() & {"kv_buffer_device", "enable_permute_local_kv"}):
+        for key in sorted(settings.keys() - set(_STRUCTURE)):
             yield changed(given | {role: {name: value for name, value in settings.items() if name != key}})
     yield _edited(config, partial(_with_role, config, 0))  # on every role at once, as with each option
     every = [each for settings in given.values() for each in leaves(settings)]

@@ -18,6 +18,7 @@ from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import who_can_cause
 from cluster.subjects.vllm.connectors.harness import V1
+from cluster.subjects.vllm.defaults import VllmDefaults
 from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on
@@ -39,11 +40,6 @@ from cluster.subjects.vllm.transfer_config import (
 
 
 class VllmExporter(Exporter):
-    def least_pool(self, config: Config) -> int:
-        from cluster.subjects.vllm.export.pytest_file import least_pool
-
-        return least_pool(config)
-
     def export(self, config: Config, violation: Violation, replay: Replay) -> ExportedTest:
         from cluster.subjects.vllm.export.pytest_file import export
 
@@ -63,6 +59,7 @@ class VllmSubject(Subject):
     request_keys = INPUT_KEYS
     proxy_keys = Proxy.__struct_fields__
     space = VllmSpace()
+    defaults = VllmDefaults()
     exporter = VllmExporter()
     lazy_imports = (
         "cluster.subjects.vllm.calls",

@@ -112,6 +112,10 @@ class ShippedHarness(Harness):
         """If not, a hand-off that waits long on its decode worker times out by design."""
         return True
 
+    def lease_in_words(self, settings: Settings) -> str:
+        """What one `transfer.lease_s` is to it, if anything."""
+        return ""
+
     # On Ray.
 
     packages: ClassVar[dict[str, str]] = {}  # that it needs, by the module that each gives

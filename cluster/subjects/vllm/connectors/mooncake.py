@@ -56,6 +56,9 @@ class Mooncake(ShippedHarness):
     def proxies(self, settings: Settings) -> RealProxies:
         return dict.fromkeys(("example", "llm-d"), Proxy(dispatch="together", cancels=False))
 
+    def lease_in_words(self, settings: Settings) -> str:
+        return f"`VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT` (480 s by default, and {LEASE_S} s here)"
+
     def renews_leases(self, settings: Settings) -> bool:
         return "kv_lease_duration" in extra_config(settings)
 

@@ -53,6 +53,13 @@ class Nixl(ShippedHarness):
     def suits_mamba(self, config: Config) -> bool:
         return True
 
+    def lease_in_words(self, settings: Settings) -> str:
+        return (
+            ""
+            if "kv_lease_duration" in settings.get("kv_connector_extra_config", {})
+            else f"the {LEASE_S} s lease"
+        )
+
     def survives_lost_connections(self, release: int) -> bool:
         return release >= 35
 

@@ -23,6 +23,7 @@ from cluster.subjects.export.script import prompt_literal, shortened
 from cluster.subjects.export.table_check import assert_no_request_in
 from cluster.subjects.hosted.node import LONGEST_WAIT_S
 from cluster.subjects.vllm.arguments import MODEL_FOLDER
+from cluster.subjects.vllm.defaults import max_model_len
 from cluster.subjects.vllm.export.recorder import VllmRecorder
 from cluster.subjects.vllm.export.table_check import tables_of
 from cluster.subjects.vllm.installed import OFFLINE
@@ -86,7 +87,7 @@ def _shared_arguments(config: Config, recorder: VllmRecorder) -> tuple[dict[str,
     plain = json.loads((MODEL_FOLDER / "config.json").read_text(encoding="utf-8"))
     model = shared.pop("hf_config", None) or plain | shared.pop("hf_overrides")
     return model, shared | {
-        "max_model_len": _max_model_len(config)
+        "max_model_len": max_model_len(config)
     } if "max_model_len" not in first else shared
 
 
@@ -137,25 +138,6 @@ def _ending(recorder: VllmRecorder, violation: Violation, config: Config) -> Ite
             yield f"{name}.forget_cached_blocks()"
         yield f"{name}.add('again{number}', {prompt_literal([*tokens, 0])}, max_tokens=1{sender})"
         yield end
-
-
-def least_pool(config: Config) -> int:
-    """vLLM starts only if a request of `max_model_len` fits, with a spare block for each window."""
-    engine, longest, blocks = config.engine, _max_model_len(config), 0
-    in_flight = engine.steps_in_flight * engine.max_batched_tokens
-    for group in describe(config).layout.groups:
-        fixed = {"full": longest, "ring": 1, "recurrent": (1 + engine.prefix_cache) * engine.block_size}
-        held = fixed.get(group.kind) or min(group.window - 1 + in_flight, longest)
-        blocks += -(-held // engine.block_size) + ("window" in group.kind)
-    return blocks
-
-
-def _max_model_len(config: Config) -> int:
-    """A request that is read back is one token longer than it was, and the limit must not cut its drafts."""
-    longest = max(
-        max(map(len, each.all_prompts)) + each.max_tokens for each in config.workload.requests or ()
-    )
-    return config.engine.max_context or longest + 1 + config.engine.draft_tokens
 
 
 def _needs(

@@ -1,0 +1,186 @@
+"""Moves a repro to the engine's own defaults as far as its finding survives, and says what is left."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from cluster.model.describe import describe
+from cluster.protocol.config import BUILTIN_MODELS, ENGINES_OWN_MODELS, Config, Engine
+from cluster.protocol.subject import Defaults, Setting
+from cluster.search import enlarge, moves
+from cluster.search.edits import least_pool, requests_of, with_delays, with_engine, with_fault, with_pool
+from cluster.search.private import blanked
+from cluster.search.variations import variations
+from cluster.search.wording import LASTING, clock_speed, delays_in_words, fault_in_words, timeouts_ms
+
+_MOST_TRIES = 6  # of the ways to grow one size
+_JUST_UNDER = 0.99
+_LAYERS = {
+    "window": "sliding-window layers",
+    "private_window": "sliding-window layers that are never cached",
+    "ring": "a circular KV buffer",
+    "recurrent": "Mamba layers",
+}
+_MOVES = (
+    moves.fewer_faults,
+    moves.fewer_delays,
+    moves.simpler_layout,
+    moves.simpler_model,
+    moves.plainer_clients,
+    moves.simpler_policies,
+)
+
+
+def differences(config: Config, defaults: Defaults) -> list[str]:
+    """All in which a scenario departs from a healthy deployment at the engine's defaults."""
+    return [
+        *_model(config),
+        *[each if isinstance(each, str) else _text(each) for each in defaults.differences(config)],
+        *_load(config, defaults),
+        *[fault_in_words(config, fault) for fault in config.faults],
+        *delays_in_words(config),
+    ]
+
+
+class NeedFinder:
+    def __init__(self, config: Config, defaults: Defaults, take: Callable[[Config], bool]) -> None:
+        """`take` runs a scenario, and makes it the repro if it is the same finding."""
+        self._best, self._defaults, self._take = config, defaults, take
+
+    def run(self) -> tuple[str, ...]:
+        requests = len(requests_of(self._best))
+        self._real_sizes()
+        self._shortest_faults()
+        self._drop_differences()
+        while len(requests_of(self._best)) > requests and self._first(self._less_traffic(requests)):
+            pass
+        needs = differences(self._best, self._defaults)
+        if self._best.engine.blocks < least_pool(self._best):
+            needs.append("a KV pool too small for `max_model_len`, with which the engine would not start")
+        return tuple(dict.fromkeys(needs))
+
+    def _first(self, candidates: Iterable[Config]) -> bool:
+        found = next(filter(self._take, candidates), None)
+        self._best = found or self._best
+        return found is not None
+
+    def _real_sizes(self) -> None:
+        if self._best.engine.blocks < least_pool(self._best):
+            self._first(islice(enlarge.startable_pools(self._best), _MOST_TRIES))
+        for size in self._defaults.block_sizes():
+            ways = list(enlarge.with_block_size(self._best, self._defaults, size))
+            if not ways or self._first(ways) or self._first(variations(ways[0])):
+                break
+        self._first(islice(enlarge.real_windows(self._best), 2 * _MOST_TRIES))
+
+    def _shortest_faults(self) -> None:
+        """Where no timeout matters, the repro's times become the engine's. Otherwise each fault is made
+        just too short for a timeout, to see whether it must outlast that one."""
+        transfer = self._best.transfer
+        real_time = replace(transfer, lease_s=transfer.lease_s * clock_speed(self._best))
+        if self._first([replace(self._best, transfer=real_time)]):
+            return
+        for limit_ms in timeouts_ms(self._best):
+            while self._first(_shorter(self._best, limit_ms)):
+                pass
+
+    def _drop_differences(self) -> None:
+        needed: set[str] = set()
+        while self._drop_one(needed):
+            pass
+
+    def _drop_one(self, needed: set[str]) -> bool:
+        """Variations are for one difference at a time, and each gets them once."""
+        before = differences(self._best, self._defaults)
+        for candidate in self._nearer():
+            after = differences(candidate, self._defaults)
+            dropped = set(before) - set(after)
+            if len(after) >= len(before) or dropped & needed:
+                continue
+            if self._first([candidate]):
+                return True
+            if len(dropped) == 1:
+                if self._first(variations(candidate)):
+                    return True
+                needed |= dropped
+        return False
+
+    def _nearer(self) -> Iterator[Config]:
+        config, engine = self._best, self._best.engine
+        yield from self._defaults.nearer(config)
+        yield with_pool(config, enlarge.roomy_pool(config))
+        yield with_engine(config, max_seqs=max(Engine().max_seqs, _sequences(config)))
+        yield with_pool(with_engine(config, max_batched_tokens=_roomy_batch(config)), engine.blocks)
+        yield with_delays(replace(config, cost=moves.PLAIN_COST), config.cost.delays)
+        for key in "prefill_ms", "decode_ms", "latency_ms", "turn_ms", "link_gbps":
+            yield replace(config, cost=replace(config.cost, **{key: getattr(moves.PLAIN_COST, key)}))
+        for move in _MOVES:
+            yield from (with_pool(each, each.engine.blocks) for each in move(config))
+
+    def _less_traffic(self, own: int) -> Iterator[Config]:
+        """Of the requests that variations have added."""
+        kept = requests_of(self._best)[:own]
+        return (each for each in moves.fewer_requests(self._best) if requests_of(each)[:own] == kept)
+
+
+def _shorter(config: Config, limit_ms: float) -> Iterator[Config]:
+    under, delays = _JUST_UNDER * limit_ms, config.cost.delays
+    for index, fault in enumerate(config.faults):
+        if fault.kind in LASTING and abs(fault.ms) > limit_ms:
+            yield with_fault(config, index, replace(fault, ms=under if fault.ms > 0 else -under))
+        if fault.for_ms > limit_ms:
+            yield with_fault(config, index, replace(fault, for_ms=under))
+    for index, delay in enumerate(delays):
+        if delay.ms > limit_ms:
+            yield with_delays(config, [*delays[:index], replace(delay, ms=under), *delays[index + 1 :]])
+
+
+def _text(setting: Setting) -> str:
+    value = blanked(setting.name, setting.value)
+    shown = value if isinstance(value, str) and value.isidentifier() else json.dumps(value, default=str)
+    return f"{setting.name}: {shown}{f' (on {setting.role})' * (setting.role != 'all')}"
+
+
+def _model(config: Config) -> Iterator[str]:
+    layout = describe(config).layout
+    if config.model not in BUILTIN_MODELS:
+        return  # the user's own is not varied
+    if layout.latent:
+        yield "a model with MLA"
+    if config.model == "tiny-sparse-mla":
+        yield "a model with a sparse-attention indexer"
+    if config.model in ENGINES_OWN_MODELS and layout.has_state:
+        yield "a model with linear attention"
+    for number, group in enumerate(layout.groups):
+        if group.kind in _LAYERS:
+            is_toy = "window" in group.kind and all(
+                each.window < enlarge.REAL_WINDOW for each in layout.groups
+            )
+            yield f"a model with {_LAYERS[group.kind]}{f' of only {group.window} tokens' * is_toy}"
+        elif any(each.kind == "full" for each in layout.groups[:number]):
+            yield "a model with several groups of full attention"
+
+
+def _load(config: Config, defaults: Defaults) -> Iterator[str]:
+    """A small limit in a repro stands for load that reaches the limit, whatever its value."""
+    engine = config.engine
+    for role in config.rank_counts:
+        if (count := getattr(config.workers, role)) > 1:
+            yield f"{count} {role} workers"
+    if engine.blocks < enlarge.roomy_pool(config):
+        yield "load that fills the KV pool"
+    if engine.max_seqs < max(Engine().max_seqs, _sequences(config)):
+        yield f"load that reaches `{defaults.running}`"
+    if engine.max_batched_tokens < _roomy_batch(config):
+        yield f"load that reaches `{defaults.step_tokens}`"
+
+
+def _sequences(config: Config) -> int:
+    return sum(request.n * len(request.all_prompts) for request in requests_of(config))
+
+
+def _roomy_batch(config: Config) -> int:
+    tokens = sum(r.n * (len(prompt) + r.max_tokens) for r in requests_of(config) for prompt in r.all_prompts)
+    return enlarge.REAL_BATCH * -(-tokens // enlarge.REAL_BATCH)
