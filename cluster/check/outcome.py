@@ -68,9 +68,8 @@ class OutcomeCheck:
 def _problem(attempt: AttemptState, output: Output, max_context: int) -> tuple[str, str] | None:
     """The rule that it breaks, and how."""
     request = attempt.request
-    most = request.max_tokens
-    if request.pieces:  # only a session can outgrow the context
-        most = min(most, max(0, max_context - len(request.prompt)))
+    # A session, or a retry that goes on from one, can outgrow the context.
+    most = min(request.max_tokens, max(0, max_context - len(request.prompt)))
     if output.offset != attempt.tokens:
         return (
             "tokens-out-of-order",

@@ -2,7 +2,7 @@
 version: 2
 fails:
   finding: leak/host-table-NixlPushConnectorWorker._pending_d_registrations
-  releases: ['0.35', '0.36']
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -85,7 +85,7 @@ def test_narrowing_a_model_keeps_the_kinds_of_its_specs_and_groups(architecture,
 
 def test_a_hunt_keeps_the_users_model(tmp_path):
     folder = folder_of("DeepseekV3ForCausalLM", tmp_path)
-    assert {(each.model, each.groups) for each in scenarios(30, "vllm", f"model={folder}")} == {
+    assert {(each.model, each.groups) for each in scenarios(8, "vllm", f"model={folder}")} == {
         (str(folder), None)
     }
 

@@ -39,12 +39,13 @@ def test_no_engine_outlives_its_run():
         kinds = "EngineCore", "GPUModelRunner", "NixlPullConnectorWorker", "SimThread"
         return {id(each): each for each in gc.get_objects() if type(each).__name__ in kinds}
 
+    run("vllm-multi", "workload.limit=4")  # what is left of a run that imports anything is frozen, and unseen
     earlier = parts()  # runs under LMCache leave some
     run("vllm-multi", "faults=[{kind: kill, when: loading, request: 2}]", "workload.limit=4")
     assert parts().keys() <= earlier.keys()
 
 
-def test_a_connector_that_indexes_tensors_and_writes_files_runs_and_is_said_not_to_repeat(tmp_path):
+def test_a_connector_that_indexes_tensors_and_writes_files_runs_in_a_folder_of_the_scenarios(tmp_path):
     settings = (
         "vllm.kv_transfer_config.colocated={kv_connector: ExampleConnector, kv_role: kv_both, "
         f"kv_connector_extra_config: {{shared_storage_path: {tmp_path / 'kv'}}}}}"
@@ -55,6 +56,14 @@ def test_a_connector_that_indexes_tensors_and_writes_files_runs_and_is_said_not_
     outcome = api.run("vllm-offloading", overrides, out=tmp_path / "run")
     assert outcome.exit_status == 0
     assert outcome.summary["exercised"]["loads.ExampleConnector"] == 1
+    assert not (tmp_path / "kv").exists()
+    assert not any("wrote files" in warning for warning in outcome.summary["warnings"])
+
+
+def test_a_connector_that_writes_files_of_its_own_is_said_not_to_repeat(tmp_path):
+    settings = "{kv_connector: OnDisk, kv_connector_module_path: tests.vllm.connectors, kv_role: kv_both}"
+    overrides = [f"vllm.kv_transfer_config.colocated={settings}", "workload.limit=2", "faults=[]"]
+    outcome = api.run("vllm-offloading", overrides, out=tmp_path / "run")
     assert any("wrote files" in warning for warning in outcome.summary["warnings"])
 
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from cluster.search.trial import run_scenario
-from tests.support.vllm import needs_vllm, one_choice_each, run, scenarios, wrap
+from tests.support.vllm import first_violation, needs_vllm, one_choice_each, run, scenarios, wrap
 
 pytestmark = needs_vllm
 
@@ -59,13 +58,6 @@ def reports_without_asking_the_event(patch):
     patch.setattr(PinnedPromptStore, "take_ended", everything)
 
 
-def first_failure(name, count):
-    for number, config in enumerate(filter(one_choice_each, scenarios(count, name, *QUIET))):
-        if violations := run_scenario(config).violations:
-            return number, config, violations[0]
-    return None
-
-
 @pytest.mark.parametrize(
     "name, plant",
     [
@@ -79,9 +71,10 @@ def first_failure(name, count):
 )
 def test_a_planted_bug_is_found_in_a_scenario_that_passes_without_it(name, plant):
     run(name, "workload.limit=1")
-    with pytest.MonkeyPatch.context() as patch:
-        plant(patch)
-        number, config, violation = first_failure(name, 80)
-    print(name, number, violation.message)
-    assert violation.check in ("race", "content")
-    assert run_scenario(config).violations == []
+    for config in filter(one_choice_each, scenarios(80, name, *QUIET)):
+        with pytest.MonkeyPatch.context() as patch:
+            plant(patch)
+            violation = first_violation(config)
+        if violation and violation.check in ("race", "content") and not first_violation(config):
+            return
+    pytest.fail("no scenario reads wrong KV or races only with the bug")

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 
-from cluster.search.trial import run_scenario
+from cluster.search.trial import run_scenario, try_scenario
 from cluster.subjects.registry import SUBJECTS
 from cluster.subjects.vllm.simulator import import_for_simulator
 from tests.support.vllm import (
@@ -67,7 +67,7 @@ def test_a_bug_put_into_vllms_scheduler_is_found(bug):
     for number, config in enumerate(scenarios(500, *NARROWER.get(bug, ()))):
         with pytest.MonkeyPatch.context() as patch:
             wrap(patch, *BUGS[bug])
-            violation = first_violation(config)
+            violation = try_scenario(config).violation  # None if vLLM refuses to start
         if violation and not first_violation(config):
             print(bug, number, violation.message)
             assert "TypeError" not in violation.message, "the bug no longer fits vLLM's signature"

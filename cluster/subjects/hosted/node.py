@@ -74,6 +74,7 @@ def _collect(generation: int) -> None:
 
     with patch("time.sleep", give_up):
         gc.collect(generation)
+        gc.collect(generation)  # what a destructor took hold of, as NIXL's worker does, outlives one pass
 
 
 @cache

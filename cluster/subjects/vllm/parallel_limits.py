@@ -107,7 +107,7 @@ def parallel_limits_on(release: int, config: Config) -> Iterator[Limit]:
         for role in config.rank_counts:
             if args_of(config, role).get(name, 1) == 1:
                 continue
-            reasons = ["kvrig runs it from vLLM 0.36 on"] * (release < 36 and name != DATA)
+            reasons = ["kvrig needs vLLM 0.36 to run it"] * (release < 36 and name != DATA)
             for settings in leaves(settings_for(config, role)):
                 reasons += [reason for its, reason in _refusals(config, role, settings) if its == name]
             if reasons:
