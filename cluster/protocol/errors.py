@@ -1,5 +1,6 @@
 """The two errors that reach a user as a message and an exit status, never as a traceback."""
 
+import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -36,3 +37,11 @@ def raise_if_stopped(stopped: str | None) -> None:
     """For work that needs a whole result. `stopped` is why a run ended early."""
     if stopped:
         raise KeyboardInterrupt if stopped == "interrupted" else RunError(stopped)
+
+
+def whole_words(text: str, longest: int) -> str:
+    """If it is longer than that, it is cut between two words, and says so."""
+    if len(text) <= longest:
+        return text
+    start = re.sub(r"\s+\S*\Z", "", text[: longest + 1])
+    return f"{start[:longest]} ..."

@@ -263,6 +263,10 @@ class Subject:
     def narrate(self, node: Any) -> None:
         """Called in a hunt. From now on the node may also say `Freed` and `Evicted`, which cost time."""
 
+    def telling_frees(self) -> AbstractContextManager[None]:
+        """For a finding's last story: the nodes that start meanwhile say `Freed`, if `narrate` does not."""
+        return nullcontext()
+
     def waits(self, node: Any) -> dict[int, str]:
         """For a hang: what each of a node's requests waits for, in words that complete "it waits for"."""
         return dict(node.waits())

@@ -139,6 +139,13 @@ def with_pool(config: Config, blocks: int) -> Config:
     return with_engine(replace(config, offload=replace(config.offload, blocks=tier)), blocks=blocks)
 
 
+def page_copy_ms(config: Config) -> float:
+    cost, layout = config.cost, describe(config).layout
+    return (
+        ((cost.kv_bytes_per_token or 0) * layout.block_size or layout.page_bytes) * 8 / cost.link_gbps / 1e6
+    )
+
+
 def fits(config: Config) -> bool:
     layout, engine = describe(config).layout, subject_for(config).sizing(config)
     return not any(why_it_cannot_fit(layout, engine, *size) for size in _sizes(config))

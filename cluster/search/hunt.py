@@ -11,6 +11,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError, cause_in_words
 from cluster.protocol.results import Finding, Hunt, Progress
 from cluster.search import runner
+from cluster.search.harm import whole_story
 from cluster.search.isolated import is_isolated
 from cluster.search.plan import Planner
 from cluster.search.probes import probes_in
@@ -52,6 +53,7 @@ class Search:
         with suppress(OutOfTime):
             shrinker = shrink_finding(finding, self._last, deadline, save)
             finding.needs = shrinker.needs()
+            finding.story = whole_story(finding.repro, finding.violation, deadline) or finding.story
         save()
 
     def finish(self, hunt: Hunt) -> None:

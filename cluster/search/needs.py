@@ -13,7 +13,7 @@ from cluster.search import enlarge, moves
 from cluster.search.edits import least_pool, requests_of, with_delays, with_engine, with_fault, with_pool
 from cluster.search.private import blanked
 from cluster.search.variations import variations
-from cluster.search.wording import LASTING, clock_speed, delays_in_words, fault_in_words, timeouts_ms
+from cluster.search.wording import clock_speed, delays_in_words, fault_in_words, takes_time, timeouts_ms
 
 _MOST_TRIES = 6  # of the ways to grow one size
 _JUST_UNDER = 0.99
@@ -128,7 +128,7 @@ class NeedFinder:
 def _shorter(config: Config, limit_ms: float) -> Iterator[Config]:
     under, delays = _JUST_UNDER * limit_ms, config.cost.delays
     for index, fault in enumerate(config.faults):
-        if fault.kind in LASTING and abs(fault.ms) > limit_ms:
+        if takes_time(fault) and abs(fault.ms) > limit_ms:
             yield with_fault(config, index, replace(fault, ms=under if fault.ms > 0 else -under))
         if fault.for_ms > limit_ms:
             yield with_fault(config, index, replace(fault, for_ms=under))

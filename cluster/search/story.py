@@ -1,7 +1,9 @@
 """Tells, in a few numbered lines, how a scenario came to its violation."""
 
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Collection, Sequence
+from itertools import groupby, islice
+
+from msgspec.structs import replace
 
 from cluster.protocol.commands import (
     Admitted,
@@ -18,47 +20,122 @@ from cluster.protocol.commands import (
 )
 from cluster.protocol.config import Config
 from cluster.protocol.events import CopyDone, WorkerLost
-from cluster.protocol.faults import Fault
+from cluster.protocol.faults import Fault, StruckCall
 from cluster.protocol.ids import Memory
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Output, PeerDied, PushDone, PushRequest, Release, Released, Submit
 from cluster.protocol.results import Violation
 from cluster.search.races import racing, touches
-from cluster.search.steps import Step
+from cluster.search.steps import OPERATIONS, Step
+from cluster.search.wording import SLOW_S, clock_speed, delays_in_words, duration, fault_length
 from cluster.subjects.registry import subject_for
 
 _STEPS = 23
 _ROUTINE = ("zero", "forward", "admitted", "freed", "evicted", "released", "confirmed")
+_TURNING_POINTS = ("arrived", "ended", "preempted", "expired")
+_MOST_RUNS = 8  # of blocks in a line
 
 
-def tell(config: Config, layout: Layout, steps: Sequence[Step], violation: Violation) -> list[str]:
-    """The first line has the sizes, and the last is the violation."""
+def tell(
+    config: Config, layout: Layout, steps: Sequence[Step], violation: Violation, sequel: Sequence[str] = ()
+) -> list[str]:
+    """The first line has the sizes. The violation is the last, but for the `sequel`."""
+    lines = [
+        _sizes(config, layout),
+        *steps_to(config, layout, steps, violation),
+        in_words(violation),
+        *sequel,
+    ]
+    return [f"{number:2}. {line}" for number, line in enumerate(lines, 1)]
+
+
+def in_words(violation: Violation) -> str:
+    return f"{violation.check} violation: {violation.message}{violation.note and '. '}{violation.note}"
+
+
+def steps_to(
+    config: Config,
+    layout: Layout,
+    steps: Sequence[Step],
+    violation: Violation,
+    start: int = 0,
+    most: int = _STEPS,
+) -> list[str]:
+    """Those from `start` on that bear most on the violation."""
     pair = racing(violation, steps, layout) if violation.check == "race" else None
     remarks = {pair[0].place: "  <- still under way", pair[1].place: "  <- races with it"} if pair else {}
-    here = (step for step in steps if step.worker.name == violation.worker)
-    on_block = [step for step in here if _involves(step, violation.block, layout)][-_STEPS // 2 :]
-    concerned = {violation.request, *[step.requests[0] for step in on_block if len(step.requests) == 1]}
+    steps = _without_echoes(steps, remarks)
+    blocks = _blocks_at_fault(steps, violation)
+    on_block = [s for s in steps if _involves(s, blocks.get(s.worker.name), layout)][-_STEPS // 2 :]
+    concerned = {
+        violation.request,
+        violation.kv_of,
+        *[s.requests[0] for s in on_block if len(s.requests) == 1],
+    }
     places = {step.place for step in on_block}
 
     def weight(step: Step) -> tuple[int, int]:
         """The latest win among equals."""
         own = not concerned.isdisjoint(step.requests)
         if step.place in remarks or step.what == "fault":
-            return 4 + (own or step.place in remarks), step.place
-        if step.place in places:
-            return 3, step.place
+            return 5 + (own or step.place in remarks), step.place
+        if step.place in places or (own and step.what in _TURNING_POINTS):
+            return 4, step.place
         return 2 * own + (step.what not in _ROUTINE), step.place
 
-    told = list(islice(filter(_words, sorted(steps, key=weight, reverse=True)), _STEPS))
-    lines = [
-        _sizes(config, layout),
-        *[
-            f"{step.at_ns / 1e6:8.1f} ms  {step.worker}: {_words(step)}{remarks.get(step.place, '')}"
-            for step in sorted(told, key=lambda step: step.place)
-        ],
-        f"{violation.check} violation: {violation.message}{violation.note and '. '}{violation.note}",
+    def line(step: Step) -> str:
+        block = blocks.get(step.worker.name)
+        writes = isinstance(step.detail, Forward) and block is not None and touches(step, block, layout)
+        more = f", which writes block {block}" if writes else _length(config, step)
+        return f"{_time(config, step)}  {step.worker}: {_words(step)}{more}{remarks.get(step.place, '')}"
+
+    weightiest = sorted((step for step in steps if step.place >= start), key=weight, reverse=True)
+    return [
+        line(step) for step in sorted(islice(filter(_words, weightiest), most), key=lambda step: step.place)
     ]
-    return [f"{number:2}. {line}" for number, line in enumerate(lines, 1)]
+
+
+def _without_echoes(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
+    """A copy is told once, though it may go layer by layer and rank by rank, and both its ends see it."""
+    echoes: set[int] = set()
+    firsts: dict[object, Step] = {}
+    for step in steps:
+        if isinstance(copy := step.detail, Copy) and step.place not in kept:
+            first = firsts.setdefault(
+                (copy.source, copy.source_blocks, copy.target, copy.target_blocks), step
+            )
+            is_over = first.end is not None and first.end.at_ns < step.at_ns and first.worker == step.worker
+            if is_over or first.requests != step.requests:
+                firsts[copy.source, copy.source_blocks, copy.target, copy.target_blocks] = step
+            elif first is not step:
+                failed = step.what.endswith("failed") or (step.end and step.end.what.endswith("failed"))
+                echoes |= {step.place, *([step.end.place] if step.end else [])} if not failed else set()
+    return [step for step in steps if step.place not in echoes]
+
+
+def _blocks_at_fault(steps: Sequence[Step], violation: Violation) -> dict[str | None, int]:
+    """By worker: the violation's block, and the peer's block that was last copied into it."""
+    if violation.block is None:
+        return {}
+    for step in reversed(steps):
+        if isinstance(copy := step.detail, Copy) and copy.source.tier == copy.target.tier == "pool":
+            sources = dict(zip(copy.target_blocks, copy.source_blocks, strict=True))
+            if copy.target.owner.name == violation.worker and violation.block in sources:
+                return {copy.source.owner.name: sources[violation.block], violation.worker: violation.block}
+    return {violation.worker: violation.block}
+
+
+def _time(config: Config, step: Step) -> str:
+    speed = clock_speed(config)
+    return f"{step.at_ns / 1e6:8.1f} ms" if speed == 1 else f"{step.at_ns * speed / 1e9:9.2f} s"
+
+
+def _length(config: Config, step: Step) -> str:
+    if isinstance(step.detail, Fault):
+        length = fault_length(config, step.detail)
+        return f", which {length}" if length else ""
+    ms = (step.end.at_ns - step.at_ns) / 1e6 if step.end and step.what in OPERATIONS else 0
+    return f", which takes {duration(config, ms)}" if ms * clock_speed(config) >= 1000 * SLOW_S else ""
 
 
 def _involves(step: Step, block: int | None, layout: Layout) -> bool:
@@ -71,18 +148,27 @@ def _sizes(config: Config, layout: Layout) -> str:
     engine = config.engine
     groups = ", ".join(f"{g.kind} of {g.window}" if g.window else g.kind for g in layout.groups)
     parts = [
-        f"Each pool has {engine.blocks} block{'s' * (engine.blocks > 1)} of {layout.block_size} tokens",
+        f"Each pool has {engine.blocks:,} block{'s' * (engine.blocks > 1)} of {layout.block_size} tokens",
         f"model: {config.model}" if subject_for(config).has_own_layers(config) else "",
         f"groups: {groups}",
         f"steps of at most {engine.max_batched_tokens} tokens, {engine.steps_in_flight} in flight",
         f"up to {engine.draft_tokens} drafts" if engine.draft_tokens else "",
         f"an offload tier of {config.offload.blocks} blocks" if config.offload.blocks else "",
+        *delays_in_words(config),
+        f"times are on the engine's clock, {speed:g} times the repro's"
+        if (speed := clock_speed(config)) != 1
+        else "",
     ]
     return "; ".join(filter(None, parts))
 
 
 def _blocks(blocks: Sequence[int]) -> str:
-    shown = ", ".join(map(str, blocks[:8])) + (", ..." if len(blocks) > 8 else "")
+    runs = [
+        [block for _, block in run] for _, run in groupby(enumerate(blocks), lambda each: each[1] - each[0])
+    ]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    more = sum(map(len, runs[_MOST_RUNS:]))
+    shown = ", ".join(parts[:_MOST_RUNS]) + f" and {more} more" * bool(more)
     return f"block {shown}" if len(blocks) == 1 else f"blocks {shown}" if blocks else "no blocks"
 
 
@@ -92,7 +178,8 @@ def _words(step: Step) -> str | None:
     again = " (reported again)" if step.what == "reported-again" else ""
     match step.detail:
         case Submit(request=asked, handoff=handoff):
-            sizes = f"(prompt length {len(asked.prompt)}, at most {asked.max_tokens} output tokens)"
+            stops = ", with stop tokens" * bool(asked.stop_tokens)
+            sizes = f"(prompt length {len(asked.prompt)}, at most {asked.max_tokens} output tokens{stops})"
             return f"{request} arrives {f'with lease {handoff.lease}' if handoff else sizes}"
         case PushRequest(load=load, targets=targets) if step.what != "arrived":
             blocks = [block for group in targets for block in group.values()]
@@ -119,7 +206,7 @@ def _words(step: Step) -> str | None:
             return f"queues zeroing (op {op}) of {_blocks(blocks)}"
         case Forward(op, chunks):
             parts = [f"request {c.request.id} at {c.start}..{c.start + len(c.tokens) - 1}" for c in chunks]
-            return f"queues a forward pass (op {op}): {', '.join(parts[:4])}{', ...' * (len(parts) > 4)}"
+            return f"queues a forward pass (op {op}): {', '.join(parts[:4])}{f' and {len(parts) - 4} more' * (len(parts) > 4)}"
         case Copy() as copy:
             ends = [(copy.source, copy.source_blocks), (copy.target, copy.target_blocks)]
             read, written = [_blocks(b) + f" of {end}" * (end != Memory(step.worker)) for end, b in ends]
@@ -141,8 +228,10 @@ def _words(step: Step) -> str | None:
             return f"hands {request} off under lease {handoff.lease}"
         case Output() as output:
             return f"{request} ends: {output.error or output.finish}"
+        case StruckCall() as fault:
+            return f"FAULT {fault.kind} of `{fault.call}`"
         case Fault() as fault:
-            return f"FAULT {fault}{f', on {request}' if step.requests else ''}"
+            return f"FAULT {replace(fault, for_ms=0)}{f', on {request}' if step.requests else ''}"
         case PeerDied(peer):
             return f"hears that {peer} is dead"
         case WorkerLost():

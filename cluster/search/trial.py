@@ -123,7 +123,7 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
         layout = describe(config).layout
         subject_for(config).check(config, layout)
         simulation = Simulation(config, layout, inline_items(config), trace.hear, trace.tap)
-        result = _run(simulation, Observer(None, trace.note, after_turn))
+        result = run_to_its_end(simulation, Observer(None, trace.note, after_turn))
     except InputError as error:
         return Trial(refusal=str(error))
     after_turn()
@@ -148,7 +148,7 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
     return trial
 
 
-def _run(simulation: Simulation, observer: Observer) -> RunResult:
+def run_to_its_end(simulation: Simulation, observer: Observer) -> RunResult:
     try:
         return simulation.run(observer)
     except RunError:
@@ -166,12 +166,16 @@ def _failures(config: Config, layout: Layout, result: RunResult, trace: Trace) -
     failures = []
     for violation in list(firsts.values())[: None if config.on_violation == "continue" else 1]:
         steps = trace.steps_before(violation)
-        role = config.workers.roles().get(violation.worker or "")
-        its = subject_for(config).as_seen_by(role, config, layout)[1] if role else layout
+        its = layout_at(violation, config, layout)
         name = finding_id(replace(result, violations=[violation]), steps, its)
         ended = sum(step.what == "ended" for step in steps)
         failures.append(Failure(name, violation, tell(config, its, steps, violation), len(steps), ended))
     return failures
+
+
+def layout_at(violation: Violation, config: Config, layout: Layout) -> Layout:
+    role = config.workers.roles().get(violation.worker or "")
+    return subject_for(config).as_seen_by(role, config, layout)[1] if role else layout
 
 
 def _simulated_prompts(items: list[WorkItem]) -> list[list[int]]:

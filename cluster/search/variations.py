@@ -9,11 +9,10 @@ from itertools import count, cycle, islice
 
 from msgspec.structs import replace
 
-from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.tokens import ALPHABET
 from cluster.protocol.workload import InlineRequest
-from cluster.search.edits import requests_of, with_prompts, with_requests
+from cluster.search.edits import page_copy_ms, requests_of, with_prompts, with_requests
 
 _NEWCOMERS = 6
 _LONGEST_STEP_MS = 3  # that the timing is varied by; a slower one may be the finding's own cause
@@ -21,7 +20,7 @@ _LONGEST_STEP_MS = 3  # that the timing is varied by; a slower one may be the fi
 
 def variations(config: Config) -> Iterator[Config]:
     step_ms = min(_LONGEST_STEP_MS, config.cost.prefill_ms[0] or 1)
-    yield _with_traffic(_off_block_edges(config), step_ms)
+    yield _with_traffic(_ending_in_mid_block(config), step_ms)
     yield _with_slow_copies(_with_traffic(config, step_ms), step_ms)
     for gap_ms in step_ms / 2, 2 * step_ms:
         requests = [replace(r, at_ms=r.at_ms + n * gap_ms) for n, r in enumerate(requests_of(config))]
@@ -42,15 +41,16 @@ def _with_traffic(config: Config, gap_ms: float) -> Config:
     return with_requests(config, [*requests, *newcomers])
 
 
-def _off_block_edges(config: Config) -> Config:
-    """Most real prompts end inside a block. That block is not cached, so the pool reuses it sooner."""
+def _ending_in_mid_block(config: Config) -> Config:
+    """As most real prompts do. Their last block is not cached, so the pool reuses it sooner."""
     size = config.engine.block_size
-    return with_prompts(
-        config, lambda prompt: prompt if len(prompt) % size else prompt[: len(prompt) - size // 2]
-    )
+
+    def moved(prompt: tuple[int, ...]) -> tuple[int, ...]:
+        return (prompt + prompt[-1:] * size)[: (len(prompt) - 1) // size * size + (size + 1) // 2]
+
+    return with_prompts(config, moved)
 
 
 def _with_slow_copies(config: Config, page_ms: float) -> Config:
-    cost, layout = config.cost, describe(config).layout
-    page_bytes = (cost.kv_bytes_per_token or 0) * layout.block_size or layout.page_bytes
-    return replace(config, cost=replace(cost, link_gbps=min(cost.link_gbps, page_bytes * 8 / page_ms / 1e6)))
+    link_gbps = config.cost.link_gbps * min(1, page_copy_ms(config) / page_ms)
+    return replace(config, cost=replace(config.cost, link_gbps=float(f"{link_gbps:.2g}")))

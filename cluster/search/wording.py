@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.cost import Delay
 from cluster.protocol.faults import Fault, FaultKind
+from cluster.search.edits import page_copy_ms
 from cluster.subjects.registry import subject_for
 
 SLOW_S = 1  # on the engine's clock: a step, a copy or a message that takes so long is worth a mention
-LASTING: tuple[FaultKind, ...] = ("delay", "stall", "pause", "clock_skew", "library_delay", "socket_delay")
-"""The kinds whose `ms` is how long they last."""
+_LASTING: tuple[FaultKind, ...] = ("delay", "stall", "pause", "clock_skew", "library_delay", "socket_delay")
 
 _FAULTS: dict[FaultKind, str] = {
     "abort": "a client that hangs up",
@@ -63,6 +62,20 @@ def timeouts_ms(config: Config) -> dict[float, str]:
     return {1000 * seconds / clock_speed(config): words for seconds, words in timeouts}
 
 
+def takes_time(fault: Fault) -> bool:
+    """Whether its `ms` matters. Any fault in mid-load holds the rest of that load up."""
+    return fault.kind in _LASTING or fault.point == "loading"
+
+
+def fault_length(config: Config, fault: Fault) -> str:
+    """For a story, which has the rest of the fault."""
+    parts = [
+        f"{'lasts' if fault.kind in _LASTING else 'holds the load up for'} {_length(config, fault.ms)}"
+    ] * takes_time(fault)
+    parts += [f"strikes again for {_length(config, fault.for_ms)}"] * bool(fault.for_ms)
+    return " and ".join(parts)
+
+
 def fault_in_words(config: Config, fault: Fault) -> str:
     what = _FAULTS[fault.kind].format(
         aim=fault.aim,
@@ -75,6 +88,8 @@ def fault_in_words(config: Config, fault: Fault) -> str:
         f"on {fault.worker}" if fault.worker else "",
         "" if fault.rank is None else f"on rank {fault.rank} alone",
         _POINTS.get(fault.point, ""),
+        f"which it holds up for {_length(config, fault.ms)}"
+        * (takes_time(fault) and fault.kind not in _LASTING),
         f"and again for {_length(config, fault.for_ms)}" if fault.for_ms else "",
     ]
     return ", ".join(filter(None, parts))
@@ -84,13 +99,11 @@ def delays_in_words(config: Config) -> Iterator[str]:
     """Whatever the config's costs make slow."""
     cost = config.cost
     yield from (_delay_in_words(config, delay) for delay in cost.delays)
-    layout = describe(config).layout
-    page_bytes = (cost.kv_bytes_per_token or 0) * layout.block_size or layout.page_bytes
     lengths = {
         "prefill steps that take": cost.prefill_ms[0],
         "decode steps that take": cost.decode_ms[0],
         "messages that take": cost.latency_ms + cost.turn_ms,
-        "copies in which one block takes": page_bytes * 8 / cost.link_gbps / 1e6,
+        "copies in which one block takes": page_copy_ms(config),
     }
     for what, ms in lengths.items():
         if ms * clock_speed(config) >= 1000 * SLOW_S:
@@ -106,4 +119,4 @@ def _delay_in_words(config: Config, delay: Delay) -> str:
 
 def _length(config: Config, ms: float) -> str:
     outlasted = next((words for limit, words in timeouts_ms(config).items() if abs(ms) > limit), None)
-    return f"{duration(config, ms)}{f', which is longer than {outlasted}' * bool(outlasted)}"
+    return f"{duration(config, ms)}{f' (longer than {outlasted})' * bool(outlasted)}"

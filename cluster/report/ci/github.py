@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from cluster.protocol.errors import whole_words
 from cluster.report.ci.cases import Case
 from cluster.report.facts import facts
 from cluster.report.summary import Summary
@@ -102,4 +103,4 @@ def _text(text: str, longest: int = _LONGEST_TEXT) -> str:
 
 def _cut(text: str, longest: int) -> str:
     text = printable(text)
-    return text if len(text) <= longest else f"{text[:longest]}... (the rest is in summary.json)"
+    return text if len(text) <= longest else f"{whole_words(text, longest)} (the rest is in summary.json)"

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cluster.protocol.errors import whole_words
+
 _LONGEST = 200  # characters
 _VARIES = re.compile(r"(?<![a-z])[0-9a-f]*\d[\w.:-]*")  # numbers, ids and addresses
 
@@ -15,7 +17,7 @@ class EngineLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.counters is not None:
-            text = _VARIES.sub("N", record.getMessage().strip().partition("\n")[0])[:_LONGEST]
+            text = whole_words(_VARIES.sub("N", record.getMessage().strip().partition("\n")[0]), _LONGEST)
             key = f"logged.{self.when}{record.levelname} {record.filename}:{record.lineno}: {text}"
             self.counters[key] = self.counters.get(key, 0) + 1
 

@@ -5,15 +5,15 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
 from msgspec import Struct
 
-from cluster.protocol.commands import Command, Copy, SetTimer
+from cluster.protocol.commands import Command, Copy, Freed, SetTimer
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError
 from cluster.protocol.events import ComputeDone, CopyDone, Event, Received, TimerFired
@@ -27,7 +27,7 @@ from cluster.standins.folder import ScenarioFolder
 from cluster.standins.host import Deliver, Host
 from cluster.standins.net.loops import Coroutines
 from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
-from cluster.standins.patching import nothing
+from cluster.standins.patching import nothing, watching
 from cluster.standins.python.unread import unread_errors
 from cluster.standins.world import World
 from cluster.subjects.hosted import outside
@@ -187,6 +187,14 @@ class HostedNode(EngineNode, OwnsMemory):
         """The attempt that was last given this block of its pool."""
         raise NotImplementedError
 
+    def watch_frees(self, on_free: Callable[[list[int]], None]) -> None:
+        """From now on it calls that with the blocks that go back to its pool."""
+        raise NotImplementedError
+
+    def request_named(self, value: object) -> int | None:
+        """The request that a value in the engine's code is, or names."""
+        raise NotImplementedError
+
     def owner_of_copy(self, read: Location, written: Location) -> CopyOwner | None:
         mine = written if written.memory == self.lanes.pool else read
         return (
@@ -312,3 +320,13 @@ class HostedNode(EngineNode, OwnsMemory):
             if self._due_ns is None or due_ns < self._due_ns:
                 self._due_ns = due_ns
                 self.out.emit(SetTimer(due_ns - now_ns, ThreadsDue(due_ns)))
+
+
+def telling_frees() -> AbstractContextManager[None]:
+    def start(real: Callable[..., None], node: HostedNode, *arguments: Any) -> None:
+        real(node, *arguments)
+        if not node.died_of:
+            out = node.out
+            node.watch_frees(lambda blocks: out.emit(Freed(tuple(sorted(blocks)))) if blocks else None)
+
+    return watching({(HostedNode, "start"): start})

@@ -1,7 +1,8 @@
 """One SGLang worker in the simulator: its real schedulers and transfer threads, on the stand-ins."""
 
 import gc
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -27,6 +28,7 @@ from cluster.subjects.sglang.frontend import Frontend, RoutedRequest
 from cluster.subjects.sglang.incoming import IncomingWrites
 from cluster.subjects.sglang.limits import REAL_PROXIES
 from cluster.subjects.sglang.local_copies import LocalCopies
+from cluster.subjects.sglang.model.server import number_of
 from cluster.subjects.sglang.outgoing import OutgoingWrites
 from cluster.subjects.sglang.pacing import PacedServer
 from cluster.subjects.sglang.pages import KvPages
@@ -120,6 +122,20 @@ class SglangNode(HostedNode):
         if found := super().last_checks(at_rest):
             return found
         return table_leaks(self._tables.forgotten(), self.out.me) if at_rest else []
+
+    def watch_frees(self, on_free: Callable[[list[int]], None]) -> None:
+        self.pages.watch(lambda _, freed: on_free(freed))
+
+    def request_named(self, value: object) -> int | None:
+        fields = getattr(value, "__dict__", {})
+        fields = getattr(fields.get("req"), "__dict__", fields)
+        room = value if type(value) is int else fields.get("bootstrap_room") or fields.get("room")
+        if type(room) is int:
+            return self._request_of(number_of(room)) if number_of(room) >= 0 else None
+        rid = value if isinstance(value, str) else fields.get("rid")
+        return (
+            self._request_of(int(rid[:-1])) if isinstance(rid, str) and re.fullmatch(r"\d+\.", rid) else None
+        )
 
     def _request_of(self, attempt: int) -> int | None:
         """A worker can hear of a room from its peer alone."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,8 +15,11 @@ from cluster.protocol.events import Sampled
 from cluster.protocol.layout import NO_BLOCK, Layout, Table
 from cluster.protocol.tokens import next_token
 from cluster.standins.device.regions import Region
+from cluster.standins.patching import around
 from cluster.subjects.sglang.model.kv_layers import KvLayer
 from cluster.subjects.sglang.model.server import RankScheduler
+
+_ALLOCATOR_CALLS = "alloc", "alloc_extend", "alloc_decode", "free", "free_page_ids", "free_group_end"
 
 
 class Layer(NamedTuple):
@@ -54,6 +58,23 @@ class KvPages:
         self.drafter = [layer for rank in ranks for layer in rank.draft_layers]
         for rank, own in enumerate(self.drafter):
             self._add_regions(own, rank, 0)
+
+    def watch(self, on_change: Callable[[list[int], list[int]], None]) -> None:
+        """From now on it calls that with the blocks that an allocator's call has taken, and has freed."""
+
+        def compare(layer: Layer, call: Any, *arguments: Any, **keywords: Any) -> Any:
+            before = set(layer.allocators[0].get_all_free_pages().tolist())
+            result = call(*arguments, **keywords)
+            now = set(layer.allocators[0].get_all_free_pages().tolist())
+            taken, freed = (
+                [layer.first_block + page for page in each] for each in (before - now, now - before)
+            )
+            on_change(taken, freed)
+            return result
+
+        for layer in self.layers:
+            for call in _ALLOCATOR_CALLS if layer.allocators else ():
+                around(layer.allocators[0], call, partial(compare, layer))
 
     def _add_regions(self, kv: KvLayer, rank: int, first_block: int) -> None:
         keys = kv.tensors[0]

@@ -1,6 +1,7 @@
 """Which scenarios SGLang can run, by which rules it is judged, and what to make of a violation."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, Subject, WorkerNode
+from cluster.subjects.hosted.node import telling_frees
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import behaviour, who_can_cause
 from cluster.subjects.sglang import arguments, installed
@@ -78,6 +80,9 @@ class SglangSubject(Subject):
     def settled(self, config: Config) -> Config:
         return with_page_size(config)
 
+    def telling_frees(self) -> AbstractContextManager[None]:
+        return telling_frees()
+
     def note_on_proxy(self, config: Config) -> str:
         return who_can_cause(config, REAL_PROXIES)
 
@@ -105,4 +110,4 @@ class SglangSubject(Subject):
     def explain(self, violation: Violation, counters: Mapping[str, int]) -> str:
         needs = [key.removeprefix("option.") for key in counters if key.startswith("option.")]
         limit = _LIMITS.get(violation.rule, "")
-        return f"{limit}Options other than SGLang's defaults: {', '.join(needs) or 'none'}."
+        return f"{limit}This run's options other than SGLang's defaults: {', '.join(needs) or 'none'}."

@@ -1,7 +1,7 @@
 """A vLLM engine as a simulated worker: its loop is a thread, and its edges are the stand-ins."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from copy import deepcopy
 from functools import partial
@@ -85,6 +85,23 @@ class VllmNode(VllmEngineNode, HostedNode):
         if isinstance(message, Submit) and not (self.core.scheduler.requests or self.frontend.loop.inputs):
             self._tables.look(message.request.id, self.out.now_ns * self.speed / 1e9)
         super().message(message)
+
+    def watch_frees(self, on_free: Callable[[list[int]], None]) -> None:
+        def free(real: Any, blocks: Iterable[Any], *rest: Any, **more: Any) -> Any:
+            blocks = list(blocks)
+            result = real(blocks, *rest, **more)
+            on_free([each.block_id for each in blocks if not (each.ref_cnt or each.is_null)])
+            return result
+
+        around(self.core.scheduler.kv_cache_manager.block_pool, "free_blocks", free)
+
+    def request_named(self, value: object) -> int | None:
+        fields = getattr(value, "__dict__", {})
+        name = value if isinstance(value, str) else fields.get("request_id") or fields.get("req_id")
+        if not isinstance(name, str):
+            return None
+        attempt = self.frontend.attempts.get(name)
+        return attempt.request.id if attempt else self.frontend.request_in(name)
 
     def holdings(self) -> dict[str, int]:
         """An engine may want one step as it starts, and takes that in its first turn."""

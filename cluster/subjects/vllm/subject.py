@@ -1,6 +1,7 @@
 """vLLM in the simulator: what it can run, by which rules it is judged, and what to make of a violation."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from cluster.protocol.results import Violation
 from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, Subject, WorkerNode
 from cluster.protocol.workload import INPUT_KEYS
 from cluster.subjects.groups import groups_of, has_kind
+from cluster.subjects.hosted.node import telling_frees
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import who_can_cause
 from cluster.subjects.vllm.connectors.harness import V1
@@ -224,6 +226,9 @@ class VllmSubject(Subject):
         from cluster.subjects.vllm.node import VllmNode
 
         return VllmNode(config, layout, me, role)
+
+    def telling_frees(self) -> AbstractContextManager[None]:
+        return telling_frees()
 
     def note_on_proxy(self, config: Config) -> str:
         return who_can_cause(replace(config, proxy=proxy_of(config)), real_proxies(config))

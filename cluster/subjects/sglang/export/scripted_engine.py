@@ -98,7 +98,7 @@ class Engine(ScriptedHost):
             layers = [
                 (rank, layer) for rank in decode.server.ranks for layer in rank.layers + rank.draft_layers
             ]
-            for rank, layer in layers if self.rooms[copy] and not over else ():
+            for rank, layer in layers if copy in self.rooms and not over else ():
                 with use_context(rank.context):
                     row = rank.row_of(rid_of(self.rooms[copy]))
                     held = set() if row is None else set((layer.to_slots(row.long()) // size).tolist())
@@ -109,7 +109,8 @@ class Engine(ScriptedHost):
 
     def plan_copy(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[int]) -> BatchCopy:
         copy = super().plan_copy(sources, targets, sizes)
-        self.rooms[copy] = number_of(room) if (room := sending_room()) else 0
+        if room := sending_room():
+            self.rooms[copy] = number_of(room)
         return copy
 
     def positions(self) -> Collection[Hashable]:

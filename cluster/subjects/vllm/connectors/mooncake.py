@@ -57,7 +57,7 @@ class Mooncake(ShippedHarness):
         return dict.fromkeys(("example", "llm-d"), Proxy(dispatch="together", cancels=False))
 
     def lease_in_words(self, settings: Settings) -> str:
-        return f"`VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT` (480 s by default, and {LEASE_S} s here)"
+        return f"`VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT`, which is {LEASE_S} s here and 480 s by default"
 
     def renews_leases(self, settings: Settings) -> bool:
         return "kv_lease_duration" in extra_config(settings)

@@ -30,6 +30,8 @@ class VllmRecorder(Recorder):
         self.arguments: dict[str, dict[str, Any]] = {}  # likewise, the rest of them
         self.model_installers: list[Any] = []
         self.handed_off: dict[tuple[str, int], tuple[str, int]] = {}  # by worker and request: name, length
+        self._legs: dict[int, list[str]] = {}  # each request's ids in the simulator
+        self._labels: dict[str, str] = {}  # of the parts of those that both sides of a hand-off share
         self._names: dict[str, str] = {}  # of requests in the test, by their ids in the simulator
 
     def built(self, node: VllmNode) -> str:
@@ -94,7 +96,11 @@ class VllmRecorder(Recorder):
     ) -> None:
         submit = node.frontend.attempts[request_id].submit
         # As vLLM's server names them: a part that both sides of a hand-off share, and eight digits.
-        name = self._names[request_id] = f"{_readable(shared_part(request_id))}-{submit.request.attempt:08d}"
+        number = submit.request.id
+        leg = self._legs.setdefault(number, [])
+        leg += [request_id] * (request_id not in leg)
+        shared = self._readable(shared_part(request_id), number)
+        name = self._names[request_id] = f"{shared}-{leg.index(request_id):04d}{number:04d}"
         arguments = [repr(name), prompt_literal(prompt), f"max_tokens={sampling.max_tokens}"]
         params = (sampling.extra_args or {}).get("kv_transfer_params") or {}
         if submit.handoff:
@@ -107,7 +113,9 @@ class VllmRecorder(Recorder):
             returned = f"{variable(handoff.lease.issuer)}.handoff({source!r})"
             arguments.append(f"kv_transfer_params={returned}{_with_transfer_id(params)}")
         elif params:
-            arguments.append(f"kv_transfer_params={self._constant_for(params)}{_with_transfer_id(params)}")
+            arguments.append(
+                f"kv_transfer_params={self._constant_for(params, number)}{_with_transfer_id(params)}"
+            )
         if sampling.stop_token_ids:
             arguments.append(f"stop_token_ids={list(sampling.stop_token_ids)}")
         if sampling.temperature:
@@ -115,10 +123,21 @@ class VllmRecorder(Recorder):
         arguments += [f"{key}={value!r}" for key, value in more.items() if value]
         self.say(node.out.me, f"add({', '.join(arguments)})")
 
-    def _constant_for(self, params: dict[str, Any]) -> str:
+    def _readable(self, name: str, request: int) -> str:
+        """By the request's number, as in its story. A retry gets a name of its own."""
+
+        def label(digits: re.Match[str]) -> str:
+            names = (f"req{request}{f'_try{n + 1}' * bool(n)}" for n in count())
+            return self._labels.setdefault(
+                digits[0], next(n for n in names if n not in self._labels.values())
+            )
+
+        return re.sub(r"\d{6,}", label, name)
+
+    def _constant_for(self, params: dict[str, Any], request: int) -> str:
         shared = without_folder({key: value for key, value in params.items() if key != "transfer_id"})
         if own_id := shared.get("remote_request_id"):
-            shared["remote_request_id"] = _readable(own_id)
+            shared["remote_request_id"] = self._readable(own_id, request)
         side = "TO_DECODE" if params.get("do_remote_decode") else "FROM_PREFILL"
         names = (f"{side}_{number}" if number else side for number in count())
         return next(name for name in names if self.constants.setdefault(name, shared) == shared)
@@ -140,10 +159,6 @@ def _harness_steps(node: VllmNode) -> list[partial[None]]:
         partial(run_harness, harness=harness, settings=without_folder(each), **own)
         for each in node.own_settings
     ]
-
-
-def _readable(name: str) -> str:
-    return re.sub(r"\d{6,}", lambda number: f"req{int(number[0])}", name)
 
 
 def _with_transfer_id(params: dict[str, Any]) -> str:
