@@ -1,5 +1,5 @@
 # A retracted request's backup leaves out the draft pool, so its drafter reads other requests' KV afterwards.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: content/wrong-draft-kv

@@ -1,5 +1,5 @@
 # Prefill keeps for ever the count of chunks of a room whose transfer has failed.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: leak/host-table-NixlKVManager._staging_outstanding

@@ -1,5 +1,5 @@
 # Prefill remembers for ever each room whose copy has failed.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: leak/host-table-MooncakeKVManager._deferred_ack_poisoned_rooms

@@ -1,5 +1,5 @@
 # A copy fails after its request has ended on prefill, and the reason is kept for ever.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: leak/host-table-NixlKVManager.failure_records

@@ -1,5 +1,5 @@
 # A request that SGLang's test variable marks for a retry never counts as bootstrapped, so no KV is yielded.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-failed-load

@@ -1,5 +1,5 @@
 # NIXL cannot load one decode worker's metadata, which ends prefill's thread for all handshakes.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: crash/NixlError-in-transport.import_registration

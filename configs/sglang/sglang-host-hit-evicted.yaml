@@ -1,4 +1,4 @@
-# Decode promises prefill a host hit, and evicts it from the host before it has loaded it. See docs/sglang.md.
+# Decode promises prefill a host hit, and evicts it from the host before it has loaded it. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-load

@@ -1,4 +1,4 @@
-# Decode's radix cache writes through to the retraction pool, and never unlocks the pages. See docs/sglang.md.
+# Decode's radix cache writes through to the retraction pool, and never unlocks the pages. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: leak/locked-slots

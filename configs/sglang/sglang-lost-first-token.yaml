@@ -1,5 +1,5 @@
 # The first token is lost with its connection, and the report of success is not. Decode gives a wrong token.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: output/wrong-token

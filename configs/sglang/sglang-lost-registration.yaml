@@ -1,5 +1,5 @@
 # Decode's one registration is lost with its connection, and prefill's transfer thread dies.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: crash/RuntimeError-in-conn.transfer_worker

@@ -1,5 +1,5 @@
 # Decode's one registration is lost with its connection, and every later request to that prefill fails.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-failed-load

@@ -1,5 +1,5 @@
 # Optimistic requests take all of prefill's metadata rows, and the one that decode waits for gets none.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-failed-load

@@ -1,5 +1,5 @@
 # The only running request is aborted, since a request that is still loading holds the rest of the pool.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-running

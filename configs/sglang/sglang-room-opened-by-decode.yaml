@@ -1,5 +1,5 @@
 # Decode's pages for a request that prefill has refused open a room there, which nothing closes.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: leak/host-table-MooncakeKVManager.request_status

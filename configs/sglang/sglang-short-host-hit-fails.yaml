@@ -1,4 +1,4 @@
-# Decode promises prefill a host hit that is too short for it to load back. See docs/sglang.md.
+# Decode promises prefill a host hit that is too short for it to load back. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-load

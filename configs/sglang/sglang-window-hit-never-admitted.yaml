@@ -1,4 +1,4 @@
-# An idle prefill worker waits for window slots that the request's own hit has locked. See docs/sglang.md.
+# An idle prefill worker waits for window slots that the request's own hit has locked. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-failed-load

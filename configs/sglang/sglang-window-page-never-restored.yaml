@@ -1,4 +1,4 @@
-# A retracted request resumes with a window page that its backup left out, and caches it. See docs/sglang.md.
+# A retracted request resumes with a window page that its backup left out, and caches it. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: content/slot-not-filled

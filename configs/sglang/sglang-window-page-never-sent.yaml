@@ -1,4 +1,4 @@
-# Decode caches a window page that it allocated and prefill never sent. See docs/sglang.md.
+# Decode caches a window page that it allocated and prefill never sent. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: content/slot-not-filled

@@ -1,4 +1,4 @@
-# With pages of 1, decode never admits a request that is longer than its window pool. See docs/sglang.md.
+# With pages of 1, decode never admits a request that is longer than its window pool. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-failed-load

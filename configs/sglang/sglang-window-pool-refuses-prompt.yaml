@@ -1,5 +1,5 @@
 # With pages of 1, decode sizes its window pool for windows, and then needs it for whole prompts.
-# See docs/sglang.md.
+# See docs/sglang-findings.md.
 version: 2
 fails:
   finding: outcome/unexplained-failure-after-failed-load

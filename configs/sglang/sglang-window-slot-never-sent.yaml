@@ -1,4 +1,4 @@
-# With pages of 1, decode caches one window slot more than prefill sent. See docs/sglang.md.
+# With pages of 1, decode caches one window slot more than prefill sent. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: content/slot-not-filled

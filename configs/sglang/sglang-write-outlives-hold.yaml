@@ -1,4 +1,4 @@
-# A limit that SGLang documents: it frees an aborted transfer's pages after 30 s. See docs/sglang.md.
+# A limit that SGLang documents: it frees an aborted transfer's pages after 30 s. See docs/sglang-findings.md.
 version: 2
 fails:
   finding: race/write-outlives-hold
