@@ -167,6 +167,7 @@ class Finding(Struct):
     shipped_repro: str | None = None  # the one that was its first scenario
     saved: Config | None = None  # the repro that is on disk; a large one takes seconds to write
     shrunk: bool = False  # as far as the shrinker could take it
+    needs: tuple[str, ...] | None = None  # settings beyond the engine's defaults, and faults; None if unknown
     replayed: bool | None = None  # whether its repro failed in a fresh process too, if that was tried
     log: str | None = None  # what the code under test logged and printed in its repro
 

@@ -132,6 +132,7 @@ def _entry(finding: Finding, repro: str) -> dict[str, Any]:
         "known": finding.known,
         "on_base": finding.on_base,
         "shipped_repro": finding.shipped_repro,
+        "needs": None if finding.needs is None else list(finding.needs),
         "cause": f"{finding.violation.check}: {finding.violation.message}",
         "first_scenario": finding.number,
         "scenarios": finding.count,
