@@ -2,6 +2,7 @@
 request's KV, and a masked slot beside it is zero, or was written for this request or its prefix."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cluster.protocol import tags
 from cluster.protocol.layout import Layout
@@ -23,11 +24,9 @@ def describe(layout: Layout, tag: int, stamps: list[int]) -> str:
     special = {tags.ZERO: "zeros", tags.POISON: "poison (never written)", tags.DAMAGED: "damaged KV"}
     if tag in special:
         return special[tag]
-    group, position = tags.group_of(tag), tags.position_of(tag)
-    if not 0 <= group < len(layout.groups):
+    if not 0 <= tags.group_of(tag) < len(layout.groups):
         return f"bytes that are no tag ({tag:#x})"
-    own = position < len(stamps) and tags.digest_of(stamps[position]) == tags.digest_of(tag)
-    whose = "its own" if own else "another prefix's"
+    whose = "its own" if tags.is_among(tag, stamps) else "another prefix's"
     return f"{whose} {_contents(layout, tag, with_kind=True)}"
 
 
@@ -45,6 +44,11 @@ def slot_violation(check: Check, layout: Layout, slot: Slot, position: int | Non
     return Violation(check, message, slot.request, group=kind, block=slot.block, position=position)
 
 
+def _used(violation: Violation, tag: int, stamps: list[int]) -> Violation:
+    """For a slot that went into the request's output. Only the driver can tell whose KV it was."""
+    return violation if tag <= tags.ZERO or tags.is_among(tag, stamps) else replace(violation, tag=tag)
+
+
 def check_content(layout: Layout, slot: Slot, position: int, stamps: list[int]) -> Violation | None:
     """For a slot that is attended to as `position`."""
     wanted = stamps[position] | tags.group_bits(slot.group)
@@ -52,7 +56,7 @@ def check_content(layout: Layout, slot: Slot, position: int, stamps: list[int]) 
         return None
     found = describe(layout, slot.tag, stamps)
     text = f"expected its {_contents(layout, wanted, with_kind=False)}, found {found}"
-    return slot_violation("content", layout, slot, position, text)
+    return _used(slot_violation("content", layout, slot, position, text), slot.tag, stamps)
 
 
 def check_zeroing(
@@ -78,4 +82,4 @@ def check_first_state(layout: Layout, slot: Slot, stamps: list[int]) -> Violatio
     if slot.tag == tags.ZERO:
         return None
     text = f"expected its state to start from zeros, found {describe(layout, slot.tag, stamps)}"
-    return slot_violation("zeroing", layout, slot, 0, text)
+    return _used(slot_violation("zeroing", layout, slot, 0, text), slot.tag, stamps)

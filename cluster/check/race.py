@@ -177,7 +177,14 @@ class RaceCheck:
         )
         block = mine.block if mine.block >= 0 else None
         history, rule = self.history(mine.block), "in-offload-slot" if block is None else ""
-        return Violation("race", message, mine.request, group=kind, block=block, history=history, rule=rule)
+        found = Violation("race", message, mine.request, group=kind, block=block, history=history, rule=rule)
+        if mine.request == theirs.request:
+            return found
+        if theirs.writes and _could_pass_on(earlier, op, mine):
+            return replace(found, kv_of=theirs.request)
+        if mine.writes and _could_pass_on(op, earlier, theirs):
+            return replace(found, kv_of=mine.request)
+        return found
 
     def _appends(self, step: Operation, access: Access, store: Operation) -> bool:
         """A store may be for a block's first slots only, while a step goes on inside that block."""
@@ -215,8 +222,15 @@ class RaceCheck:
                         None,
                         history,
                         rule="lease-confirmed-after-reuse",
+                        kv_of=None if writes[-1].request == handoff.request else writes[-1].request,
                     )
         return None
+
+
+def _could_pass_on(write: Operation, other: Operation, access: Access) -> bool:
+    """Whether one request's write could end up as another's KV. A forward pass that only reads is left out:
+    the block is then mostly a prefix that both share, or that pass's request has ended."""
+    return not isinstance(write, Zero) and (access.writes or not isinstance(other, Forward))
 
 
 def _layers(op: Operation) -> int:

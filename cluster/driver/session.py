@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from cluster.check.explain import explained
 from cluster.driver.arrivals import Arrivals
 from cluster.driver.dispatch import Dispatcher
+from cluster.driver.kv_owner import with_kv_owner
 from cluster.driver.probes import Probes
 from cluster.driver.referee import Referee
 from cluster.driver.replies import Replies, as_sent
@@ -126,6 +127,7 @@ class Session:
         ended, total = self.progress()
         explain, counters = subject_for(self._config).explain, self._probes.counters
         violations = [explained(found, self.reports, self._dispatcher.records) for found in self.violations]
+        violations = [with_kv_owner(found, self._dispatcher.records, self.items) for found in violations]
         proxy = subject_for(self._config).note_on_proxy(self._config) if violations else ""
         return RunResult(
             records=sorted(self._dispatcher.records, key=lambda record: record.request),

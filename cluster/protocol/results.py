@@ -15,6 +15,9 @@ Check = Literal[
     "content", "zeroing", "race", "publish", "completion", "outcome",
     "progress", "leak", "reuse", "output", "experts", "crash", "ranks",
 ]  # fmt: skip
+Severity = Literal["other-request-kv", "wrong-kv", "crash", "hang", "leak", "failed-request", "slow"]
+"""The worst comes first."""
+
 Status = Literal["finished", "aborted", "failed"]
 Progress = Callable[[int, int], None]
 """Called with how many are done, and how many there are."""
@@ -36,6 +39,8 @@ class Violation(Struct, frozen=True):
     history: tuple[str, ...] = ()  # the operations that last touched the block, or a stack; oldest first
     note: str = ""  # what a subject other than the built-in one makes of it
     rule: str = ""  # which of its check's rules broke, in words that never change: findings are named by it
+    tag: int | None = None  # that the slot held, if it is of another prefix
+    kv_of: int | None = None  # the request whose KV reached another, or could have in a race
 
 
 class CaseViolation(Violation, frozen=True, kw_only=True):

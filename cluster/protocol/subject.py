@@ -164,6 +164,7 @@ class Subject:
     """An engine that kvrig can test."""
 
     package = "cluster"  # the engine's import name
+    security_contact = ""  # where its project takes reports of vulnerabilities in private
     options: type[Section] | None = None  # of the config section that has the subject's name
     runtimes: tuple[str, ...] = ("ray", "sim")
     tenant_keys: tuple[str, ...] = ()  # the fields of `Tenant` that it honours
@@ -213,6 +214,10 @@ class Subject:
     def named_connectors(self, config: Config) -> list[str]:
         """Those that the user chose, as in the counters `loads.<name>`, `stores.<name>` and `hits.<name>`.
         A run in which one of them loads no KV has not tested it."""
+        return []
+
+    def connectors(self, config: Config) -> list[str]:
+        """All that it runs with, whoever chose them, as a finding's id names them."""
         return []
 
     def servers(self, config: Config, layout: Layout) -> AbstractContextManager[Config]:

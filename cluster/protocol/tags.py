@@ -96,3 +96,9 @@ def slice_of(tag: int) -> int:
 
 def digest_of(tag: int) -> int:
     return tag & _DIGEST_MASK
+
+
+def is_among(tag: int, stamps: Sequence[int]) -> bool:
+    """Whether it is of the request with these stamps, in any group and slice."""
+    position = position_of(tag)
+    return position < len(stamps) and digest_of(stamps[position]) == digest_of(tag)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from cluster.protocol.commands import (
     Command,
     Send,
@@ -54,14 +56,14 @@ class Trace:
 
     def note(self, violations: Sequence[Violation]) -> None:
         for violation in violations:
-            self._found_at.setdefault(violation, len(self._log))
+            self._found_at.setdefault(_as_found(violation), len(self._log))
 
     @cached_property
     def steps(self) -> list[Step]:
         return self._read(len(self._log))
 
     def steps_before(self, violation: Violation) -> list[Step]:
-        length = self._found_at.get(violation, len(self._log))
+        length = self._found_at.get(_as_found(violation), len(self._log))
         return self.steps if length == len(self._log) else self._read(length)
 
     def _read(self, length: int) -> list[Step]:
@@ -69,3 +71,8 @@ class Trace:
         for now_ns, who, items in self._log[:length]:
             reader.read(now_ns, who, items)
         return reader.steps
+
+
+def _as_found(violation: Violation) -> Violation:
+    """Without the owner, which the driver adds when the run has ended."""
+    return replace(violation, kv_of=None)

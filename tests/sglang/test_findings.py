@@ -19,7 +19,9 @@ NO_HOLD = "sglang.env.all={SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE: fal
 
 
 def test_the_manual_explains_every_shipped_repro():
-    assert [name for name in FINDINGS if f"`{name}`" not in (ROOT / "docs/sglang-findings.md").read_text()] == []
+    assert [
+        name for name in FINDINGS if f"`{name}`" not in (ROOT / "docs/sglang-findings.md").read_text()
+    ] == []
 
 
 @needs_sglang

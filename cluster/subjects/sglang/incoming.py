@@ -95,4 +95,4 @@ class IncomingWrites:
         )
         held_long = ended_ns is not None and (now_ns - ended_ns + 1) * self._speed >= HOLD_NS
         rule = AFTER_HOLD if held_long and write.routed.hold_expired else FREED_PAGE
-        return Violation("race", message, request, worker, block=block, rule=rule)
+        return Violation("race", message, request, worker, block=block, rule=rule, kv_of=request)

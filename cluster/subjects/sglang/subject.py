@@ -40,6 +40,7 @@ class SglangSubject(Subject):
     options = SglangOptions
     runtimes = ("sim",)
     package = "sglang"
+    security_contact = "https://github.com/sgl-project/sglang/security/advisories/new"
     tenant_keys = ("cache_salt", "adapter")
     proxy_keys = ("like", "cancels", "retry")
     space = SglangSpace()
@@ -72,6 +73,9 @@ class SglangSubject(Subject):
     def named_connectors(self, config: Config) -> list[str]:
         named = "disaggregation_transfer_backend" in options_of(config).args.of("prefill")
         return [arguments.backend(config)] if named and not config.workers.colocated else []
+
+    def connectors(self, config: Config) -> list[str]:
+        return [] if config.workers.colocated else [arguments.backend(config)]
 
     def settled(self, config: Config) -> Config:
         return with_page_size(config)

@@ -35,6 +35,7 @@ from cluster.subjects.vllm.transfer_config import (
     real_proxies,
     settings_for,
     shipped_harnesses,
+    usual_name,
 )
 
 
@@ -57,6 +58,7 @@ class VllmExporter(Exporter):
 
 class VllmSubject(Subject):
     package = "vllm"
+    security_contact = "https://github.com/vllm-project/vllm/security/advisories/new"
     options = VllmOptions
     runtimes: tuple[str, ...] = ("sim",)
     tenant_keys = ("cache_salt", "adapter", "priority")
@@ -221,6 +223,9 @@ class VllmSubject(Subject):
             each["kv_connector"] for role in options.kv_transfer_config.values() for each in leaves(role)
         ]
         return [options.connector.rpartition(":")[2]] if options.connector else list(dict.fromkeys(names))
+
+    def connectors(self, config: Config) -> list[str]:
+        return sorted({usual_name(each) for each in connectors_of(config)})
 
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:
         self.version(config)

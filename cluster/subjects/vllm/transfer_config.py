@@ -50,6 +50,13 @@ def harness_for(settings: Settings, config: Config) -> ShippedHarness:
     return harness
 
 
+def usual_name(settings: Settings) -> str:
+    """One for each connector, whichever alias or mode picks it. This imports neither it nor vLLM."""
+    name: str = settings.get("kv_connector", "")
+    fitting = [each for each in shipped_harnesses() if name in each.serves and each.fits(settings)]
+    return max(fitting, key=lambda each: len(type(each).__mro__)).serves[0] if fitting else name
+
+
 def own_harness(config: Config) -> type[Harness] | None:
     if not (path := options_of(config).harness):
         return None

@@ -1,0 +1,1 @@
+"""What a failure is called, how bad it is, and whether kvrig ships it already."""
