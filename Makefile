@@ -8,9 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.runs
 	$(BIN)/kvrig run demo
 
-# It stops at its first finding, with status 1.
+# It stops with status 1, at the first request that gets wrong KV.
 hunt-vllm: $(VENV)-vllm/.runs
-	$(VENV)-vllm/bin/kvrig hunt vllm
+	$(VENV)-vllm/bin/kvrig hunt vllm-defaults --severity wrong-kv
 
 # Rebuilds configs/corpus, prints the tables of docs/gate.md, and saves each scenario that fails.
 SCENARIOS ?= 700

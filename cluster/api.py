@@ -14,9 +14,11 @@ from msgspec.structs import replace
 from cluster.config.file import load_config
 from cluster.driver.experiment import Experiment, prepare, prepare_model
 from cluster.experiments.sweep.runner import run_sweep
+from cluster.findings.severity import SEVERITIES, severity_of
 from cluster.parts import catalogue
 from cluster.protocol.config import Config, Search
 from cluster.protocol.errors import InputError, RunError, cause_in_words
+from cluster.protocol.known_failure import Severity
 from cluster.protocol.results import CutShort, Finding, Hunt, Progress, RunResult
 from cluster.protocol.workload import Synthetic, Workload
 from cluster.report.findings import save_findings, write_hunt
@@ -194,6 +196,7 @@ def hunt(
     jobs: int | None = None,
     keep_going: bool = False,
     known: str | Path | None = None,
+    severity: Severity = "slow",
     base: str | Path | None = None,
     address: str | None = None,
     on_progress: Progress | None = None,
@@ -202,6 +205,8 @@ def hunt(
     """`kvrig hunt`. `jobs=0` uses every core. With several, a script needs the usual `__main__` guard."""
     if address and base is not None:
         raise InputError("--base compares two trees on one machine, so it cannot be used with --address")
+    if severity not in SEVERITIES:
+        raise InputError(f"--severity: {severity!r} is not one of {', '.join(SEVERITIES)}")
     most_on_cluster, jobs = jobs, 1 if jobs is None else jobs
     loaded = replace(load_config(config, overrides), runtime="sim", checks=True)
     with nullcontext() if base is None else gate_for(base, loaded, jobs or usable_cores()) as gate:
@@ -215,9 +220,10 @@ def hunt(
         announced = set()
 
         def on_finding(so_far: Hunt, finding: Finding) -> None:
-            if on_status and finding.id not in announced:
-                announced.add(finding.id)
-                on_status(f"Found {finding.id} in scenario {finding.number}: {finding.violation.message}")
+            if on_status and finding.number not in announced:
+                announced.add(finding.number)
+                name = f"{finding.id} ({severity_of(finding.violation)})"
+                on_status(f"Found {name} in scenario {finding.number}: {finding.violation.message}")
             save_findings(folder, experiment, so_far, time.monotonic() - started)
 
         if not (scenarios or seconds):
@@ -225,7 +231,16 @@ def hunt(
         with _spread(address, hunted, most_on_cluster, experiment, folder) as spread:
             how = gate or spread
             found = search(
-                hunted, scenarios, seconds, jobs, keep_going, on_progress, known_ids, on_finding, how
+                hunted,
+                scenarios,
+                seconds,
+                jobs,
+                keep_going,
+                on_progress,
+                known_ids,
+                on_finding,
+                how,
+                severity,
             )
     found.warnings += warnings
     replay(found)

@@ -1,11 +1,14 @@
 """`kvrig hunt`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
 from cluster.cli.common import ConfigArgument, JunitOption, OutOption, SetOption, finish, progress_bar
+from cluster.protocol.known_failure import Severity
+
+_LEVELS = ", ".join(get_args(Severity))
 
 
 def hunt(
@@ -34,6 +37,10 @@ def hunt(
             metavar="PATH", help="Findings to count and go past: a hunt's folder, or a YAML list of ids."
         ),
     ] = None,
+    severity: Annotated[
+        Severity,
+        typer.Option(metavar="LEVEL", help=f"Count and go past what is milder than this: {_LEVELS}."),
+    ] = "slow",
     base: Annotated[
         str | None,
         typer.Option(
@@ -61,6 +68,7 @@ def hunt(
             jobs=jobs or 0,
             keep_going=keep_going,
             known=known,
+            severity=severity,
             base=base,
             address=address,
             on_progress=on_progress,

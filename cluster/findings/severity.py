@@ -3,7 +3,8 @@
 from typing import get_args
 
 from cluster.protocol.config import Config
-from cluster.protocol.results import Check, Severity, Violation
+from cluster.protocol.known_failure import Severity
+from cluster.protocol.results import Check, Violation
 from cluster.subjects.registry import subject_for
 
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)

@@ -58,7 +58,10 @@ _FAULTS: dict[FaultKind, str] = {
 
 
 def title_of(config: Config, violation: Violation) -> str:
-    """The trigger is whatever stands out in the config, so a shrunk one gives the best title."""
+    """The trigger is whatever stands out in the config, so a shrunk one gives the best title.
+    A shipped repro has one of its own."""
+    if config.fails and config.fails.title and config.fails.finding.partition("/")[0] == violation.check:
+        return config.fails.title
     who = " + ".join(subject_for(config).connectors(config))
     if config.subject != "vllm" or not who:
         who = f"{_ENGINES[config.subject]}{who and f' on {who}'}"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config
 from cluster.protocol.workload import InlineRequest, Workload
-from cluster.subjects.groups import has_kind
+from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.registry import subject_for
 
 
@@ -46,12 +46,14 @@ def features_of(config: Config) -> list[str]:
 
 def traits_of(config: Config) -> set[str]:
     """Its connectors, features and `fault:KIND`, and each setting as `key=value` and, if on, as `key`."""
-    settings = msgspec.to_builtins(replace(config, workload=Workload(), faults=(), fails=None))
+    plain = replace(config, groups=groups_of(config), workload=Workload(), faults=(), fails=None)
     return {
         *subject_for(config).connectors(config),
         *features_of(config),
         *(f"fault:{fault.kind}" for fault in config.faults),
-        *_settings("", settings),
+        *["fault"] * bool(config.faults),
+        *["host-tier"] * bool(config.offload.blocks),
+        *_settings("", msgspec.to_builtins(plain)),
     }
 
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 from cluster.protocol.cost import Cost, Parallelism
 from cluster.protocol.faults import CALL_KINDS, KINDS, Fault, FaultKind
 from cluster.protocol.ids import Role
+from cluster.protocol.known_failure import KnownFailure
 from cluster.protocol.layout import Group
 from cluster.protocol.proxy import Proxy
 from cluster.protocol.router import RealRouter
@@ -132,13 +133,6 @@ class Search(Section, frozen=True, kw_only=True):
         """An engine that runs on the stand-ins adds `CALL_KINDS` to the default."""
         usual = tuple(kind for kind in KINDS if kind not in ("corrupt", *CALL_KINDS))
         return usual if self.faults is None else self.faults
-
-
-class KnownFailure(Section, frozen=True, kw_only=True):
-    """What a shipped repro records of itself."""
-
-    finding: str  # its id, or only its check where the id differs among releases
-    releases: tuple[str, ...]  # of the engine, among those that it was tried on
 
 
 class Config(Section, frozen=True, kw_only=True):

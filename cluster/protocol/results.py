@@ -10,14 +10,12 @@ from cluster.protocol.config import Config
 from cluster.protocol.cost import Work
 from cluster.protocol.errors import RunError
 from cluster.protocol.ids import Role
+from cluster.protocol.known_failure import Severity
 
 Check = Literal[
     "content", "zeroing", "race", "publish", "completion", "outcome",
     "progress", "leak", "reuse", "output", "experts", "crash", "ranks",
 ]  # fmt: skip
-Severity = Literal["other-request-kv", "wrong-kv", "crash", "hang", "leak", "failed-request", "slow"]
-"""The worst comes first."""
-
 Status = Literal["finished", "aborted", "failed"]
 Progress = Callable[[int, int], None]
 """Called with how many are done, and how many there are."""
@@ -161,24 +159,31 @@ class RunResult(Struct, kw_only=True):
 class Finding(Struct):
     """One way in which a hunt's scenarios failed."""
 
-    id: str
+    id: str  # as a trial has it; `findings.ids` adds the connectors of its repro
     number: int  # of the first scenario that failed in this way
     repro: Config
     violation: Violation
     story: list[str]
     count: int = 1  # scenarios that failed in this way
     known: bool = False  # named by `--known`
+    is_mild: bool = False  # below `--severity`
+    is_limit: bool = False  # one that the engine documents
     on_base: bool | None = None  # whether the base has it too, if the hunt has one
     shipped_repro: str | None = None  # the one that was its first scenario
-    saved: Config | None = None  # the repro that is on disk; a large one takes seconds to write
+    saved: tuple[str, Config] | None = None  # the repro on disk, by name; a large one takes seconds to write
     shrunk: bool = False  # as far as the shrinker could take it
     needs: tuple[str, ...] | None = None  # settings beyond the engine's defaults, and faults; None if unknown
     replayed: bool | None = None  # whether its repro failed in a fresh process too, if that was tried
     log: str | None = None  # what the code under test logged and printed in its repro
 
     @property
+    def is_passed_over(self) -> bool:
+        """It is counted and named, but not shrunk."""
+        return self.known or self.is_mild or self.is_limit
+
+    @property
     def is_new(self) -> bool:
-        return not (self.known or self.on_base)
+        return not (self.is_passed_over or self.on_base)
 
     @property
     def fails_hunt(self) -> bool:
@@ -198,8 +203,9 @@ class Hunt(Struct, kw_only=True):
 
     scenarios: int = 0  # that ended
     cut: int = 0  # scenarios that were still running when the time was up
-    findings: dict[str, Finding] = field(default_factory=dict)  # by id
+    findings: dict[str, Finding] = field(default_factory=dict)
     expected: frozenset[str] = frozenset()  # the ids that `--known` gave
+    severity: Severity = "slow"  # the mildest that fails it
     coverage: Counter[str]  # the runs' counters, `fault.<kind>.<when>` and `requests.<status>`
     good_loads: Counter[str] = field(default_factory=Counter)  # `loads.*` of the scenarios with no finding
     refusals: Counter[str]  # the scenarios that the subject would not run, by its reason

@@ -25,7 +25,7 @@ def untested(loaded: dict[str, bool]) -> str | None:
 
 
 def untested_by_hunt(config: Config, hunt: Hunt) -> str | None:
-    known = sum(finding.count for finding in hunt.findings.values() if finding.known)
+    known = sum(finding.count for finding in hunt.findings.values() if finding.is_passed_over)
     if lines := hunt.changed_lines:
         if not lines.tested:
             return f"none of the change's lines ran in {hunt.scenarios:,} scenarios"

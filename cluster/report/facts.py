@@ -28,26 +28,6 @@ def violation_place(violation: dict[str, Any]) -> str:
     return ", ".join(f"{key} {violation[key]}" for key in keys if violation.get(key) is not None)
 
 
-def is_new(finding: dict[str, Any]) -> bool:
-    return not (finding.get("known") or finding.get("on_base"))
-
-
-def finding_title(finding: dict[str, Any], is_fixed: bool = False) -> str:
-    """An older folder's findings have no id."""
-    name = f"{'Known: ' if finding.get('known') else ''}{finding.get('id', 'A finding')}"
-    if finding.get("shipped_repro"):
-        name += f" (the shipped repro {finding['shipped_repro']})"
-    if finding.get("on_base"):
-        name = f"{'Fixed by the change' if is_fixed else 'Also on the base'}: {name}"
-    others = f" and {finding['scenarios'] - 1:,} more" if finding["scenarios"] > 1 else ""
-    repro = "shrunk to" if finding.get("shrunk", True) else "not fully shrunk:" if is_new(finding) else "see"
-    if (confirmed := finding.get("confirmed")) is not None:  # in a folder of format 1
-        name += f" ({'confirmed' if confirmed else 'NOT confirmed'} on the real worker)"
-    if finding.get("replayed") is False:
-        name += " (does NOT replay)"
-    return f"{name}, in scenario {finding['first_scenario']}{others}; {repro} {finding['repro']}"
-
-
 def facts(summary: Summary) -> dict[str, str]:
     """By label. A line with nothing to say is left out."""
     found = {}

@@ -7,11 +7,17 @@ from typing import Any, get_args
 
 from cluster.config.file import dump_config
 from cluster.driver.experiment import Experiment
+from cluster.findings.ids import covers, full_id
+from cluster.findings.severity import SEVERITIES, security_advice, severity_of
+from cluster.findings.shipped import Shipped, looks_like
+from cluster.findings.title import title_of
 from cluster.interrupts import Interrupts
 from cluster.protocol.results import Finding, Hunt, RunResult, Status
 from cluster.report.exercised import untested_by_hunt
 from cluster.report.folder import STILL_RUNNING, save_verdict, write_file, write_run
+from cluster.report.opening import opening
 from cluster.report.summary import Summary, summarize
+from cluster.subjects.registry import subject_for
 
 
 def save_findings(folder: Path, experiment: Experiment, hunt: Hunt, wall_s: float) -> None:
@@ -32,9 +38,6 @@ def write_hunt(folder: Path, experiment: Experiment, hunt: Hunt, wall_s: float) 
     if not (result.violations or result.stopped):
         result.stopped = lost.pop(0) if lost else untested_by_hunt(experiment.config, hunt)
     result.warnings += lost
-    if any(finding.replayed is False for finding in hunt.findings.values()):
-        for finding in hunt.findings.values():
-            finding.saved = None  # their files have new names
     try:
         with Interrupts():
             _write_repros(folder, hunt)
@@ -44,7 +47,7 @@ def write_hunt(folder: Path, experiment: Experiment, hunt: Hunt, wall_s: float) 
 
 
 def _result(hunt: Hunt, stopped: str | None) -> RunResult:
-    violations = [finding.violation for finding in hunt.findings.values() if finding.fails_hunt]
+    violations = [finding.violation for finding in _worst_first(hunt.findings) if finding.fails_hunt]
     return RunResult(
         records=[],
         violations=violations,
@@ -57,12 +60,16 @@ def _result(hunt: Hunt, stopped: str | None) -> RunResult:
     )
 
 
+def _worst_first(findings: dict[str, Finding]) -> list[Finding]:
+    return sorted(findings.values(), key=lambda finding: SEVERITIES.index(severity_of(finding.violation)))
+
+
 def _files(hunt: Hunt) -> list[tuple[Finding, str, str]]:
     """Each finding with its repro and story. The new ones come first, in the order of `violations`."""
-    new = [finding for finding in hunt.findings.values() if finding.is_new]
-    new.sort(key=lambda finding: not finding.fails_hunt)
-    known = [finding for finding in hunt.findings.values() if finding.known and not finding.on_base]
-    on_base = [finding for finding in hunt.findings.values() if finding.on_base]
+    findings = _worst_first(hunt.findings)
+    new = sorted((each for each in findings if each.is_new), key=lambda each: not each.fails_hunt)
+    known = [finding for finding in findings if finding.is_passed_over and not finding.on_base]
+    on_base = [finding for finding in findings if finding.on_base]
     suffixes = ["", *[f"-{number}" for number in range(2, len(new) + 1)]]
     return [
         *[
@@ -75,15 +82,17 @@ def _files(hunt: Hunt) -> list[tuple[Finding, str, str]]:
 
 
 def _fixed_files(hunt: Hunt) -> list[tuple[Finding, str, str]]:
-    return [(each, f"fixed-{n}.yaml", f"fixed-{n}.txt") for n, each in enumerate(hunt.fixed.values(), 1)]
+    fixed = enumerate(_worst_first(hunt.fixed), 1)
+    return [(each, f"fixed-{n}.yaml", f"fixed-{n}.txt") for n, each in fixed]
 
 
 def _write_repros(folder: Path, hunt: Hunt) -> None:
     for finding, repro, story in _files(hunt) + _fixed_files(hunt):
-        if finding.saved is not finding.repro:
+        if finding.saved != (repro, finding.repro):  # a worse finding takes the first name
             write_file(folder / repro, dump_config(finding.repro, defaults=False))
-            finding.saved = finding.repro
-        write_file(folder / story, "".join(f"{line}\n" for line in finding.story))
+            finding.saved = repro, finding.repro
+        lines = [*opening(_entry(finding, repro)), "", *finding.story]
+        write_file(folder / story, "".join(f"{line}\n" for line in lines))
         if finding.log:
             write_file(folder / _log_name(repro), finding.log)
 
@@ -127,9 +136,18 @@ def _against_base(hunt: Hunt) -> dict[str, Any]:
 
 
 def _entry(finding: Finding, repro: str) -> dict[str, Any]:
+    config, violation, shipped = finding.repro, finding.violation, looks_like(finding)
     return {
-        "id": finding.id,
+        "id": full_id(finding.id, config),
+        "title": title_of(config, violation),
+        "severity": severity_of(violation),
+        "connectors": subject_for(config).connectors(config),
+        "matches": shipped and shipped.name,
+        "shipped": shipped and _of_shipped(shipped),
+        "security": security_advice(config, violation) if finding.is_new else "",
         "known": finding.known,
+        "below_severity": finding.is_mild,
+        "documented_limit": finding.is_limit,
         "on_base": finding.on_base,
         "shipped_repro": finding.shipped_repro,
         "needs": None if finding.needs is None else list(finding.needs),
@@ -145,8 +163,17 @@ def _entry(finding: Finding, repro: str) -> dict[str, Any]:
     }
 
 
+def _of_shipped(shipped: Shipped) -> dict[str, Any]:
+    fails = shipped.fails
+    patch = shipped.patch and str(shipped.patch)
+    return {"title": fails.title, "threads": list(fails.threads), "fixed_in": fails.fixed_in, "patch": patch}
+
+
 def _warnings(hunt: Hunt) -> list[str]:
-    warnings, seen = list(hunt.warnings), {finding.id for finding in hunt.findings.values()}
-    if not any(finding.is_new for finding in hunt.findings.values()):
-        warnings += [f"known finding {name} was not seen" for name in sorted(hunt.expected - seen)]
-    return warnings
+    if any(finding.is_new for finding in hunt.findings.values()):
+        return list(hunt.warnings)
+    return hunt.warnings + [
+        f"known finding {name} was not seen"
+        for name in sorted(hunt.expected)
+        if not any(covers(name, finding.id, finding.repro) for finding in hunt.findings.values())
+    ]

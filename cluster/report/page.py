@@ -13,7 +13,7 @@ import jinja2
 import msgspec
 
 from cluster.protocol.errors import InputError
-from cluster.report import cases, facts
+from cluster.report import cases, facts, opening
 from cluster.report.charts import RequestRow, measured, run_charts
 from cluster.report.comparison import comparison_charts, comparison_table, has_intervals
 from cluster.report.headline import headline
@@ -103,7 +103,10 @@ def _template() -> jinja2.Template:
     environment.filters |= {
         "number": facts.number,
         "place": facts.violation_place,
-        "heading": facts.finding_title,
+        "heading": opening.heading,
+        "opening": opening.opening,
+        "is_new": opening.is_new,
+        "in_one_line": opening.in_one_line,
     }
     return environment.get_template("page.html")
 

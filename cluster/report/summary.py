@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from cluster.driver.experiment import Experiment
 from cluster.driver.replies import as_sent
+from cluster.findings.severity import security_advice, severity_of
+from cluster.findings.title import title_of
+from cluster.protocol.config import Config
 from cluster.protocol.layout import GroupKind
 from cluster.protocol.results import RunResult, Status
 from cluster.report import metrics
@@ -41,7 +45,7 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
         "model": config.model,
         "checks": config.checks,
         "wall_s": round(wall_s, 3),
-        "violations": msgspec.to_builtins(result.violations),
+        "violations": _violations(config, result),
         "warnings": warnings(config, result) + cost_warnings(experiment),
         "notices": [*experiment.notices, *result.notices],
         "requests": {"submitted": len(records)} | {status: statuses[status] for status in get_args(Status)},
@@ -78,6 +82,19 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
         "digest": result.digest,
         **({"cases": msgspec.to_builtins(result.cases)} if config.router else {}),
     }
+
+
+def _violations(config: Config, result: RunResult) -> list[dict[str, Any]]:
+    """Those of a hunt have their titles in `findings`, and those of a router are named by their cases."""
+    entries: list[dict[str, Any]] = msgspec.to_builtins(result.violations)
+    if result.findings is not None or config.router:
+        return entries
+    fired = {fault.index for fault in result.faults}
+    as_run = replace(config, faults=tuple(each for n, each in enumerate(config.faults) if n in fired))
+    for entry, violation in zip(entries, result.violations, strict=True):
+        entry["title"], entry["severity"] = title_of(as_run, violation), severity_of(violation)
+        entry["security"] = security_advice(config, violation)
+    return entries
 
 
 def _counted(counters: Counter[str], prefix: str) -> dict[str, int]:
@@ -146,7 +163,10 @@ def verdict(summary: Summary) -> str:
         what = "only known findings" if any(case["known"] for case in cases) else "no violation"
         return f"PASSED: {what} in {len(cases)} cases"
     if "scenarios" in summary:
-        what = "only known findings" if summary.get("findings") else "no violation"
+        what = "no violation"
+        if findings := summary.get("findings"):
+            is_mild = any(each.get("below_severity") for each in findings)
+            what = "nothing as severe as --severity" if is_mild else "only known findings"
         if "changed_lines" in summary:
             what = "nothing is worse than on the base"
         return f"PASSED: {what} in {summary['scenarios'] - summary.get('refused', 0):,} scenarios"

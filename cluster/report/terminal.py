@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 from rich import box
 from rich.console import Console
@@ -12,14 +13,13 @@ from cluster.report.cases import HEADER, case_rows
 from cluster.report.comparison import comparison_table
 from cluster.report.facts import (
     facts,
-    finding_title,
-    is_new,
     latency_rows,
     like_violations,
     more_like_it,
     violation_place,
 )
 from cluster.report.headline import headline
+from cluster.report.opening import as_fixed, heading, in_one_line, is_new, opening
 from cluster.report.summary import Summary
 
 _VIOLATIONS_SHOWN = 5
@@ -60,35 +60,46 @@ def print_verdict(summary: Summary) -> None:
     say(title, {"good": "bold green", "bad": "bold red", "warning": "bold yellow"}[tone])
     for line in lines:
         say(line)
-    groups = like_violations(summary["violations"])
+    groups = [] if "findings" in summary else like_violations(summary["violations"])
     for violation, *alike in groups[:_VIOLATIONS_SHOWN]:
         place = violation_place(violation)
-        say(f"\n{violation['check']}{place and f' ({place})'}", "bold red")
+        say("")
+        if "title" in violation:
+            say(heading(violation), "bold red")
+        say(f"{violation['check']}{place and f' ({place})'}", "" if "title" in violation else "bold red")
         say(violation["message"])
         for operation in violation.get("history", ()):
             say(f"    {operation}")
-        if violation.get("note"):
-            say(violation["note"])
+        for remark in filter(None, map(violation.get, ("note", "security"))):
+            say(remark)
         if alike:
             say(more_like_it(alike))
     if len(groups) > _VIOLATIONS_SHOWN:
         say(f"\n{len(groups) - _VIOLATIONS_SHOWN} more kinds are in summary.json")
 
 
-def print_details(summary: Summary) -> None:
-    on_base = [finding for finding in summary.get("findings", ()) if finding.get("on_base")]
-    for finding in summary.get("findings", ()):
-        if finding in on_base:
-            continue
-        say(f"\n{finding_title(finding)}", "bold" if is_new(finding) else "")
-        if is_new(finding):
-            say("\n".join(finding["story"]))
+def _print_findings(summary: Summary) -> None:
+    findings = summary.get("findings", ())
+    for finding, violation in zip_longest(
+        filter(is_new, findings), summary["violations"] if findings else ()
+    ):
+        first, *lines = opening(finding)
+        say(f"\n{first}", "bold red")
+        history = violation["history"] if violation and violation["block"] is None else ()  # such as a stack
+        say("\n".join([*lines, "", *finding["story"], *[f"    {line}" for line in history]]))
+    on_base = [finding for finding in findings if finding.get("on_base")]
+    if others := [finding for finding in findings if not (is_new(finding) or finding in on_base)]:
+        say("".join(f"\n{in_one_line(finding)}" for finding in others))
     if fixed := summary.get("fixed"):
-        say("".join(f"\n{finding_title(finding, is_fixed=True)}" for finding in fixed), "green")
+        say("".join(f"\n{as_fixed(finding)}" for finding in fixed), "green")
     if on_base:
         names = [finding["id"] for finding in on_base[:_VIOLATIONS_SHOWN]]
         more = f", and {len(on_base) - len(names)} more in summary.json" * (len(on_base) > len(names))
         say(f"\nAlso on the base, and so not the change's: {', '.join(names)}{more}")
+
+
+def print_details(summary: Summary) -> None:
+    _print_findings(summary)
     for warning in summary.get("warnings", ()):
         say(f"warning: {warning}", "yellow")
     for notice in summary.get("notices", ()):

@@ -7,8 +7,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
+from cluster.findings.ids import covers, full_id
+from cluster.findings.severity import is_milder, severity_of
+from cluster.findings.shipped import looks_like
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError, cause_in_words
+from cluster.protocol.known_failure import Severity
 from cluster.protocol.results import Finding, Hunt, Progress
 from cluster.search import runner
 from cluster.search.isolated import is_isolated
@@ -66,9 +70,10 @@ def hunt(
     known: Collection[str] = (),
     on_finding: Callable[[Hunt, Finding], None] = lambda hunt, finding: None,
     search: Search | None = None,
+    severity: Severity = "slow",
 ) -> Hunt:
     """`on_finding` is called as soon as a new finding is reached, and again as its repro gets better."""
-    result = Hunt(coverage=Counter(), refusals=Counter(), expected=frozenset(known))
+    result = Hunt(coverage=Counter(), refusals=Counter(), expected=frozenset(known), severity=severity)
     search = search or Search()
     if is_isolated(base):
         warm_up(base)
@@ -122,13 +127,34 @@ def _count(result: Hunt, config: Config, trial: Trial) -> Finding | None:
     if not trial.finding or not trial.violation:
         result.good_loads.update({key: n for key, n in trial.coverage.items() if key.startswith("loads.")})
         return None
-    if trial.finding in result.findings:
-        result.findings[trial.finding].count += 1
+    finding = with_standing(result, Finding(trial.finding, number, config, trial.violation, trial.story))
+    shipped = looks_like(finding)
+    finding.is_limit = bool(shipped and shipped.fails.documented_limit)
+    if earlier := same_as(result, finding):
+        earlier.count += 1
         return None
-    known = trial.finding in result.expected
-    finding = Finding(trial.finding, number, config, trial.violation, trial.story, known=known)
-    result.findings[finding.id] = finding
-    return None if known else finding
+    result.findings[f"{finding.id} {number}"] = finding
+    return finding if finding.is_new else None
+
+
+def with_standing(result: Hunt, finding: Finding) -> Finding:
+    """Notes what `--known` and `--severity` say of it."""
+    finding.known = any(covers(name, finding.id, finding.repro) for name in result.expected)
+    finding.is_mild = is_milder(severity_of(finding.violation), result.severity)
+    return finding
+
+
+def same_as(result: Hunt, finding: Finding) -> Finding | None:
+    """The earlier one that it counts towards. One that was passed over never stands for one that is not."""
+    alike = (
+        each
+        for each in result.findings.values()
+        if (each.id, each.known, each.is_mild, each.is_limit, each.on_base)
+        == (finding.id, finding.known, finding.is_mild, finding.is_limit, finding.on_base)
+    )
+    return next(
+        (each for each in alike if covers(full_id(each.id, each.repro), each.id, finding.repro)), None
+    )
 
 
 def shrink_finding(

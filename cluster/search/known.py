@@ -20,6 +20,8 @@ _MAX_BYTES = 1 << 20
 class _Entry(msgspec.Struct):
     repro: str
     id: str | None = None
+    below_severity: bool = False
+    documented_limit: bool = False
 
 
 def read_known(path: Path, hunted: Config) -> tuple[frozenset[str], list[str]]:
@@ -42,6 +44,8 @@ def _from_folder(folder: Path, hunted: Config) -> tuple[frozenset[str], list[str
         entries = msgspec.convert(read_summary(folder).get("findings"), list[_Entry])
     except msgspec.ValidationError:
         raise InputError(f"--known: {folder} is not a hunt's folder: its summary lists no findings") from None
+    # Nobody accepted these, and a worse finding can have the same id.
+    entries = [entry for entry in entries if not (entry.below_severity or entry.documented_limit)]
     ids = [entry.id or _id_from_repro(load_config(folder / entry.repro), hunted) for entry in entries]
     return frozenset(filter(None, ids)), [
         f"--known: {folder / entry.repro} has no id, and does not fail on the code that this hunt tests"

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, get_args
 import msgspec
 from msgspec.structs import replace
 
-from cluster.config.file import config_from, load_config
+from cluster.config.file import config_from
 from cluster.config.profiles import configs_folder
 from cluster.driver.experiment import prepare
+from cluster.findings.shipped import shipped_findings
 from cluster.model.describe import describe
 from cluster.protocol.config import BUILTIN_MODELS, Config, Dimension
 from cluster.protocol.errors import InputError
@@ -77,13 +78,8 @@ def corpus_for(base: Config) -> Iterator[Seed]:
 
 def repros_for(base: Config) -> Iterator[Seed]:
     """The same for the shipped repros."""
-    for name, repro in shipped_repros(base.subject).items() if _is_general(base) else ():
+    for name, repro, _ in shipped_findings(base.subject) if _is_general(base) else ():
         yield from _fitted(Seed(name, repro), base)
-
-
-def shipped_repros(subject: str) -> dict[str, Config]:
-    folder = configs_folder() / subject
-    return {path.stem: load_config(path) for path in sorted(folder.glob("*.yaml"))}
 
 
 def _is_general(base: Config) -> bool:

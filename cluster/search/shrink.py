@@ -13,7 +13,7 @@ from cluster.search import edits, moves
 from cluster.search.isolated import try_isolated
 from cluster.search.moves import Move
 from cluster.search.sturdy import OTHER_TIMINGS, at_other_speeds, sturdier
-from cluster.search.trial import Trial
+from cluster.search.trial import Trial, is_as_bad
 from cluster.subjects.registry import subject_for
 
 # Those that take the most away for the fewest trials come first.
@@ -110,7 +110,7 @@ class Shrinker:
         if candidate == self._best or _key(candidate) in self._taken or not edits.fits(candidate):
             return False
         trial = self._try(candidate)
-        if trial.finding != self._first.finding or not self._is_sturdy(candidate):
+        if not is_as_bad(trial, self._first) or not self._is_sturdy(candidate):
             return False
         self._best = candidate
         self._taken.add(_key(candidate))

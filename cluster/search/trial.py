@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 
 from cluster.driver.experiment import Experiment
 from cluster.driver.sizing import with_pool
+from cluster.findings.severity import is_milder, severity_of
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, RunError
@@ -73,6 +74,13 @@ class Trial:
     lines: dict[Place, float] = field(default_factory=dict)  # of the files with probes: when each first ran
     struck_calls: set[tuple[int, str]] = field(default_factory=set)  # each fault that struck one, by index
     reuse: Reuse = field(default_factory=Reuse)
+
+
+def is_as_bad(trial: Trial, first: Trial) -> bool:
+    """Whether it shows the same finding, and no milder a harm."""
+    if trial.finding != first.finding or not (trial.violation and first.violation):
+        return False
+    return not is_milder(severity_of(trial.violation), severity_of(first.violation))
 
 
 def run_scenario(config: Config, listener: Listener | None = None) -> RunResult:

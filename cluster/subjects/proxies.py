@@ -60,6 +60,20 @@ def plainer_proxies(config: Config, real: RealProxies) -> Iterator[Config]:
 
 def who_can_cause(config: Config, real: RealProxies) -> str:
     """For a finding's note. It is empty if the run's proxy does nothing that a careful one would not."""
+    return f"{_who_has_its_habits(config, real)} {_who_repeats_decode(config, real)}".strip()
+
+
+def _who_repeats_decode(config: Config, real: RealProxies) -> str:
+    is_retried = any(fault.kind == "retry" for fault in config.faults)
+    if config.workers.colocated or not is_retried or config.proxy.retries != "decode":
+        return ""
+    smg = ", and smg does when decode's reply is lost" if "smg" in real else ""
+    return (
+        f"The decode leg is sent again with the same hand-off. A service mesh does so behind any proxy{smg}."
+    )
+
+
+def _who_has_its_habits(config: Config, real: RealProxies) -> str:
     habits = _habits(behaviour(config.proxy, real))
     retried = ("retry", "kill") if habits.get("retry") == "both_same_id" else ("retry",)
     if not any(fault.kind in retried for fault in config.faults):

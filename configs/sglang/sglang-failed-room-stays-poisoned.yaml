@@ -1,9 +1,15 @@
-# Prefill remembers for ever each room whose copy has failed.
-# See docs/sglang-findings.md.
 version: 2
 fails:
+  title: Prefill keeps the room of each failed copy for ever
+  severity: leak
   finding: leak/host-table-MooncakeKVManager._deferred_ack_poisoned_rooms
+  other_ids: [leak/host-table-NixlKVManager._deferred_ack_poisoned_rooms]
   releases: ['1.0']
+  needs: Either backend, and a copy that fails.
+  cause: >-
+    A room whose copy may still be running is put into `_deferred_ack_poisoned_rooms` (`common/conn.py:1695`).
+    It is dropped only when the same room opens again (`common/conn.py:1169`), and a router draws its rooms at
+    random. It costs one number for each failure. To fix it, expire the room after decode's hold has ended.
 runtime: sim
 subject: sglang
 model: tiny-dense

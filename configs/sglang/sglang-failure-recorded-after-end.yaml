@@ -1,9 +1,15 @@
-# A copy fails after its request has ended on prefill, and the reason is kept for ever.
-# See docs/sglang-findings.md.
 version: 2
 fails:
+  title: With NIXL, a copy that fails after its request has ended leaves its reason behind
+  severity: leak
   finding: leak/host-table-NixlKVManager.failure_records
   releases: ['1.0']
+  needs: NIXL, and a decode worker that dies under a copy.
+  conditions: [nixl]
+  cause: >-
+    NIXL's transfer thread records the failure of a room that the scheduler has already cleared
+    (`nixl/conn.py:1896`), so nothing removes it from `failure_records`. To fix it, record it only for a room
+    that is still open.
 runtime: sim
 subject: sglang
 model: tiny-dense

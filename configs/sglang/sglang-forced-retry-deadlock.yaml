@@ -1,9 +1,19 @@
-# A request that SGLang's test variable marks for a retry never counts as bootstrapped, so no KV is yielded.
-# See docs/sglang-findings.md.
 version: 2
 fails:
+  title: A retry that a test variable forces deadlocks optimistic prefill
+  severity: failed-request
   finding: outcome/unexplained-failure-after-failed-load
   releases: ['1.0']
+  needs: >-
+    `optimistic_prefill_attempts`, a small pool, and `SGLANG_TEST_FORCE_OPTIMISTIC_PREFILL_RETRY_PROB`, which
+    only SGLang's tests set. It needs no fault.
+  conditions: [optimistic_prefill_attempts, SGLANG_TEST_FORCE_OPTIMISTIC_PREFILL_RETRY_PROB]
+  cause: >-
+    A request that this test variable marks stays `pending_bootstrap` in the waiting queue, though decode has
+    given it pages (`resolve_waiting_queue_bootstrap`, `disaggregation/prefill.py:975`). So the request that
+    holds prefill's KV sees nobody to yield to (`prefill.py:1777`). To fix it, count a marked request as
+    bootstrapped there.
+  message_has: timed out
 runtime: sim
 subject: sglang
 model: tiny-dense

@@ -1,9 +1,14 @@
-# NIXL cannot load one decode worker's metadata, which ends prefill's thread for all handshakes.
-# See docs/sglang-findings.md.
 version: 2
 fails:
+  title: With NIXL, one failed handshake ends all later ones
+  severity: crash
   finding: crash/NixlError-in-transport.import_registration
   releases: ['1.0']
+  needs: NIXL, and a handshake that fails.
+  conditions: [nixl, 'fault:library_error|fault:library_refusal']
+  cause: >-
+    Nothing catches an error from NIXL's `add_remote_agent` (`disaggregation/nixl/transport.py:280`), so it
+    ends the thread that takes every decode worker's messages (`nixl/conn.py:3704`).
 runtime: sim
 subject: sglang
 model: tiny-dense

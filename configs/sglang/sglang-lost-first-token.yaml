@@ -1,9 +1,16 @@
-# The first token is lost with its connection, and the report of success is not. Decode gives a wrong token.
-# See docs/sglang-findings.md.
 version: 2
 fails:
+  title: With Mooncake, a broken connection gives the client a wrong first token
+  severity: wrong-kv
   finding: output/wrong-token
   releases: ['1.0']
+  needs: Mooncake with `SGLANG_MOONCAKE_SEND_AUX_TCP`, and a connection that breaks.
+  conditions: [mooncake, SGLANG_MOONCAKE_SEND_AUX_TCP, 'fault:disconnect']
+  cause: >-
+    With `SGLANG_MOONCAKE_SEND_AUX_TCP`, or with the NVLink memory pool, prefill sends the first token over
+    ZeroMQ and counts it as delivered (`send_aux_tcp`, `disaggregation/mooncake/conn.py:2484`). If the
+    connection breaks, the report of success goes over a new one, and decode uses whatever its buffer held.
+    With ranks, only one of them may get the wrong token.
 runtime: sim
 subject: sglang
 model: tiny-dense

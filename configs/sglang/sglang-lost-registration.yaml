@@ -1,9 +1,15 @@
-# Decode's one registration is lost with its connection, and prefill's transfer thread dies.
-# See docs/sglang-findings.md.
 version: 2
 fails:
+  title: With Mooncake's old wire format, a lost registration ends prefill's transfer thread
+  severity: crash
   finding: crash/RuntimeError-in-conn.transfer_worker
   releases: ['1.0']
+  needs: Mooncake, a decode worker on the old wire format, and a connection that breaks.
+  conditions: [mooncake, SGLANG_DISAGGREGATION_MAX_HEADER_VER=0, 'fault:disconnect']
+  cause: >-
+    Decode registers once, with no acknowledgement (`disaggregation/common/conn.py:3511`). On the old wire
+    format, prefill accepts its requests all the same, and the look-up of the peer raises
+    (`mooncake/conn.py:3351`).
 runtime: sim
 subject: sglang
 model: tiny-dense

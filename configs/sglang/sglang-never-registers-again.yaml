@@ -1,9 +1,17 @@
-# Decode's one registration is lost with its connection, and every later request to that prefill fails.
-# See docs/sglang-findings.md.
 version: 2
 fails:
+  title: After a lost registration, every request between two workers fails
+  severity: failed-request
   finding: outcome/unexplained-failure-after-failed-load
   releases: ['1.0']
+  needs: A connection that breaks as decode registers.
+  conditions: ['fault:disconnect']
+  cause: >-
+    On the current wire format prefill fails each such request at once (`drop_from_unregistered`,
+    `disaggregation/common/conn.py:1028`). Decode registers again only after a send has failed or a transfer
+    has timed out (`common/conn.py:3739`, `3760`), and neither happens. The fix is, on that answer, to drop
+    the cached connection too.
+  message_has: Prefill has no registration
 runtime: sim
 subject: sglang
 model: tiny-dense

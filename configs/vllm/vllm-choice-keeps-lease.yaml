@@ -1,9 +1,16 @@
-# Prefill holds blocks for each choice, but returns one hand-off. The others come back only by timing out.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL and `n` above 1, prefill holds blocks until their leases run out
+  severity: leak
   finding: leak/unexplained-expiry-of-a-choice
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL pull, and several choices or prompts. It needs no fault.
+  conditions: [NixlConnector, choices|prompts]
+  cause: >-
+    Prefill leases blocks for each, and decode hears of one lease. The others come back only by timing out.
+  threads:
+  - https://github.com/vllm-project/vllm/pull/43509
+  - https://github.com/vllm-project/vllm/pull/38900
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,15 @@
-# Both choices get one lease, which the first read releases. The second then reads another request's KV.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL and `n` above 1, a later choice reads another request's KV
+  severity: other-request-kv
   finding: content/handoff-of-another-choice
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL pull, `n` above 1, and a decode worker that is short of room. It needs no fault.
+  conditions: [NixlConnector, choices]
+  cause: >-
+    Every choice gets the same hand-off (`v1/engine/parallel_sampling.py`). The first read releases it, and a
+    later choice reads blocks that prefill has given to another request. MoRIIO has the same trouble.
+  threads: ['https://github.com/vllm-project/vllm/pull/38900']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,15 @@
-# A load reserves room for drafts that a pool of `max_model_len` lacks. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With speculative decoding, the longest prompt's load is never admitted
+  severity: hang
   finding: progress/stuck-in-queue
   releases: ['0.33', '0.34', '0.35', '0.36']
+  needs: An asynchronous load, drafts, and a pool that only just holds `max_model_len`. It needs no fault.
+  conditions: [drafts, max_context]
+  cause: >-
+    A load is admitted only if a step of drafts fits beside the whole prompt (`scheduler.py:1637`). The check
+    at start-up leaves that out, so the longest prompt waits for ever in an empty pool.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

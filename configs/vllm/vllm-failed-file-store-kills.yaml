@@ -1,8 +1,15 @@
-# A store to a file fails while a step waits for it, and the engine dies. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: A failed write to Offloading's file tier kills the engine
+  severity: crash
   finding: crash/LibraryError-in-worker.write_block
   releases: ['0.35', '0.36']
+  needs: >-
+    `FSOffloadingSpec`, and a write that fails, as on a full disk, while a step waits to reuse its blocks.
+  conditions: [OffloadingConnector, spec_name=FSOffloadingSpec]
+  cause: >-
+    `get_finished` logs a failed write and goes on, but `wait` raises it into the engine
+    (`v1/kv_offload/fs/worker.py`).
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,22 @@
-# A failed load is recomputed from its first block, and the window of that block was never loaded.
 version: 2
 fails:
+  title: After a failed load, a model with only sliding windows attends to the null block
+  severity: wrong-kv
   finding: content/block-missing-after-load
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    A model with only sliding-window layers, a failure that is reported by block, as Mooncake's is, and
+    `recompute`.
+  conditions:
+  - MooncakeConnector|MooncakePullConnector|MooncakeStoreConnector|MoRIIOConnector
+  - window
+  - '!kind=full'
+  - fault:transfer_fail|fault:library_error|fault:library_refusal|fault:kill|fault:disconnect
+  - on_failure=recompute
+  cause: >-
+    The request goes back to its first failed block (`scheduler.py:4004`). What lies before that was outside
+    the loaded window, so attention reads the null block.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

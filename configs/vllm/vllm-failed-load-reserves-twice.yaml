@@ -1,8 +1,20 @@
-# After a failed load, a request's own reservation keeps its next load from starting. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: After a failed load, a request's own reservation keeps its load from Offloading from starting
+  severity: hang
   finding: progress/stuck-after-failed-load
   releases: ['0.31', '0.33', '0.34', '0.35']
+  fixed_in: '0.36'
+  needs: A hand-off that fails, `recompute`, and an offload tier.
+  conditions:
+  - NixlConnector|NixlPushConnector|MooncakeConnector|MooncakePullConnector|MoRIIOConnector
+  - OffloadingConnector
+  - fault:transfer_fail|fault:library_error|fault:library_refusal|fault:kill|fault:disconnect
+  - on_failure=recompute
+  cause: >-
+    The request whose load failed keeps its reservation (`scheduler.py:3868`), which then counts against its
+    own next load (`:1514`).
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

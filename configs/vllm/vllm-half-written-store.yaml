@@ -1,8 +1,17 @@
-# A request that fails in mid-prompt offloads a block that it had only begun. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: Offloading stores a half-written block of a request that ends with an error
+  severity: wrong-kv
   finding: publish/stored-too-soon-at-cancel
   releases: ['0.31', '0.33']
+  fixed_in: '0.34'
+  needs: >-
+    Offloading, and `FINISHED_ERROR` in mid-prompt. That breaks the contract, since the API server can only
+    abort.
+  conditions: [OffloadingConnector, 'fault:error']
+  cause: >-
+    A last store is clamped to the computed tokens after an abort, but not after an error. The fix clamps it
+    for any unfinished prefill (0.34's `offloading/scheduler.py:1997`).
 runtime: sim
 subject: vllm
 model: tiny-dense

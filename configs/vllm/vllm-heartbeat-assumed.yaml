@@ -1,8 +1,16 @@
-# Heartbeats are lost during a slow read. Decode counts them as renewals, and accepts KV from freed blocks.
 version: 2
 fails:
+  title: NIXL reads another request's KV when heartbeats are lost
+  severity: other-request-kv
   finding: content/loaded-after-lease-ended
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL pull, heartbeats that are lost with no error, and a read that ends after the lease.
+  conditions: [NixlConnector, 'fault:drop|fault:library_error|fault:library_refusal|fault:delay']
+  cause: >-
+    Decode counts a heartbeat as a renewal once it is sent (`nixl/base_worker.py:3922`), and nothing confirms
+    it. So it accepts a read of blocks that prefill has given to another request. Before 0.35 it does not
+    check the lease at all.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,15 @@
-# A refused request's release waits for the first handshake. By then the decode engine is idle, and sends none.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL, an idle decode worker does not release the lease of a refused request
+  severity: leak
   finding: leak/unexplained-expiry-of-cancelled-request
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL, and a decode worker whose first request from a prefill worker is refused or aborted.
+  conditions: [NixlConnector, 'fault:reject|fault:abort']
+  cause: >-
+    The release waits for the handshake (`nixl/pull_worker.py:188`), and only a later step sends it (`:85`).
+    An idle engine takes none, so the blocks stay until the lease runs out. No output is wrong.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

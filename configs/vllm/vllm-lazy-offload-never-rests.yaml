@@ -1,9 +1,15 @@
-# With a tier smaller than the blocks that lazy offload covers, two stores evict each other's copies for ever.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: SimpleCPUOffload with `lazy_offload` copies for ever in an idle engine
+  severity: hang
   finding: progress/livelock
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: SimpleCPUOffload with `lazy_offload`, and a tier of at most two steps' tokens.
+  conditions: [SimpleCPUOffloadConnector, lazy_offload]
+  cause: >-
+    Two stores evict each other's copies (`v1/simple_kv_offload/manager.py:249`), so an idle engine copies for
+    ever. No output is wrong.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

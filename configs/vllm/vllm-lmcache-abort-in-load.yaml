@@ -1,8 +1,16 @@
-# A request that is aborted while it loads is freed twice, the first time under the load.
 version: 2
 fails:
+  title: With LMCache, an abort during a load crashes the engine
+  severity: crash
   finding: crash/AssertionError-in-scheduler._update_from_kv_xfer_finished
   releases: ['0.31', '0.33']
+  needs: >-
+    `LMCacheMPConnector`, and an abort during a load, its own or another connector's.
+  conditions: [LMCacheMPConnector, 'fault:abort']
+  cause: >-
+    Every request that ends is reported as sent (`vllm_multi_process_adapter.py:2019`), which frees its blocks
+    under the load. The load's report then trips an assertion.
+  threads: ['https://github.com/LMCache/LMCache/pull/4939']
 runtime: sim
 subject: vllm
 model: tiny-dense

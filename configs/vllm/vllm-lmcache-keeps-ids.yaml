@@ -1,8 +1,16 @@
-# LMCache's worker keeps the id of every request that has ended. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: LMCache's worker keeps the id of every request
+  severity: leak
   finding: leak/host-table-LMCacheMPWorkerAdapter._returned_finished
   releases: ['0.31', '0.33']
+  needs: >-
+    `LMCacheMPConnector`, and any request. It needs no fault.
+  conditions: [LMCacheMPConnector]
+  cause: >-
+    Each id that is reported as sent goes into a set that nothing empties
+    (`vllm_multi_process_adapter.py:2035`). So `kvrig run vllm-lmcache` ends with this finding too, and a hunt
+    wants it in `--known`.
 runtime: sim
 subject: vllm
 model: tiny-dense

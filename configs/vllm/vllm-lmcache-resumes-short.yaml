@@ -1,8 +1,16 @@
-# LMCache's in-process connector loads less than it promised a preempted request. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: LMCache's in-process connector loads less than it promised a preempted request
+  severity: wrong-kv
   finding: content/slot-not-filled
   releases: ['0.31', '0.33']
+  needs: >-
+    LMCache's in-process connector with `save_decode_cache`, vLLM's V2 model runner, and a request that is
+    preempted once it has stored output.
+  conditions: [LMCacheConnectorV1Dynamic, lmcache.save_decode_cache]
+  cause: >-
+    That runner gets a resumed request as a new one, for which LMCache takes only the prompt's tokens
+    (`RequestTracker.from_new_request`). It loads those chunks, though it promised the output's too.
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,17 @@
-# LMCache's in-process connector gives one adapter's KV to another. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: LMCache's in-process connector shares KV between LoRA adapters and between cache salts
+  severity: other-request-kv
   finding: content/wrong-restore
   releases: ['0.31', '0.33']
+  needs: >-
+    LMCache's in-process connector, and one prompt under two LoRA adapters, or two cache salts. It needs no
+    fault.
+  conditions: [LMCacheConnectorV1Dynamic, adapters|salts]
+  cause: >-
+    A chunk's key has neither the adapter nor the salt (`inprocess/v1/token_database.py`), so one request gets
+    the other's KV.
+  threads: ['https://github.com/LMCache/LMCache/issues/2961']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,15 @@
-# A store reads window blocks that vLLM has freed and given out again.
 version: 2
 fails:
+  title: With a sliding window, LMCache stores blocks that vLLM has already reused
+  severity: wrong-kv
   finding: race/forward-beside-own-store
   releases: ['0.31', '0.33']
+  needs: >-
+    `LMCacheMPConnector` and a sliding window. It needs no fault.
+  conditions: [LMCacheMPConnector, window]
+  cause: >-
+    Nothing pins the blocks of a store (`lmcache_mp_connector.py:1020`). vLLM frees those that leave the
+    window, and the store reads what comes next.
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,17 @@
-# On vLLM 0.32, a NIXL load overwrites a block that the offload tier is still saving. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: Beside Offloading, another connector's load overwrites a block that is still being stored
+  severity: other-request-kv
   finding: race/load-over-store
   releases: ['0.31', '0.36']
+  needs: Offloading under `MultiConnector`, beside NIXL, Mooncake or Mooncake's store. It needs no fault.
+  conditions:
+  - OffloadingConnector
+  - NixlConnector|NixlPushConnector|MooncakeConnector|MooncakePullConnector|MooncakeStoreConnector
+  cause: >-
+    The other connector's load lands in a block that a store still reads. 0.31 did not flush that store. 0.33
+    to 0.35 do, and wait for it on the host. 0.36 makes only the compute stream wait (its
+    `offloading/worker.py:278`), and those loads are on no stream.
 runtime: sim
 subject: vllm
 vllm:

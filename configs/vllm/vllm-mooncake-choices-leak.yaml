@@ -1,9 +1,14 @@
-# Both choices have one `transfer_id`. Prefill keeps only the last under it, and never frees the other.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With Mooncake and `n` above 1, prefill never frees some blocks
+  severity: leak
   finding: leak/requests
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: Mooncake, and `n` above 1. It needs no fault.
+  conditions: [MooncakeConnector, choices]
+  cause: >-
+    The choices share one `transfer_id`, under which prefill keeps only the last (`record_send_reqs` in
+    `mooncake_connector.py`). The others' blocks are never freed.
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,14 @@
-# Decode waits out Mooncake's whole timeout for a prefill worker that has died. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With Mooncake, decode waits nine minutes for a prefill worker that has died
+  severity: slow
   finding: progress/unexplained-wait
   releases: ['0.31', '0.33', '0.34']
+  fixed_in: '0.35'
+  needs: Mooncake, and a prefill worker that dies during a hand-off.
+  conditions: [MooncakeConnector, 'fault:kill']
+  cause: >-
+    Decode waits out its whole timeout, which is nine minutes by default. 0.35 notices the lost connection.
 runtime: sim
 subject: vllm
 model: tiny-dense

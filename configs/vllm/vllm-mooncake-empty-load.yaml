@@ -1,8 +1,16 @@
-# With a window of one token a load may need no block, and such a load is never reported.
 version: 2
 fails:
+  title: With a window of one token, Mooncake waits for ever for a load of no blocks
+  severity: hang
   finding: progress/stuck-in-queue
   releases: ['0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    Mooncake, and a model with only a window of one token. No real model has one, so a hunt does not draw it.
+  conditions: [MooncakeConnector, window=1]
+  cause: >-
+    The scheduler waits for a load of no blocks, and such a load is never reported
+    (`mooncake_connector.py:2962`).
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,18 @@
-# A read that times out is not cancelled, and goes on into blocks that the next request was given.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: A Mooncake read that has timed out lands in the next request's blocks
+  severity: other-request-kv
   finding: race/block-reused-under-load
+  other_ids: [race/forward-beside-own-load]
   releases: ['0.36']
+  needs: >-
+    `MooncakePullConnector`, and a read that outlasts `MC_TRANSFER_TIMEOUT`, which is 30 s.
+  conditions:
+  - MooncakePullConnector
+  - fault:stall|fault:pause|fault:library_delay|fault:socket_delay|fault:delay|fault:abort|fault:evict
+  cause: >-
+    Decode takes the failure as final (`_read_from_peer` in 0.36's `mooncake_pull_connector.py`), and gives
+    those blocks to the next request.
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,18 @@
-# Mooncake gives up on a slow write without cancelling it, and the decode worker uses those blocks again.
 version: 2
 fails:
+  title: A Mooncake write that has timed out lands in blocks that are in use again
+  severity: wrong-kv
   finding: race/forward-beside-own-load
+  other_ids: [race/block-reused-under-load]
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: Mooncake, and a write that outlasts `MC_TRANSFER_TIMEOUT`, which is 30 s.
+  conditions:
+  - MooncakeConnector
+  - fault:stall|fault:pause|fault:library_delay|fault:socket_delay|fault:delay|fault:abort|fault:evict
+  cause: >-
+    Mooncake 0.3.13 returns a failure and cancels nothing: over TCP, bytes arrive afterwards. Both workers
+    take the failure as final (`mooncake_connector.py:2008`), and use those blocks again.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,18 @@
-# With `transfer_mode: layerwise`, one failed write stops the whole prefill engine.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: Mooncake's layerwise mode stops the engine when a write fails
+  severity: crash
   finding: crash/RuntimeError-in-mooncake_connector._finish_pending_send
   releases: ['0.36']
+  needs: >-
+    Mooncake with `transfer_mode: layerwise`, and a write that fails or times out.
+  conditions: [MooncakeConnector, transfer_mode=layerwise, fault]
+  cause: >-
+    Prefill cannot tell that the write has stopped, so its engine stops, on purpose
+    (`mooncake_connector.py:5305`).
+  lines_of: '0.36'
+  documented_limit: true
+  message_has: DMA drain is unconfirmed
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,16 @@
-# A retry of both legs under one `transfer_id` takes the first prefill's place, which is never freed.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With Mooncake, prefill never frees the blocks of a leg that is sent again under one id
+  severity: leak
   finding: leak/requests
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    Mooncake, and a proxy that sends both legs again under the same `transfer_id`. None of the proxies that
+    kvrig models does so.
+  conditions: [MooncakeConnector, retry=both_same_id, 'fault:retry|fault:kill']
+  cause: >-
+    Prefill keeps only the last request of each `transfer_id` (`record_send_reqs` in `mooncake_connector.py`),
+    so the first attempt's blocks are never freed.
 runtime: sim
 subject: vllm
 model: tiny-dense

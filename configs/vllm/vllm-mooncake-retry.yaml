@@ -1,8 +1,17 @@
-# A retry pulls a hand-off a second time, and the first write's end frees the blocks under the second.
 version: 2
 fails:
+  title: When the decode leg is sent twice, Mooncake frees blocks that a write still reads
+  severity: other-request-kv
   finding: race/block-reused-under-push-of-live-request
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    Mooncake, and a decode leg that is sent again with the same `transfer_id` while the first write runs. A
+    service mesh does so behind any proxy. Mooncake's example proxy and llm-d do not retry themselves.
+  conditions: [MooncakeConnector, 'fault:retry']
+  cause: >-
+    The first write to end frees the blocks, though the other is still `sending`
+    (`mooncake_connector.py:2028`).
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,18 @@
-# A prompt whose first token is a stop token is never sent, and its decode worker waits until it times out.
 version: 2
 fails:
+  title: Mooncake hands nothing off when the first token is a stop token
+  severity: failed-request
   finding: outcome/unexplained-failure-in-queue
+  other_ids: [reuse/unexplained-recompute]
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: Mooncake, and a prompt whose first token is a stop token. It needs no fault.
+  conditions: [MooncakeConnector|MooncakePullConnector, stop-token]
+  cause: >-
+    Only a request that ends by length is handed off (`mooncake_connector.py:1364`). Here nothing is sent, and
+    the load fails after eight minutes, or at once with `MooncakePullConnector`. Under `recompute`, decode
+    computes the prompt itself. NIXL accepts both endings.
+  lines_of: '0.35'
+  threads: ['https://github.com/vllm-project/vllm/pull/46008']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,15 @@
-# Only decode deals a block's tokens out among its ranks, and Mooncake copies whole blocks as if it did not.
 version: 2
 fails:
+  title: Mooncake copies the wrong positions when only one side has decode context parallelism
+  severity: wrong-kv
   finding: content/wrong-push
   releases: ['0.36']
+  needs: Mooncake, and `decode_context_parallel_size` on one side only. It needs no fault.
+  conditions: [MooncakeConnector, decode_context_parallel_size]
+  cause: >-
+    A worker tells its peer nothing of how it deals tokens out, and whole blocks are copied (0.36's
+    `mooncake_connector.py`). Decode then attends to the wrong positions, or the load fails for too few
+    blocks. NIXL and MoRIIO convert or refuse. Every hand-off goes wrong, so a hunt does not draw it.
 runtime: sim
 subject: vllm
 model: tiny-mla

@@ -1,8 +1,19 @@
-# A prefill request that is aborted while it loads from a store is freed twice, the first time under the load.
 version: 2
 fails:
+  title: With MoRIIO, an abort while prefill loads from a store crashes the engine
+  severity: crash
   finding: crash/AssertionError-in-scheduler._update_from_kv_xfer_finished
   releases: ['0.35', '0.36']
+  needs: MoRIIO's write mode, beside a store, and an abort while prefill loads from it.
+  conditions:
+  - MoRIIOConnector
+  - '!read_mode'
+  - MooncakeStoreConnector|OffloadingConnector|SimpleCPUOffloadConnector|LMCacheMPConnector
+  - fault:abort
+  cause: >-
+    MoRIIO reports every request that ends as sent (`moriio_connector.py:1829`), which frees its blocks under
+    the load. The load's report then trips an assertion.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,22 @@
-# MoRIIO reports a failed read by block, which vLLM refuses for a model with several groups.
 version: 2
 fails:
+  title: MoRIIO stops the engine when a read fails on a model with two KV cache groups
+  severity: crash
   finding: crash
+  other_ids: [crash/TransferError-in-moriio_engine.waiting_for_transfer_complete]
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's read mode, a failed read and two groups.
+  conditions:
+  - MoRIIOConnector
+  - read_mode
+  - fault:transfer_fail|fault:library_error|fault:library_refusal|fault:kill|fault:disconnect
+  - window|private-window|ring|mamba
+  cause: >-
+    The failure is reported by block (`moriio_connector.py:3441`), which the scheduler refuses for such a
+    model (`scheduler.py:4059`). In 0.36 the connector stops the engine itself, on purpose.
+  lines_of: '0.35'
+  documented_limit: true
+  message_has: MoRIIO batch wait failed
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,16 @@
-# The decode worker is never told that a write failed, and waits for ever.
 version: 2
 fails:
+  title: With MoRIIO, decode waits for ever for a write that failed
+  severity: hang
   finding: progress/stuck-after-load
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's write mode, and a write that fails, times out or never comes.
+  conditions:
+  - MoRIIOConnector
+  - '!read_mode'
+  - fault:transfer_fail|fault:library_error|fault:library_refusal|fault:kill|fault:stall
+  cause: Prefill frees its blocks and tells nobody (`moriio_engine.py:436`), and decode has no timeout.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,17 @@
-# A write's timeout is reported for a request that never waited for it. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With MoRIIO, a request that reaches decode late and loads nothing crashes the engine
+  severity: crash
   finding: crash/AssertionError-in-scheduler._update_from_kv_xfer_finished
   releases: ['0.35', '0.36']
+  needs: >-
+    MoRIIO's write mode, and a request that reaches decode after `defer_timeout` and loads nothing, as under
+    routed experts.
+  conditions: [MoRIIOConnector, '!read_mode', experts]
+  cause: >-
+    Prefill's word that the write failed is reported as the end of a load (`moriio_connector.py:3351`), though
+    the request is running, and that trips an assertion.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-moe

@@ -1,9 +1,15 @@
-# Prefill never forgets the transfer id of a request that does not end by length.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: MoRIIO keeps the id of every prefill request that is aborted or stops
+  severity: leak
   finding: leak/host-table-MoRIIOConnectorScheduler.request_id_to_transfer_id
   releases: ['0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO, and a prefill request that is aborted or ends on a stop token. It needs no fault.
+  conditions: [MoRIIOConnector]
+  cause: >-
+    Prefill forgets a transfer id only when it frees blocks that it had kept (`moriio_connector.py:2071`).
+    Such a request keeps none, so host memory grows with each.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

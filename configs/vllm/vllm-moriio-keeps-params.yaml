@@ -1,9 +1,15 @@
-# Prefill never forgets the parameters of a request that first loaded from a store.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: MoRIIO keeps the parameters of a prefill request that loads from a store
+  severity: leak
   finding: leak/host-table-MoRIIOConnectorScheduler._req_kv_params
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's write mode, and a prefill request that first loads from a store. It needs no fault.
+  conditions: [MoRIIOConnector, '!read_mode']
+  cause: >-
+    Its blocks are allocated twice, and each time its parameters are saved (`moriio_connector.py:1197`). It
+    still counts as pending from the first time, so they are never dropped (`:1699`).
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

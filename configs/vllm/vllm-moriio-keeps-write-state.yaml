@@ -1,8 +1,15 @@
-# A write that decode releases during prefill's handshake stays in a dict for ever. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: MoRIIO keeps the state of a write that is released during the handshake
+  severity: leak
   finding: leak/host-table-MoRIIOWriter._transfer_states
   releases: ['0.35', '0.36']
+  needs: MoRIIO's write mode, and a release that comes during prefill's handshake.
+  conditions: [MoRIIOConnector, '!read_mode']
+  cause: >-
+    The write's state is made before the handshake (`moriio_engine.py:192`). The write is then refused, and
+    nothing drops that state.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

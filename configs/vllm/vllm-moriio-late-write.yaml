@@ -1,8 +1,18 @@
-# Prefill reuses the blocks of a write that has timed out and still runs. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: MoRIIO frees blocks that a timed-out write still reads
+  severity: other-request-kv
   finding: race/block-reused-under-push-of-live-request
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's write mode, and a write that outlasts `transfer_timeout`.
+  conditions:
+  - MoRIIOConnector
+  - '!read_mode'
+  - fault:stall|fault:pause|fault:library_delay|fault:socket_delay|fault:delay|fault:abort|fault:evict
+  cause: >-
+    Prefill takes the timeout for a failure, and frees the blocks that the write still reads
+    (`moriio_engine.py:436`). Decode is never told, so it does not use what arrives.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

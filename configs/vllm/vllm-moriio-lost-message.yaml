@@ -1,9 +1,15 @@
-# The message that a write has ended is lost with its connection, and decode waits for ever.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With MoRIIO, decode waits for ever if a connection breaks
+  severity: hang
   finding: progress/stuck-after-load
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's write mode, and a connection that breaks.
+  conditions: [MoRIIOConnector, '!read_mode', 'fault:disconnect']
+  cause: >-
+    Prefill sends `write_done` once, and frees its blocks with no acknowledgement (`moriio_engine.py:888`).
+    Decode has no timeout.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

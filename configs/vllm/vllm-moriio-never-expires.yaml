@@ -1,8 +1,15 @@
-# A hand-off that nobody reads times out only after a forward pass, and none fits while it holds the pool.
 version: 2
 fails:
+  title: With MoRIIO, a hand-off that nobody reads can block prefill for ever
+  severity: hang
   finding: progress/stuck-in-queue
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's read mode, and a hand-off that nobody reads.
+  conditions: [MoRIIOConnector, read_mode, 'fault:kill|fault:abort|fault:reject']
+  cause: >-
+    It times out only in a step that has connector output (`moriio_connector.py:1949`). If its blocks keep
+    every request waiting, there is no such step.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,16 @@
-# Decode reads a dead prefill worker's block numbers from the worker that has taken its address.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: After prefill restarts, MoRIIO reads the old worker's block numbers from the new one
+  severity: wrong-kv
   finding: content/wrong-load
   releases: ['0.36']
+  needs: >-
+    MoRIIO's read mode, and a prefill worker that restarts at the same address while a request queues on
+    decode.
+  conditions: [MoRIIOConnector, read_mode, 'fault:kill']
+  cause: >-
+    A peer is known by its host and port alone. Decode makes its handshake with the new worker, and reads the
+    old one's block numbers there.
 runtime: sim
 subject: vllm
 model: tiny-dense

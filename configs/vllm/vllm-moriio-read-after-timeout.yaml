@@ -1,8 +1,15 @@
-# Prefill times a hand-off out and frees its blocks. A request that the proxy held up still reads them.
 version: 2
 fails:
+  title: MoRIIO reads another request's KV when a request reaches decode late
+  severity: other-request-kv
   finding: content/loaded-after-lease-ended
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's read mode, and a request that reaches decode after `defer_timeout`.
+  conditions: [MoRIIOConnector, read_mode, '!fault:retry', '!choices']
+  cause: >-
+    Prefill frees the blocks (`moriio_connector.py:2008`), and decode reads them without asking whether they
+    are still held.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,15 @@
-# A read also writes the blocks that the decode worker has cached, while another request is reading them.
 version: 2
 fails:
+  title: MoRIIO reads into cached blocks that other requests are using
+  severity: wrong-kv
   finding: race/block-reused-under-compute-of-live-request
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's read mode, and a prefix hit on decode. It needs no fault.
+  conditions: [MoRIIOConnector, read_mode, prefix_cache]
+  cause: >-
+    The whole table is read (`moriio_connector.py:1241`), with blocks that other requests are using. They get
+    KV for the same tokens, so little harm is done unless the read fails. Write mode did the same before 0.35.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,15 @@
-# MoRI's `batch_read` raises once, and the engine dies.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: An error from MoRI's `batch_read` kills the engine
+  severity: crash
   finding: crash/LibraryError-in-moriio_engine.read_remote_data
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's read mode, and a `batch_read` that raises.
+  conditions: [MoRIIOConnector, read_mode, 'fault:library_error']
+  cause: >-
+    A failed status fails the load, but an exception is not caught (`moriio_connector.py:4615`), so the engine
+    dies.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

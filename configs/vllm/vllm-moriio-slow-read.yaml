@@ -1,8 +1,15 @@
-# A read that outlasts `transfer_timeout` ends the decode engine, since it cannot be cancelled.
 version: 2
 fails:
+  title: MoRIIO stops the engine when a read times out
+  severity: crash
   finding: crash/TransferError-in-moriio_engine.waiting_for_transfer_complete
   releases: ['0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's read mode, and a read that outlasts `transfer_timeout`.
+  conditions: [MoRIIOConnector, read_mode, fault]
+  cause: The read cannot be cancelled, so the engine stops on purpose (`moriio_connector.py:3407`).
+  lines_of: '0.35'
+  documented_limit: true
+  message_has: RDMA transfer timed out
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,18 @@
-# A prompt whose first token is a stop token frees its blocks before they are written to the decode worker.
 version: 2
 fails:
+  title: MoRIIO hands over another request's KV when the first token is a stop token
+  severity: other-request-kv
   finding: content/wrong-push
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    MoRIIO's write mode, and a prompt whose first token is a stop token. It needs no fault. The pool can be
+    large: steady traffic reuses the blocks in time with 1,024 of them.
+  conditions: [MoRIIOConnector, '!read_mode', stop-token]
+  cause: >-
+    Only a request that ends by length keeps its blocks (`moriio_connector.py:1891`). Here they are freed
+    before they are written, and decode gets another request's KV. In read mode nothing is handed off, which
+    shows as `reuse`.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

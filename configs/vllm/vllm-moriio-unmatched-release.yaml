@@ -1,8 +1,18 @@
-# A release that matches no transfer stays in a list for ever. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: When the decode leg is sent twice, MoRIIO keeps the second release for ever
+  severity: leak
   finding: leak/host-table-MoRIIOConnectorWorker._pending_unmapped_acks
   releases: ['0.31', '0.33', '0.34', '0.35']
+  fixed_in: '0.36'
+  needs: >-
+    MoRIIO's read mode, and a decode leg that is sent again. A service mesh does so behind any proxy. MoRIIO's
+    example proxy and llm-d do not retry themselves.
+  conditions: [MoRIIOConnector, read_mode]
+  cause: >-
+    A release that matches no transfer is tried again in every step, for ever (`moriio_connector.py:3245`).
+    0.36 drops it after a while.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,16 @@
-# Room for drafts lengthens the decode worker's window table, so each block is read into the next one's place.
 version: 2
 fails:
+  title: With a sliding window and drafts, MoRIIO reads each block into the wrong place
+  severity: wrong-kv
   finding: content/wrong-load
   releases: ['0.33', '0.34', '0.35', '0.36']
+  needs: MoRIIO's read mode, a sliding window and drafts. It needs no fault.
+  conditions: [MoRIIOConnector, read_mode, window|private-window, drafts]
+  cause: >-
+    Decode's table is clipped from its end, which includes room for drafts (`moriio_connector.py:1241`), so
+    each block is read into the next one's place. With blocks shorter than the drafts it raises instead, on
+    any model (`:1720`).
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

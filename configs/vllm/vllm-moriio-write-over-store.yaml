@@ -1,8 +1,17 @@
-# Decode's scheduler asks for a write into blocks that a store to its offload tier still reads.
 version: 2
 fails:
+  title: MoRIIO writes into a block that Offloading is still storing
+  severity: other-request-kv
   finding: race/load-over-store
   releases: ['0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    MoRIIO's write mode, with Offloading on decode, and blocks that are reused at once. It needs no fault.
+  conditions: [MoRIIOConnector, '!read_mode', OffloadingConnector]
+  cause: >-
+    The scheduler half asks prefill to write as soon as it has the blocks (`moriio_connector.py:1410`). The
+    worker has not yet flushed the stores that read them, so the tier can keep the new request's KV as the old
+    one's.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,17 @@
-# A retry takes the end of the first attempt's write for its own, and reads blocks that nothing has written.
 version: 2
 fails:
+  title: When the decode leg is sent twice, MoRIIO runs it on blocks that were never written
+  severity: wrong-kv
   finding: content/slot-not-filled
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    MoRIIO's write mode, and a decode leg that is sent again with the same `transfer_id`. A service mesh does
+    so behind any proxy. MoRIIO's example proxy and llm-d do not retry themselves.
+  conditions: [MoRIIOConnector, '!read_mode', 'fault:retry']
+  cause: >-
+    The retry takes over that id (`moriio_connector.py:854`), and so the end of the first attempt's write
+    (`:3276`). Nothing was written to its own blocks.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,15 @@
-# NIXL's `get_new_notifs` raises once, and the engine dies.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: An error from NIXL's `get_new_notifs` kills the engine
+  severity: crash
   finding: crash/NixlError-in-pull_worker._get_new_notifs
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL pull, and a `get_new_notifs` that raises.
+  conditions: [NixlConnector, 'fault:library_error']
+  cause: >-
+    The calls that post, poll and notify are guarded, and this one is not (`nixl/pull_worker.py:625`), so the
+    engine dies.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

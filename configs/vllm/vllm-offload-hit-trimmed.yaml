@@ -1,8 +1,18 @@
-# The scheduler cuts an offload hit back to a block's edge, and the window there is not in the tier.
 version: 2
 fails:
+  title: Offloading crashes on a hit that the scheduler cuts back for a replayed window
+  severity: crash
   finding: crash/AssertionError-in-manager._prepare_load
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    Offloading, a sliding window beside a `bounded_replay` one, and a prompt of whole blocks. It needs no
+    fault.
+  conditions: [OffloadingConnector, window, private-window]
+  cause: >-
+    The scheduler cuts the hit back to a block's edge after the look-up (`scheduler.py:1218`). The window
+    there needs a chunk that was not looked up, and an assertion fails if the tier lacks it
+    (`v1/kv_offload/cpu/manager.py:270`).
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

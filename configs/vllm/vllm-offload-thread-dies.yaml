@@ -1,9 +1,15 @@
-# One copy fails to launch, which ends SimpleCPUOffload's only copy thread.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: A copy that fails to launch ends SimpleCPUOffload's only copy thread
+  severity: crash
   finding: crash/LibraryError-in-cuda_mem_ops.copy_blocks
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: SimpleCPUOffload, and a copy that fails to launch, which a hunt does not draw.
+  conditions: [SimpleCPUOffloadConnector, 'fault:library_error']
+  cause: >-
+    Nothing catches the error in the one thread that launches copies
+    (`v1/simple_kv_offload/copy_backend.py:124`). The engine lives on, and no later store or load ends.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

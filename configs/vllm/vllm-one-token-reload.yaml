@@ -1,8 +1,15 @@
-# A prompt of one token is loaded whole. That leaves no token computed, so it is looked up and loaded again.
 version: 2
 fails:
+  title: With blocks of one token, Offloading loads a one-token prompt for ever
+  severity: hang
   finding: progress/stuck-after-load
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: Offloading, blocks of one token, and a prompt of one. A hunt draws no such blocks.
+  conditions: [OffloadingConnector, block_size=1]
+  cause: >-
+    After a whole prompt is loaded, its last token counts as not computed (`scheduler.py:3854`). Here that
+    leaves none, which reads as a new request (`:1164`), so it is loaded again for ever.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

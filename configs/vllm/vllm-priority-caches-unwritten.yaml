@@ -1,9 +1,17 @@
-# A request is scheduled and then preempted in one step. The block that it was to fill stays cached.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: Priority scheduling caches the blocks of a request that it preempts before they are written
+  severity: wrong-kv
   finding: publish/cached-too-soon
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    Priority scheduling, a full pool, and a store that pins blocks or drafts that add one. It needs no fault.
+  conditions: [priorities]
+  cause: >-
+    A request's blocks are cached as soon as it is scheduled. A more urgent one can preempt it in the same
+    step (`scheduler.py:1034`), and nothing takes those blocks out of the cache. A later hit reads a slot that
+    was never written.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

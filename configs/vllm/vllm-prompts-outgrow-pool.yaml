@@ -1,9 +1,14 @@
-# The second prompt gets blocks only once the first one's lease has run out, and decode is sent that lease.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL, a call fails if its prompts do not fit prefill's pool together
+  severity: failed-request
   finding: outcome/unexplained-failure-of-a-choice
   releases: ['0.35', '0.36']
+  needs: NIXL, and prompts of one call that do not fit prefill's pool together. It needs no fault.
+  conditions: [NixlConnector, prompts]
+  cause: >-
+    The response waits for the last prompt, which gets blocks only when the first one's lease has run out.
+    Decode is then sent that lease.
 runtime: sim
 subject: vllm
 model: tiny-dense

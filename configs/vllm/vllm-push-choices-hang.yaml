@@ -1,9 +1,15 @@
-# Both choices have one `transfer_id`, so only one of them is pushed. The other waits for ever.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL push and `n` above 1, a choice waits for ever
+  severity: hang
   finding: progress/stuck-with-a-choice
   releases: ['0.36']
+  needs: NIXL push, `n` above 1, and both legs at once. It needs no fault.
+  conditions: [NixlPushConnector, choices]
+  cause: >-
+    The choices share one `transfer_id`, and a registration replaces the one before it
+    (`nixl/push_worker.py:345`). That choice is never written.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,14 @@
-# The client hangs up and prefill is cancelled. Decode keeps its blocks for a write that never comes.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL push, decode never frees the blocks of a client that hung up
+  severity: leak
   finding: leak/requests
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL push, both legs at once, and a hang-up that cancels prefill, as behind the example proxy.
+  conditions: [NixlPushConnector, 'fault:abort', dispatch=together|dispatch=decode_first]
+  cause: >-
+    Decode keeps its blocks until the write ends, and nothing tells it that none will come, as in
+    `vllm-push-lost-write`.
 runtime: sim
 subject: vllm
 model: tiny-dense

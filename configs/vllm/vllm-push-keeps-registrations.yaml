@@ -1,8 +1,18 @@
-# With two decode ranks, prefill keeps a registration of every request. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL push and more decode ranks, prefill keeps a registration of every request
+  severity: leak
   finding: leak/host-table-NixlPushConnectorWorker._pending_d_registrations
   releases: ['0.35', '0.36']
+  needs: >-
+    NIXL push, more decode ranks than prefill ranks, and a request that reaches decode after prefill has
+    ended. It needs no fault.
+  conditions: [NixlPushConnector, ranks]
+  cause: >-
+    Every decode rank registers its blocks. The first starts the write, and the others stay in a dict that
+    only a later end of that transfer would empty (`nixl/push_worker.py:345`). Host memory grows with every
+    request.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

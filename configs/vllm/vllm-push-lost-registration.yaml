@@ -1,9 +1,15 @@
-# Decode cannot send its blocks' addresses to prefill, tries no more, and waits for ever.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL push, decode waits for ever if its registration is not sent
+  severity: hang
   finding: progress/stuck-in-queue
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL push, and a `send_notif` that raises.
+  conditions: [NixlPushConnector, 'fault:library_refusal|fault:library_error']
+  cause: >-
+    Decode logs that its registration was not sent, and neither sends it again nor fails the load
+    (`nixl/push_worker.py:422`). The watchdog only logs.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,15 @@
-# Decode goes on registering with a prefill worker that has since restarted. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: After prefill restarts, NIXL push goes on registering with the dead worker
+  severity: hang
   finding: progress/stuck-in-queue
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL push, and a worker that comes back under its `engine_id`.
+  conditions: [NixlPushConnector, keeps_engine_id, 'fault:kill']
+  cause: >-
+    Only pull mode drops a peer that has gone (`nixl/base_worker.py:3174`). Every later registration goes to
+    the dead agent, and is lost as in `vllm-push-lost-registration`.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,18 @@
-# Heartbeats name the proxy's id, which prefill does not know. A request that queues for a lease time hangs.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL push, a request that queues on decode for a lease time waits for ever
+  severity: hang
   finding: progress/stuck-in-queue
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    NIXL push behind its example proxy, and a request that queues on decode for a lease time. It needs no
+    fault.
+  conditions: [NixlPushConnector, ids=own]
+  cause: >-
+    Heartbeats name the proxy's id, and prefill renews only leases under its own (`nixl/base_worker.py:2675`).
+    The lease runs out, and decode waits for ever.
+  lines_of: '0.36'
+  threads: ['https://github.com/vllm-project/vllm/pull/53244']
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,15 @@
-# A lease runs out during a long step, and the late read returns another request's KV. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: NIXL reads another request's KV when decode stalls for longer than the lease
+  severity: other-request-kv
   finding: content/loaded-after-lease-ended
   releases: ['0.31', '0.33', '0.34']
+  fixed_in: '0.35'
+  needs: NIXL, and a decode worker that stalls for longer than the lease.
+  conditions: [NixlConnector, 'fault:stall|fault:pause']
+  cause: >-
+    The worker reads without asking whether the lease holds. 0.35 asks in `_is_remote_read_expired`
+    (`nixl/pull_worker.py:131`).
 runtime: sim
 subject: vllm
 model: tiny-dense

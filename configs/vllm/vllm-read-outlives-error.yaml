@@ -1,9 +1,17 @@
-# A poll of a running READ raises, and decode uses the blocks again while the READ goes on.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: When a NIXL poll raises, the read goes on into blocks that are in use again
+  severity: wrong-kv
   finding: race/forward-beside-own-load
+  other_ids: [race/block-reused-under-load]
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL pull, and a poll that raises while part of the read still runs.
+  conditions: [NixlConnector, 'fault:library_error']
+  cause: >-
+    The worker keeps the blocks only if releasing the handle raises (`nixl/base_worker.py:2744`). NIXL 1.5's
+    UCX backend releases a running handle and cancels nothing, so the read lands in blocks that are in use
+    again.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,22 @@
-# After a failed synchronous load, the scheduler starts the prompt again, and the model runner does not.
 version: 2
 fails:
+  title: After a synchronous load fails, the recompute runs at the wrong positions
+  severity: wrong-kv
   finding: content/block-missing
   releases: ['0.31', '0.33', '0.34', '0.35']
+  fixed_in: '0.36'
+  needs: A synchronous load that fails, as MoRIIO's read can, and `recompute`.
+  conditions:
+  - fault:transfer_fail|fault:library_error|fault:library_refusal|fault:kill|fault:disconnect
+  - on_failure=recompute
+  - read_mode|sync_load_budget_bytes|synchronous
+  cause: >-
+    The scheduler takes the request back to its last valid token. The runner changes only the host's count of
+    computed tokens (`v1/worker/gpu/model_runner.py:1384`), and takes positions from the device's.
+  lines_of: '0.35'
+  threads:
+  - https://github.com/vllm-project/vllm/issues/49250
+  - https://github.com/vllm-project/vllm/pull/49252
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,15 @@
-# A load that is reported again, after its request has ended, kills the engine. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: A connector that reports a load twice kills the engine
+  severity: crash
   finding: crash/AssertionError-in-scheduler._update_from_kv_xfer_finished
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: A connector that breaks vLLM's contract by reporting a load twice. None of vLLM's own does.
+  conditions: ['fault:duplicate']
+  cause: >-
+    The second report trips an assertion (`scheduler.py:3911`, `3918`), or frees blocks under a lease and
+    trips one at its release (`3923`).
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

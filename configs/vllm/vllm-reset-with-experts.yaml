@@ -1,8 +1,17 @@
-# A reset that preempts a running request kills an engine that returns routed experts. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: A cache reset that preempts kills an engine that returns routed experts
+  severity: crash
   finding: crash/AssertionError-in-worker.begin_step
   releases: ['0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    Routed experts, a KV connector, and a reset with `reset_running_requests` while a step is in flight.
+  conditions: [experts, 'fault:reset']
+  cause: >-
+    The reset preempts the request and then fails (`scheduler.py:3517`), so the expert store is not reset. The
+    next step both ends and runs the request, and an assertion kills the engine
+    (`distributed/aux_output_connector/worker.py:350`).
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-moe

@@ -1,8 +1,18 @@
-# Decode judges a restarted prefill worker's leases by the old one's clock. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: After prefill restarts, NIXL declines every read because of the old worker's clock
+  severity: slow
   finding: reuse/unexplained-recompute
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    NIXL pull, and a prefill worker that comes back under its `engine_id` on a host whose monotonic clock is
+    behind, as after a reboot.
+  conditions: [NixlConnector, keeps_engine_id, 'fault:kill']
+  cause: >-
+    Decode keeps the old worker's clock offset, so every new lease seems to have run out
+    (`nixl/pull_worker.py:143`). It declines each read, and only a read that fails would make it shake hands
+    again. No output is wrong.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,9 +1,20 @@
-# An aborted attempt releases its hand-off. A retry with the same one then reads the next request's KV.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: NIXL reads another request's KV when the decode leg is sent twice
+  severity: other-request-kv
   finding: content/loaded-after-lease-ended
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    NIXL pull, and a decode leg that is sent again with the same `kv_transfer_params`. smg 1.13 does so when
+    decode's reply is lost. A service mesh does so behind any proxy. vllm-router and llm-d do not retry decode
+    themselves.
+  conditions: [NixlConnector, 'fault:retry']
+  cause: >-
+    The first attempt releases the lease, when its read ends or when it is aborted
+    (`nixl/pull_worker.py:601`). The second reads the same blocks, which may be another request's by then; the
+    check at `:190` knows only of time. MoRIIO has the same trouble.
+  lines_of: '0.35'
+  threads: ['https://github.com/vllm-project/vllm/issues/52234']
 runtime: sim
 subject: vllm
 model: tiny-dense

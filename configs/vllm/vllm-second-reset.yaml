@@ -1,8 +1,13 @@
-# A second reset, while the first one's flush is pending, kills the engine. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With Offloading, a second cache reset during a store kills the engine
+  severity: crash
   finding: crash/AssertionError-in-scheduler.reset_cache
   releases: ['0.31', '0.33']
+  fixed_in: '0.34'
+  needs: Offloading, and two resets while a store is under way.
+  conditions: [OffloadingConnector, 'fault:reset']
+  cause: The second reset asserts that no flush is pending (0.33's `offloading/scheduler.py:2406`).
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,15 @@
-# A block is cached under the hash of a token that its session dropped. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With streaming input, a block is cached under the hash of a dropped token
+  severity: wrong-kv
   finding: content/slot-not-filled
   releases: ['0.31']
+  fixed_in: '0.33'
+  needs: Streaming input, and a piece whose answer fills a block. It needs no fault.
+  conditions: [streaming, '!mamba']
+  cause: >-
+    The token that answers the piece is dropped and the block's hash is kept (0.31's
+    `_update_request_as_session`), so the next piece's KV is cached as the dropped token's.
 runtime: sim
 subject: vllm
 model: tiny-dense

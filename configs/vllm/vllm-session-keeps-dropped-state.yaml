@@ -1,8 +1,17 @@
-# A Mamba state takes in a token that its streaming session then drops. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With streaming input, a Mamba state keeps a token that was dropped
+  severity: wrong-kv
   finding: content/slot-not-filled
   releases: ['0.35', '0.36']
+  needs: >-
+    A prompt that arrives in pieces, Mamba layers, asynchronous scheduling, and a piece whose answer ends on a
+    stop token. It needs no fault.
+  conditions: [streaming, mamba]
+  cause: >-
+    A further step has already folded that token into the state. The scheduler drops the token and rewinds its
+    count (`scheduler.py:3258`), but not the state, so the rest of the session is computed from a wrong one.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 groups:

@@ -1,8 +1,18 @@
-# A request takes the runner's slot that a streaming session still holds. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With streaming input, a loaded request takes a session's slot and the engine crashes
+  severity: crash
   finding: crash/AssertionError-in-states.add_request
   releases: ['0.35', '0.36']
+  needs: >-
+    A prompt that arrives in pieces, a full batch, and a request whose load has ended ahead of that session in
+    the queue. It needs no fault.
+  conditions: [streaming]
+  cause: >-
+    A session keeps its slot in the model runner, but is no longer counted once its next piece has come
+    (`scheduler.py:1202`). The loaded request is admitted, and the runner has no slot for it
+    (`v1/worker/gpu/states.py:99`).
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

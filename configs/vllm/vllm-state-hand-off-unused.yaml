@@ -1,8 +1,17 @@
-# Decode has a prompt's attention KV but not its state, and computes it all. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL and Mamba layers, decode computes a whole prompt that it could have loaded
+  severity: slow
   finding: reuse/unexplained-recompute
   releases: ['0.35', '0.36']
+  needs: >-
+    NIXL, Mamba layers with prefix caching, and a prompt whose attention KV decode has already. It needs no
+    fault.
+  conditions: [NixlConnector, mamba]
+  cause: >-
+    NIXL is told of the attention hit, and finds nothing to load. The scheduler then sees that no state backs
+    that hit and drops it (`scheduler.py:1356`), so decode computes the whole prompt. No output is wrong.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,16 @@
-# A synchronous load takes two blocks for a Mamba state where the scheduler counted one, and the pool runs out.
 version: 2
 fails:
+  title: With Mamba layers, a synchronous load overdraws the pool and crashes the engine
+  severity: crash
   finding: crash/ValueError-in-block_pool.get_new_blocks
   releases: ['0.35']
+  fixed_in: '0.36'
+  needs: Mamba layers with prefix caching, Offloading with `sync_load_budget_bytes`, and a full pool.
+  conditions: [OffloadingConnector, mamba, sync_load_budget_bytes|synchronous]
+  cause: >-
+    The loaded state and the running one take a block each, and only one is counted
+    (`v1/core/single_type_kv_cache_manager.py:2311`). The allocation then raises.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-mamba

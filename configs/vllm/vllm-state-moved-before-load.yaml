@@ -1,9 +1,17 @@
-# vLLM 0.35: the runner moves a Mamba state to its next block before a synchronous load has brought that state.
-# It fails the `content` check, and passes without `sync_load_budget_bytes`.
 version: 2
 fails:
+  title: With Mamba layers, a step starts from a state that Offloading has yet to load
+  severity: wrong-kv
   finding: content/slot-not-filled
   releases: ['0.35']
+  fixed_in: '0.36'
+  needs: Mamba layers with prefix caching, and Offloading with `sync_load_budget_bytes`. It needs no fault.
+  conditions: [OffloadingConnector, mamba, sync_load_budget_bytes|synchronous]
+  cause: >-
+    The runner copies a request's state into its next block (`v1/worker/gpu/model_runner.py:1971`) before the
+    connector's `pre_forward` (`:2177`) has loaded that state, so the step starts from what the block held
+    before.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-mamba

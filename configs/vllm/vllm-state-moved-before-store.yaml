@@ -1,9 +1,17 @@
-# vLLM 0.35: the runner moves a Mamba state into a preempted request's block before that block is stored.
-# It fails the `content` check, and passes with one more block, since nothing is then preempted.
 version: 2
 fails:
+  title: With Mamba layers, Offloading stores a state in place of a preempted request's KV
+  severity: wrong-kv
   finding: content/wrong-restore
   releases: ['0.35']
+  fixed_in: '0.36'
+  needs: Mamba layers with prefix caching, Offloading, and a preemption. It needs no fault.
+  conditions: [OffloadingConnector, mamba]
+  cause: >-
+    The runner copies a request's state into its next block (`v1/worker/gpu/model_runner.py:1971`) before
+    `pre_forward` has flushed the stores. The copy can land in a block that a preempted request has just lost,
+    and the tier then keeps that state as the block's KV.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-mamba

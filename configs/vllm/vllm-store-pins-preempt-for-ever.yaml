@@ -1,8 +1,18 @@
-# A request lacks the blocks that its own stores pin, so it preempts itself, and does the same on every try.
 version: 2
 fails:
+  title: With Mooncake's store and a sliding window, a request preempts itself for ever
+  severity: hang
   finding: progress/livelock
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    Mooncake's store, too small to keep a prompt, and a pool that just holds one request's windows. It needs
+    no fault.
+  conditions: [MooncakeStoreConnector, window|private-window]
+  cause: >-
+    Stores pin blocks that have left the window, and the connector does not say so in
+    `has_pending_block_frees` (`scheduler.py:932`). The request preempts itself, and does the same on every
+    try.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

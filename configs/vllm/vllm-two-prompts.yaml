@@ -1,9 +1,15 @@
-# The API server returns only the first prompt's hand-off, so the second is answered from the first one's KV.
-# See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL, the second prompt of a call is answered from the first one's KV
+  severity: other-request-kv
   finding: content/handoff-of-another-prompt
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: NIXL pull, and two prompts in one call. It needs no fault.
+  conditions: [NixlConnector, prompts]
+  cause: >-
+    The response has only the first prompt's hand-off (`entrypoints/openai/completion/serving.py:888`). Decode
+    gives it to every prompt, so the second is answered from the first one's KV.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,20 @@
-# After a hand-off, the token that decode runs again needs a window block that it never got. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: After any hand-off, decode lacks the oldest slot of a sliding window
+  severity: wrong-kv
   finding: content/block-missing-after-load
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: A hand-off and a sliding window. It needs no fault.
+  conditions:
+  - NixlConnector|NixlPushConnector|MooncakeConnector|MooncakePullConnector|MoRIIOConnector
+  - window
+  cause: >-
+    After loading a whole prompt of N tokens, decode runs the last one again (`scheduler.py:3854`). Its window
+    blocks were chosen for position N. When that window starts on a block's edge, the oldest slot that N − 1
+    attends to is in the null block. With blocks of 16, that is one slot of one step, for one longer prompt in
+    16. Mooncake and MoRIIO have it too. MoRIIO reads prefill's null block there, as NIXL does into larger
+    blocks, so decode attends to zeros.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

@@ -1,8 +1,20 @@
-# Two loads fill the pool, since nothing was reserved for the next block of a long request's window.
 version: 2
 fails:
+  title: Loads into a sliding window fill the pool, and none of them can run
+  severity: hang
   finding: progress/stuck-after-load
   releases: ['0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    Loads that stop short of the prompt's end, a prompt longer than a window, and a full pool. It needs no
+    fault.
+  conditions:
+  - NixlConnector|NixlPushConnector|MooncakeConnector|MooncakePullConnector|MoRIIOConnector
+  - window|private-window
+  cause: >-
+    A load's reservation compares the window's cap with its table's length, null blocks included
+    (`v1/core/single_type_kv_cache_manager.py:335`), so it is nothing. Loads that each need one more block
+    then fill the pool. Fixing the window hole by holding back a token would make this common.
+  lines_of: '0.35'
 runtime: sim
 subject: vllm
 model: tiny-dense

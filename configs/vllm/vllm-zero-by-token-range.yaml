@@ -1,8 +1,18 @@
-# On vLLM 0.31, a window block before the loaded token range is zeroed under its load. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: A window's block is zeroed while NIXL loads it
+  severity: wrong-kv
   finding: race/load-beside-own-zero
   releases: ['0.31']
+  fixed_in: '0.33'
+  needs: NIXL, mixed precision, a `bounded_replay` window and a local prefix hit. It needs no fault.
+  conditions: [NixlConnector, mixed_precision, private-window]
+  cause: >-
+    Blocks are exempt from zeroing by the loaded token range (0.31's `scheduler.py:1280`). A window that had
+    no hit also loads blocks before that range, and they are zeroed under the load. 0.31 then replays that
+    window, so the repro shows the race and no wrong read. The fix is `skip_zeroing_group_ids` (0.33's
+    `scheduler.py:1443`).
+  threads: ['https://github.com/vllm-project/vllm/pull/59504']
 runtime: sim
 subject: vllm
 vllm: {mixed_precision: true}

@@ -8,6 +8,9 @@ import pytest
 
 from cluster.config.file import load_config
 from cluster.driver.experiment import prepare
+from cluster.findings.severity import severity_of
+from cluster.findings.shipped import looks_like
+from cluster.protocol.results import Finding
 from cluster.search.export import _failure_of
 from cluster.search.trial import run_scenario, try_scenario
 from cluster.subjects.registry import subject_for
@@ -18,16 +21,13 @@ FINDINGS = {path.stem: load_config(path).fails.finding for path in (ROOT / "conf
 NO_HOLD = "sglang.env.all={SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE: false}"
 
 
-def test_the_manual_explains_every_shipped_repro():
-    assert [
-        name for name in FINDINGS if f"`{name}`" not in (ROOT / "docs/sglang-findings.md").read_text()
-    ] == []
-
-
 @needs_sglang
 @pytest.mark.parametrize("name", FINDINGS)
 def test_a_repro_gives_its_finding(name):
-    assert try_scenario(prepare(load_config(name)).config).finding == FINDINGS[name]
+    config = prepare(load_config(name)).config
+    trial = try_scenario(config)
+    assert (trial.finding, severity_of(trial.violation)) == (FINDINGS[name], config.fails.severity)
+    assert looks_like(Finding(trial.finding, 0, config, trial.violation, [], shrunk=True)).name == name
 
 
 @needs_sglang

@@ -1,18 +1,20 @@
 """The shipped configs, on whichever vLLM is installed: a repro fails where it says, and a connector loads."""
 
-from pathlib import Path
-
 import pytest
 
 from cluster.config.file import load_config, shipped_configs
 from cluster.driver.experiment import prepare
+from cluster.findings.severity import severity_of
+from cluster.findings.shipped import looks_like
 from cluster.protocol.errors import InputError
+from cluster.protocol.results import Finding
 from cluster.search.trial import try_scenario
 from cluster.subjects.registry import subject_for
 from tests.support.vllm import REPROS, needs_vllm, release, run
 
 CONNECTORS = sorted(
-    {name for name in shipped_configs() if name.startswith("vllm-")} - {*REPROS, "vllm-real", "vllm-router"}
+    {name for name in shipped_configs() if name.startswith("vllm-")}
+    - {*REPROS, "vllm-defaults", "vllm-real", "vllm-router"}
 )
 
 
@@ -26,11 +28,6 @@ def prepared(name):
         pytest.skip(str(error))
 
 
-def test_the_manual_explains_every_shipped_repro():
-    manual = (Path(__file__).parents[2] / "docs/vllm-findings.md").read_text()
-    assert [name for name in REPROS if f"`{name}`" not in manual] == []
-
-
 @needs_vllm
 @pytest.mark.parametrize("name", REPROS)
 def test_a_repro_fails_on_the_releases_that_have_its_bug_and_on_no_other(name):
@@ -38,6 +35,10 @@ def test_a_repro_fails_on_the_releases_that_have_its_bug_and_on_no_other(name):
     trial, listed = try_scenario(experiment.config), f"0.{release()}" in fails.releases
     assert not trial.refusal
     assert (trial.finding or "").startswith(fails.finding) == listed
+    if fails.releases[-1] == f"0.{release()}":
+        assert severity_of(trial.violation) == fails.severity
+        found = Finding(trial.finding, 0, experiment.config, trial.violation, [], shrunk=True)
+        assert looks_like(found).name == name
     hides_an_older_bug = name in (
         "vllm-prompts-outgrow-pool",
         "vllm-moriio-abort-in-load",

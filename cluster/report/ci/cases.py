@@ -3,7 +3,8 @@
 import re
 from typing import Any, Literal, NamedTuple
 
-from cluster.report.facts import finding_title, is_new, violation_place
+from cluster.report.facts import violation_place
+from cluster.report.opening import as_fixed, heading, is_new, opening, why_passed_over
 from cluster.report.summary import Summary, exit_status, verdict
 
 Result = Literal["passed", "failure", "error", "skipped"]
@@ -25,7 +26,7 @@ def cases_of(summary: Summary) -> list[Case]:
     status, violations = exit_status(summary), summary["violations"]
     result: Result = "passed" if status == 0 else "failure" if status == 1 else "error"
     remarks = [f"warning: {each}" for each in summary.get("warnings", ())]
-    remarks += [finding_title(each, is_fixed=True) for each in summary.get("fixed", ())]
+    remarks += [as_fixed(each) for each in summary.get("fixed", ())]
     remarks += [f"note: {each}" for each in summary.get("notices", ())]
     if "findings" not in summary:
         details = "\n\n".join([*map(_in_words, violations), *remarks])
@@ -43,11 +44,11 @@ def stopped_by(cause: str) -> list[Case]:
 
 def _finding(finding: dict[str, Any], violation: dict[str, Any] | None) -> Case:
     """One that the summary does not list among its violations did not fail the hunt."""
-    details = "\n".join([finding_title(finding), *finding["story"]])
+    details = "\n".join([*opening(finding), *finding["story"]])
     if violation and is_new(finding) and finding["replayed"] is not False:
         details += f"\n\n{_in_words(violation)}"
-        return Case(finding["id"], "failure", finding["cause"], details, _stack(violation))
-    why = "on the base too" if finding.get("on_base") else "known" if finding["known"] else "does not replay"
+        return Case(finding["id"], "failure", heading(finding), details, _stack(violation))
+    why = why_passed_over(finding) or "does not replay"
     return Case(finding["id"], "skipped", f"{why}: {finding['cause']}", details)
 
 
@@ -55,7 +56,9 @@ def _in_words(violation: dict[str, Any]) -> str:
     place = violation_place(violation)
     history = [f"    {line}" for line in violation["history"]]
     title = f"{violation['check']}{place and f' ({place})'}"
-    return "\n".join([title, violation["message"], *history, violation["note"]]).strip()
+    lines = [heading(violation)] if "title" in violation else []
+    lines += [title, violation["message"], *history, violation["note"], violation.get("security", "")]
+    return "\n".join(filter(None, lines))
 
 
 def _stack(violation: dict[str, Any]) -> tuple[tuple[str, int], ...]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from cluster.findings.shipped import shipped_findings
 from cluster.interrupts import uninterrupted
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError
@@ -20,11 +21,10 @@ from cluster.search.gate.compare import BY_COMPARISON, is_past_the_end, worse
 from cluster.search.gate.judge import Judge
 from cluster.search.gate.other_process import OtherProcess
 from cluster.search.gate.trees import trees_for
-from cluster.search.hunt import Search, count_scenario, shrink_finding
+from cluster.search.hunt import Search, count_scenario, same_as, shrink_finding, with_standing
 from cluster.search.isolated import IsolatedTrial, try_isolated
 from cluster.search.plan import Planner
 from cluster.search.probes import imported_files, probes_in
-from cluster.search.shipped_corpus import shipped_repros
 from cluster.search.sources import engine_files
 from cluster.search.trial import Failure, Trial
 from cluster.search.watchdog import OutOfTime
@@ -66,7 +66,7 @@ class Gate(Search):
         self._names: dict[int, str] = {}
         self._doubted_fixes: set[tuple[str, str | None]] = set()
         self._only_refused_now: list[str] = []
-        known = [each.fails.finding for each in shipped_repros(config.subject).values() if each.fails]
+        known = [each.fails.finding for each in shipped_findings(config.subject)]
         self._judge = Judge(self._pair, known)
 
     @contextmanager
@@ -163,11 +163,8 @@ class Gate(Search):
             self._only_refused_now.append(changed.refusal)
 
         def finding(failure: Failure, on_base: bool) -> Finding:
-            known = failure.id in hunt.expected
-            return Finding(
-                failure.id, number, config, failure.violation, failure.story,
-                known=known, on_base=on_base, shipped_repro=name,
-            )  # fmt: skip
+            found = Finding(failure.id, number, config, failure.violation, failure.story)
+            return with_standing(hunt, replace(found, on_base=on_base, shipped_repro=name))
 
         its_own = worse(changed, base)
         for failure in changed.failures[:1]:
@@ -176,17 +173,18 @@ class Gate(Search):
         for failure in base.failures[:1] if changed.refusal is None else ():
             if not (is_past_the_end(failure, changed) or failure not in worse(base, changed)):
                 self._note_fix(hunt, finding(failure, True))
-        for each in {failure.id for failure in its_own} & hunt.findings.keys():
-            hunt.findings[each].count += 1
+        for failure in {failure.id: failure for failure in its_own}.values():
+            if earlier := same_as(hunt, finding(failure, False)):
+                earlier.count += 1
         for failure in self._judge.suspects(config, changed, base):
-            if failure.id in hunt.findings:
+            if same_as(hunt, found := finding(failure, False)):
                 continue
-            if failure.id in hunt.expected or self._is_to_blame(config, failure):
-                hunt.findings[failure.id] = finding(failure, False)
+            if found.known or self._is_to_blame(config, failure):
+                hunt.findings[f"{failure.id} {number}"] = found
                 if base.refusal is not None:
                     hunt.notices.append(f"{failure.id} is in what the base refuses to run: {base.refusal}")
-                # The scenario's other failures may be its effects.
-                return None if failure.id in hunt.expected else hunt.findings[failure.id]
+                if not found.is_mild:  # the scenario's other failures may be its effects
+                    return found if found.is_new else None
         return None
 
     def _is_to_blame(self, config: Config, failure: Failure) -> bool:
