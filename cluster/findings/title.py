@@ -67,9 +67,10 @@ def title_of(config: Config, violation: Violation) -> str:
         who = f"{_ENGINES[config.subject]}{who and f' on {who}'}"
     faults = list(dict.fromkeys(map(_in_words, config.faults)))
     features = [FEATURES[name].words for name in features_of(config)]
-    triggers = [f"with {_listed(features)}"] if features else []
-    triggers.append(f"after {_listed(faults)}" if faults else "and no fault" if features else "with no fault")
-    return f"{who}: {_harm(violation)} {' '.join(triggers) if not faults else ', '.join(triggers)}"
+    with_features = f", with {_listed(features)}" if features else ""
+    return (
+        f"{who}: {_harm(violation)}{with_features}{f', after {_listed(faults)}' if faults else ' (no fault)'}"
+    )
 
 
 def _harm(violation: Violation) -> str:

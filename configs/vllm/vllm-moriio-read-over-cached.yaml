@@ -3,6 +3,7 @@ fails:
   title: MoRIIO reads into cached blocks that other requests are using
   severity: wrong-kv
   finding: race/block-reused-under-compute-of-live-request
+  other_ids: [race/load-beside-own-load]
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
   needs: MoRIIO's read mode, and a prefix hit on decode. It needs no fault.
   conditions: [MoRIIOConnector, read_mode, prefix_cache]

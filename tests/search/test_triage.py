@@ -190,8 +190,10 @@ def test_only_a_prefix_that_another_request_has_is_its_kv():
 @pytest.mark.parametrize(
     ("bug", "severity"),
     [
-        ("unconfirmed-lease", "other-request-kv"),
-        ("free-on-abort-mid-load", "other-request-kv"),
+        ("free-live-on-send-completion", "other-request-kv"),
+        ("free-before-step-ends", "other-request-kv"),
+        ("free-on-abort-mid-load", "wrong-kv"),  # both loads are of one request
+        ("push-wrong-end", "wrong-kv"),  # its own KV, of another position
         ("zero-by-token-range", "wrong-kv"),
         ("early-window-trim", "wrong-kv"),
         ("assert-on-stray-completion", "crash"),
@@ -205,7 +207,7 @@ def test_severity_follows_what_the_run_shows(bug, severity):
 
 def test_a_title_has_the_connector_and_the_trigger():
     assert title_of(NIXL, OTHERS) == (
-        "NixlConnector: a request reads another request's KV with several prompts in one call and no fault"
+        "NixlConnector: a request reads another request's KV, with several prompts in one call (no fault)"
     )
-    assert title_of(MOONCAKE, CRASH) == "MooncakeConnector: the engine crashes after a proxy's retry"
+    assert title_of(MOONCAKE, CRASH) == "MooncakeConnector: the engine crashes, after a proxy's retry"
     assert not security_advice(NIXL, WRONG) and not security_advice(load_config("demo"), OTHERS)
