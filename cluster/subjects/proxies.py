@@ -68,17 +68,11 @@ def _who_repeats_decode(config: Config, real: RealProxies) -> str:
     if config.workers.colocated or not is_retried or config.proxy.retries != "decode":
         return ""
     smg = ", and smg does when decode's reply is lost" if "smg" in real else ""
-    return (
-        f"The decode leg is sent again with the same hand-off. A service mesh does so behind any proxy{smg}."
-    )
+    return f"The decode leg is sent again with its hand-off. A service mesh does so behind any proxy{smg}."
 
 
 def _who_has_its_habits(config: Config, real: RealProxies) -> str:
-    habits = _habits(behaviour(config.proxy, real))
-    retried = ("retry", "kill") if habits.get("retry") == "both_same_id" else ("retry",)
-    if not any(fault.kind in retried for fault in config.faults):
-        habits.pop("retry", None)
-    if config.workers.colocated or not habits:
+    if not (habits := _habits_in_play(config, real)):
         return ""
     needed = {key: value for key, value in habits.items() if key != "repeats_ids"}  # that is up to clients
     if "dispatch" in needed:  # which leg arrives first is up to the network
@@ -92,6 +86,22 @@ def _who_has_its_habits(config: Config, real: RealProxies) -> str:
         f"In this run the proxy {' and '.join(_HABITS[each] for each in habits.items())}. "
         f"Real proxies that can do so: {', '.join(names) or 'none that kvrig knows'}."
     )
+
+
+def habits_beyond_example(config: Config, real: RealProxies) -> list[str]:
+    """In words: what the run's proxy does, and neither a careful one nor the engine's own example would."""
+    usual = _habits(behaviour(Proxy(), real)).items()
+    return [
+        f"a proxy that {_HABITS[each]}" for each in _habits_in_play(config, real).items() if each not in usual
+    ]
+
+
+def _habits_in_play(config: Config, real: RealProxies) -> dict[str, Any]:
+    habits = _habits(behaviour(config.proxy, real))
+    retried = ("retry", "kill") if habits.get("retry") == "both_same_id" else ("retry",)
+    if not any(fault.kind in retried for fault in config.faults):
+        habits.pop("retry", None)
+    return {} if config.workers.colocated else habits
 
 
 def _given(proxy: Proxy) -> dict[str, Any]:

@@ -3,7 +3,7 @@ fails:
   title: With NIXL push and more decode ranks, prefill keeps a registration of every request
   severity: leak
   finding: leak/host-table-NixlPushConnectorWorker._pending_d_registrations
-  releases: ['0.35', '0.36']
+  releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
   needs: >-
     NIXL push, more decode ranks than prefill ranks, and a request that reaches decode after prefill has
     ended. It needs no fault.
