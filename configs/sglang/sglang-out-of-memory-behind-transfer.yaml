@@ -9,8 +9,8 @@ fails:
     Admission leaves room for the running batch only (`_need_space_for_single_req`, `decode.py:2866`), and
     retraction aborts the last request on the view that nothing else holds the pool
     (`managers/schedule_batch.py:372`). With the default reserve of 512 tokens this needs long outputs. Pages
-    that are locked for a write to the host tier have the same effect, on a colocated worker too. The fix is,
-    on a decode worker, to retract it too, and resume it only with room for one more token.
+    that are locked for a write to the host tier have the same effect, on a colocated worker too. To fix it,
+    let a decode worker retract that request too, and resume it only with room for one more token.
   message_has: Out of memory even after retracting
   threads: ['https://github.com/sgl-project/sglang/pull/14948']
 runtime: sim

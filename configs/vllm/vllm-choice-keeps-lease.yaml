@@ -7,7 +7,8 @@ fails:
   needs: NIXL pull, and several choices or prompts. It needs no fault.
   conditions: [NixlConnector, choices|prompts]
   cause: >-
-    Prefill leases blocks for each, and decode hears of one lease. The others come back only by timing out.
+    Prefill leases blocks for each choice, and decode hears of one lease. The others come back only by timing
+    out.
   threads:
   - https://github.com/vllm-project/vllm/pull/43509
   - https://github.com/vllm-project/vllm/pull/38900

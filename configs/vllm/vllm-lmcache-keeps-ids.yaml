@@ -10,7 +10,7 @@ fails:
   cause: >-
     Each id that is reported as sent goes into a set that nothing empties
     (`vllm_multi_process_adapter.py:2035`). So `kvrig run vllm-lmcache` ends with this finding too, and a hunt
-    wants it in `--known`.
+    of that connector needs it in `--known`.
 runtime: sim
 subject: vllm
 model: tiny-dense

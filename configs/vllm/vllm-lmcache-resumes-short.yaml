@@ -9,7 +9,7 @@ fails:
     preempted once it has stored output.
   conditions: [LMCacheConnectorV1Dynamic, lmcache.save_decode_cache]
   cause: >-
-    That runner gets a resumed request as a new one, for which LMCache takes only the prompt's tokens
+    The V2 runner gets a resumed request as a new one, for which LMCache takes only the prompt's tokens
     (`RequestTracker.from_new_request`). It loads those chunks, though it promised the output's too.
 runtime: sim
 subject: vllm

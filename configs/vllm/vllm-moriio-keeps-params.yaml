@@ -7,8 +7,9 @@ fails:
   needs: MoRIIO's write mode, and a prefill request that first loads from a store. It needs no fault.
   conditions: [MoRIIOConnector, '!read_mode']
   cause: >-
-    Its blocks are allocated twice, and each time its parameters are saved (`moriio_connector.py:1197`). It
-    still counts as pending from the first time, so they are never dropped (`:1699`).
+    The request's blocks are allocated twice, and each time its parameters are saved
+    (`moriio_connector.py:1197`). It still counts as pending from the first time, so they are never dropped
+    (`:1699`).
   lines_of: '0.36'
 runtime: sim
 subject: vllm

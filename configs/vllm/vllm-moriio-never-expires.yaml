@@ -7,8 +7,8 @@ fails:
   needs: MoRIIO's read mode, and a hand-off that nobody reads.
   conditions: [MoRIIOConnector, read_mode, 'fault:kill|fault:abort|fault:reject']
   cause: >-
-    It times out only in a step that has connector output (`moriio_connector.py:1949`). If its blocks keep
-    every request waiting, there is no such step.
+    A hand-off times out only in a step that has connector output (`moriio_connector.py:1949`). If its blocks
+    keep every request waiting, there is no such step.
   lines_of: '0.35'
 runtime: sim
 subject: vllm

@@ -10,8 +10,8 @@ fails:
   conditions: [MoRIIOConnector, '!read_mode', stop-token]
   cause: >-
     Only a request that ends by length keeps its blocks (`moriio_connector.py:1891`). Here they are freed
-    before they are written, and decode gets another request's KV. In read mode nothing is handed off, which
-    shows as `reuse`.
+    before they are written, and decode gets another request's KV. In read mode nothing is handed off, so
+    decode computes the prompt itself.
   lines_of: '0.35'
 runtime: sim
 subject: vllm

@@ -13,7 +13,7 @@ fails:
   cause: >-
     A load's reservation compares the window's cap with its table's length, null blocks included
     (`v1/core/single_type_kv_cache_manager.py:335`), so it is nothing. Loads that each need one more block
-    then fill the pool. Fixing the window hole by holding back a token would make this common.
+    then fill the pool. Fixing `vllm-window-hole` by holding back a token would make this common.
   lines_of: '0.35'
 runtime: sim
 subject: vllm
