@@ -1,8 +1,18 @@
-# With NIXL's host buffer, a block that two chunks of a prompt fill is saved only after the first. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL's host buffer, decode gets stale slots of a block that two chunks filled
+  severity: wrong-kv
   finding: content/wrong-restore
+  other_ids: [content/wrong-load]
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    NIXL with `kv_buffer_device: cpu` on prefill, and a chunk of a prompt that ends inside a block. It needs
+    no fault.
+  conditions: [NixlConnector, kv_buffer_device=cpu]
+  cause: >-
+    Each step copies only its newly allocated blocks to the host buffer (`nixl/base_scheduler.py:592`). The
+    next chunk fills the rest of that block, which is never copied again, so decode reads stale slots.
+  lines_of: '0.36'
 seed: 31
 runtime: sim
 subject: vllm

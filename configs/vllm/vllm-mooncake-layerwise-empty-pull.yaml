@@ -1,8 +1,17 @@
-# A pull of no blocks fails its whole batch, while another request's write goes on. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: In Mooncake's layerwise mode, a pull of no blocks fails other loads that are still running
+  severity: wrong-kv
   finding: race/forward-beside-own-load
   releases: ['0.36']
+  needs: >-
+    Mooncake with `transfer_mode: layerwise`, and a request that loads nothing, as under routed experts, in
+    one pull with another. It needs no fault.
+  conditions: [MooncakeConnector, transfer_mode=layerwise, experts]
+  cause: >-
+    The check of which layers came indexes that request's empty list of blocks (`mooncake_connector.py:5077`).
+    The `IndexError` fails every load of the pull, while the other request's write still runs.
+  lines_of: '0.36'
 runtime: sim
 subject: vllm
 model: tiny-moe

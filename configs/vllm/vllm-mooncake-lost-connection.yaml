@@ -1,8 +1,16 @@
-# Decode gives up a load when its connection breaks, while prefill still writes. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With Mooncake, decode gives up a load on a broken connection while prefill still writes
+  severity: wrong-kv
   finding: race/forward-beside-own-load
+  other_ids: [race/block-reused-under-load]
   releases: ['0.35', '0.36']
+  needs: Mooncake, and a ZeroMQ connection that breaks while prefill writes.
+  conditions: [MooncakeConnector, 'fault:disconnect']
+  cause: >-
+    Decode takes the lost connection for the end of the transfer, fails the load and computes into those
+    blocks (`mooncake_connector.py:4143`). Prefill is alive, and its write lands afterwards.
+  lines_of: '0.36'
 seed: 5
 runtime: sim
 subject: vllm
