@@ -84,7 +84,7 @@ Replay = Callable[[Listener], object]
 class ExportedTest(NamedTuple):
     source: str  # of a pytest file
     needs: list[str]  # the set-up in the engine's own terms, a line of Markdown each
-    places: list[str]  # `file:line: what happened there`, in the engine's source
+    places: list[tuple[int, str]]  # when, in ns, and what happened to a block where in the engine's source
     fails_with: str = "AssertionError"  # any other failure is the test's own
 
 

@@ -1,17 +1,20 @@
 """The `report.md` of an exported finding, for the maintainers of the engine."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from cluster.protocol.results import Violation
+from cluster.findings.ids import full_id
+from cluster.findings.severity import security_advice, severity_of
+from cluster.findings.shipped import looks_like
+from cluster.findings.title import title_of
+from cluster.protocol.results import Finding, Violation
 from cluster.protocol.subject import ExportedTest
 
 _WRONG_KV = (
     "Attention reads KV that is not the request's own. Nothing is raised, and the client gets tokens that "
     "were computed from it."
 )
-_NEEDED = {True: "**needed**", False: "not needed", None: "without it, a check breaks in another way"}
 _HARM = {
     "content": _WRONG_KV,
     "zeroing": "Stale bytes lie under the attention mask. Read in another precision they can be NaN.",
@@ -31,48 +34,86 @@ _NEVER_IDLE = "An engine with no request left keeps working, and holds blocks fo
 
 @dataclass
 class BugReport:
-    title: str
+    finding: Finding  # its repro is the test's scenario
     engine: str  # its name and version
-    violation: Violation
     test: ExportedTest
     file: str
     failure: str  # as pytest gave it
     sizes: str
+    story: list[str]
     strikes: tuple[int, int, int]  # neighbours with this finding, with another, and in all
-    conditions: dict[str, bool | None]  # whether the finding needs each; None if another one shows then
-    lines: list[str]
+    cures: list[str]  # single changes with which its scenario passes
+    places: list[str]  # where the engine took, freed and copied the blocks at fault
+    lines: list[str]  # that only failing runs reach
+    calls: list[str]  # of the code under test, for the requests concerned
+    logged: list[str]  # the engine's own warnings
 
     def markdown(self) -> str:
-        failed, others, tried = self.strikes
+        violation = self.finding.violation
         sections = [
-            f"# {self.engine}: {self.title}",
-            _block(self.violation.message),
+            *self._opening(),
+            _block("\n".join([violation.message, *[f"    {line}" for line in violation.history]])),
+            "## What it needs",
+            self._needs(),
+            "## Harm",
+            _harm(violation),
             "## To reproduce",
             f"`{self.file}` needs {self.engine} and pytest, and no GPU or weights. {self.sizes}",
             _block(f"$ pytest {self.file}\n{self.failure}"),
-            "## Harm",
-            _harm(self.violation),
-            "The failure above shows how far it goes in this case.",
-            "## Set-up",
-            _list(self.test.needs),
-            "## How often it strikes",
-            "With the same set-up, faults and arrival times, and each prompt up to a block longer or "
-            f"shorter, it strikes in **{failed} of {tried}** simulated runs."
-            + f" Another {others} broke a check in another way, perhaps by the same cause."
-            * bool(others),
-            "Each condition was then taken away in turn:",
-            _list(f"{name}: {_NEEDED[needed]}" for name, needed in self.conditions.items()),
-            "How often the needed ones come together in a deployment was not measured.",
+            "## What happens",
+            "This is the test's scenario in kvrig's simulator. Both number the requests alike.",
+            _block("\n".join(self.story)),
             "## Source lines",
+            *_listed("What happens to the blocks at fault, in order:", self.places),
+            *_listed("Lines that the failing runs reach and similar passing runs do not:", self.lines),
+            *_listed("What the engine logs:", [_code(line) for line in self.logged]),
+            *_listed(
+                "The calls that handle these requests, in order, with the lines that each one runs. Short "
+                "and routine calls are left out.",
+                self.calls,
+            ),
+            "## How often it strikes",
+            *self._how_often(),
+            "## The test's set-up",
+            _list(self.test.needs),
         ]
-        if self.test.places:
-            sections += ["What led to it, in order:", _list(self.test.places)]
-        if self.lines:
-            sections += [
-                "Lines that the failing runs reach and similar passing runs do not:",
-                _list(self.lines),
-            ]
         return "\n\n".join(sections) + "\n"
+
+    def _opening(self) -> Iterator[str]:
+        config, violation = self.finding.repro, self.finding.violation
+        yield f"# {title_of(config, violation)}"
+        name = full_id(self.finding.id, config)
+        yield f"Severity: **{severity_of(violation)}**. Found in {self.engine}, as `{name}`."
+        if advice := security_advice(config, violation):
+            yield f"**{advice}**"
+        if shipped := looks_like(self.finding):
+            fixed = f" It is fixed in {shipped.fails.fixed_in}." * bool(shipped.fails.fixed_in)
+            threads = "".join(f" See {thread}." for thread in shipped.fails.threads)
+            yield f"It looks like kvrig's finding `{shipped.name}`.{fixed}{threads}"
+        else:
+            yield "It is new: it matches no finding that kvrig ships."
+
+    def _needs(self) -> str:
+        if (needs := self.finding.needs) is None:
+            return "This was not worked out, since it would take too many runs, or too long ones."
+        if not needs:
+            return (
+                "Beyond its connectors, it needs no setting other than the engine's defaults, and no fault."
+            )
+        return (
+            "Beyond its connectors and the engine's defaults, it needs these. Without any one of them it did "
+            f"not show, even with more traffic and other timing.\n\n{_list(map(_code, needs))}"
+        )
+
+    def _how_often(self) -> Iterator[str]:
+        failed, others, tried = self.strikes
+        yield (
+            "With the same set-up, faults and arrival times, and each prompt a little longer or shorter, it "
+            f"strikes in **{failed} of {tried}** simulated runs."
+            + f" Another {others} broke a check in another way, perhaps by the same cause." * bool(others)
+            + " How often that comes about in a deployment was not measured."
+        )
+        yield from _listed("This very scenario passes, though another might not:", self.cures)
 
 
 def _harm(violation: Violation) -> str:
@@ -81,6 +122,15 @@ def _harm(violation: Violation) -> str:
     if violation.rule == "livelock" and violation.request is None:
         return _NEVER_IDLE
     return _HARM.get(violation.check, "A request ends wrongly.")
+
+
+def _listed(lead: str, items: Sequence[str]) -> list[str]:
+    return [lead, _list(items)] if items else []
+
+
+def _code(text: str) -> str:
+    """For a line that may be a user's."""
+    return f"`{' '.join(text.replace('`', '').split())}`"
 
 
 def _list(items: Iterable[str]) -> str:

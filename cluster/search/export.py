@@ -7,22 +7,29 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain, zip_longest
 from pathlib import Path
 from xml.etree import ElementTree
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, RunError
-from cluster.protocol.results import NEVER_RETURNS, Violation
+from cluster.protocol.results import AT_START, NEVER_RETURNS, Finding, Violation
 from cluster.protocol.subject import ExportedTest, Exporter
 from cluster.report.bug_report import BugReport
 from cluster.report.folder import write_file
-from cluster.search.edits import fits, least_pool, requests_of
+from cluster.search.edits import fits, requests_of
 from cluster.search.enlarge import with_long_prompts
-from cluster.search.neighbours import lines_of_failures, other_lengths, without_each_condition
+from cluster.search.harm import whole_story
+from cluster.search.neighbours import other_lengths, with_one_change
 from cluster.search.private import without_private_settings
-from cluster.search.trial import Trial, run_scenario, try_scenario
+from cluster.search.shrink import Shrinker
+from cluster.search.source_lines import SourceLines
+from cluster.search.trial import Trial, is_as_bad, run_scenario, try_scenario
+from cluster.search.watchdog import OutOfTime
+from cluster.search.wording import moment, story_speed
 from cluster.subjects.registry import subject_for
 
 _TEST_TIMEOUT_S = 900
@@ -40,52 +47,76 @@ def export_finding(repro: Config, out: Path, say: Callable[[str], None]) -> Path
     if find_spec("pytest") is None:
         raise InputError("kvrig export runs the test that it writes, so it needs pytest installed")
     finding = _finding_of(repro)
-    subject, name = subject_for(repro), f"test_{re.sub(r'[^a-z0-9]+', '_', finding.lower())}.py"
-    failed = _failed_request(try_scenario(repro))
+    name = f"test_{re.sub(r'[^a-z0-9]+', '_', finding.lower())}.py"
     repro = without_private_settings(
         repro, _exporter(repro), lambda each: try_scenario(each).finding == finding
     )
-
-    def strikes(config: Config) -> bool:
-        if config.engine.blocks < least_pool(config) or not fits(config):
-            return False
-        trial = try_scenario(config, time.monotonic() + _TRIAL_TIMEOUT_S)
-        return trial.finding == finding and _failed_request(trial) == failed
-
-    say(f"Found {finding}. Growing it to real sizes...")
-    large = with_long_prompts(repro, strikes)
+    say(f"Found {finding}. Working out what it needs, at real sizes...")
+    sizes, needs = _at_real_sizes(repro)
     say("Running its test...")
-    config, violation, test, failure = _first_failing_test(
-        [large] if large == repro else [large, repro], name
-    )
+    config, violation, test, failure = _first_failing_test(sizes, name)
     say("It fails. Measuring how often it strikes...")
-    around = [(other, try_scenario(other)) for other in other_lengths(config)]
-    without = {text: (other, try_scenario(other)) for text, other in without_each_condition(config)}
-    failing = [other for other, trial in around if trial.finding == finding]
-    passing = [other for other, trial in [*around, *without.values()] if not (trial.finding or trial.refusal)]
+    report, passing = _measured(
+        Finding(finding, 0, config, violation, [], shrunk=True, needs=needs), test, name, failure
+    )
     if passing:
         say("Running the test on a scenario that should pass...")
-        _check_control(passing[::-1][:_CONTROLS], violation, name)
-    report = BugReport(
-        title=finding.replace("/", ": ").replace("-", " "),
-        engine=f"{subject.package} {subject.version(config)}",
-        violation=violation,
-        test=test,
-        file=name,
-        failure=failure,
-        sizes=_sizes(config),
-        strikes=(len(failing), sum(bool(trial.finding) for _, trial in around) - len(failing), len(around)),
-        conditions={
-            text: None if trial.finding not in (None, finding) else not trial.finding
-            for text, (_, trial) in without.items()
-            if not trial.refusal
-        },
-        lines=lines_of_failures(subject.package, [config, *failing], passing),
-    )
+        _check_control(passing[:_CONTROLS], violation, name)
     out.mkdir(parents=True, exist_ok=True)
     write_file(out / name, test.source)
     write_file(out / "report.md", report.markdown())
     return out / name
+
+
+def _at_real_sizes(repro: Config) -> tuple[list[Config], tuple[str, ...] | None]:
+    """The repro in up to three sizes, the most lifelike first, and what it needs."""
+    first, sizes, needs = try_scenario(repro), [repro], None
+
+    def attempt(config: Config, _: float | None = None) -> Trial:
+        trial = try_scenario(config, time.monotonic() + _TRIAL_TIMEOUT_S)
+        return trial if _failed_request(trial) == _failed_request(first) else Trial(refusal=trial.refusal)
+
+    with suppress(OutOfTime):
+        needs = Shrinker(repro, first, None, lambda better, _: sizes.append(better), attempt).needs()
+    longer = with_long_prompts(sizes[-1], lambda config: fits(config) and is_as_bad(attempt(config), first))
+    found = [longer, sizes[-1], repro]
+    return [config for number, config in enumerate(found) if config not in found[:number]], needs
+
+
+def _measured(
+    finding: Finding, test: ExportedTest, file: str, failure: str
+) -> tuple[BugReport, list[Config]]:
+    """Also gives the scenarios nearby that pass."""
+    config, violation, subject = finding.repro, finding.violation, subject_for(finding.repro)
+    own = try_scenario(config)
+    around = [(other, try_scenario(other)) for other in other_lengths(config)]
+    changed = {text: (other, try_scenario(other)) for text, other in with_one_change(config)}
+    failing = [other for other, trial in around if trial.finding == finding.id]
+    cures = {text: other for text, (other, trial) in changed.items() if not (trial.finding or trial.refusal)}
+    passing = [other for other, trial in around if not (trial.finding or trial.refusal)]
+    passing = [each for each in chain(*zip_longest(cures.values(), passing)) if each]
+    source = SourceLines([config, *failing], passing)
+    story = whole_story(config, violation) or own.story
+    report = BugReport(
+        finding=finding,
+        engine=f"{subject.package} {subject.version(config)}",
+        test=test,
+        file=file,
+        failure=failure,
+        sizes=_sizes(config),
+        story=story,
+        strikes=(len(failing), sum(bool(trial.finding) for _, trial in around) - len(failing), len(around)),
+        cures=list(cures),
+        places=[f"{moment(story_speed(config, violation), at_ns)}: {text}" for at_ns, text in test.places],
+        lines=source.of_failures(),
+        calls=source.of_requests(violation),
+        logged=[
+            key.removeprefix("logged.")
+            for key in own.coverage
+            if key.startswith("logged.") and AT_START not in key
+        ],
+    )
+    return report, passing
 
 
 def _failed_request(trial: Trial) -> int | None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from math import copysign
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from cluster.search.wording import clock_speed, delays_in_words, fault_in_words,
 
 _MOST_TRIES = 6  # of the ways to grow one size
 _JUST_UNDER = 0.99
+_BRIEF_MS = 600  # on the engine's clock: about three steps
 _LAYERS = {
     "window": "sliding-window layers",
     "private_window": "sliding-window layers that are never cached",
@@ -52,9 +54,9 @@ class NeedFinder:
     def run(self) -> tuple[str, ...]:
         requests = len(requests_of(self._best))
         self._real_sizes()
-        self._shortest_faults()
         self._drop_differences()
-        while len(requests_of(self._best)) > requests and self._first(self._less_traffic(requests)):
+        self._shortest_faults()
+        while len(requests_of(self._best)) > requests and self._first(moves.fewer_requests(self._best)):
             pass
         needs = differences(self._best, self._defaults)
         if self._best.engine.blocks < least_pool(self._best):
@@ -76,14 +78,10 @@ class NeedFinder:
         self._first(islice(enlarge.real_windows(self._best), 2 * _MOST_TRIES))
 
     def _shortest_faults(self) -> None:
-        """Where no timeout matters, the repro's times become the engine's. Otherwise each fault is made
-        just too short for a timeout, to see whether it must outlast that one."""
-        transfer = self._best.transfer
-        real_time = replace(transfer, lease_s=transfer.lease_s * clock_speed(self._best))
-        if self._first([replace(self._best, transfer=real_time)]):
-            return
-        for limit_ms in timeouts_ms(self._best):
-            while self._first(_shorter(self._best, limit_ms)):
+        """Each is made brief, and failing that just too short for a timeout, to see if it must outlast it."""
+        speed = clock_speed(self._best)
+        for longest_ms in _BRIEF_MS / speed, *[_JUST_UNDER * each for each in timeouts_ms(self._best)]:
+            while self._first(_shorter(self._best, round(longest_ms, 2))):
                 pass
 
     def _drop_differences(self) -> None:
@@ -119,22 +117,17 @@ class NeedFinder:
         for move in _MOVES:
             yield from (with_pool(each, each.engine.blocks) for each in move(config))
 
-    def _less_traffic(self, own: int) -> Iterator[Config]:
-        """Of the requests that variations have added."""
-        kept = requests_of(self._best)[:own]
-        return (each for each in moves.fewer_requests(self._best) if requests_of(each)[:own] == kept)
 
-
-def _shorter(config: Config, limit_ms: float) -> Iterator[Config]:
-    under, delays = _JUST_UNDER * limit_ms, config.cost.delays
+def _shorter(config: Config, longest_ms: float) -> Iterator[Config]:
+    delays = config.cost.delays
     for index, fault in enumerate(config.faults):
-        if takes_time(fault) and abs(fault.ms) > limit_ms:
-            yield with_fault(config, index, replace(fault, ms=under if fault.ms > 0 else -under))
-        if fault.for_ms > limit_ms:
-            yield with_fault(config, index, replace(fault, for_ms=under))
+        if takes_time(fault) and abs(fault.ms) > longest_ms:
+            yield with_fault(config, index, replace(fault, ms=copysign(longest_ms, fault.ms)))
+        if fault.for_ms > longest_ms:
+            yield with_fault(config, index, replace(fault, for_ms=longest_ms))
     for index, delay in enumerate(delays):
-        if delay.ms > limit_ms:
-            yield with_delays(config, [*delays[:index], replace(delay, ms=under), *delays[index + 1 :]])
+        if delay.ms > longest_ms:
+            yield with_delays(config, [*delays[:index], replace(delay, ms=longest_ms), *delays[index + 1 :]])
 
 
 def _text(setting: Setting) -> str:

@@ -27,7 +27,15 @@ from cluster.protocol.messages import Output, PeerDied, PushDone, PushRequest, R
 from cluster.protocol.results import Violation
 from cluster.search.races import racing, touches
 from cluster.search.steps import OPERATIONS, Step
-from cluster.search.wording import SLOW_S, clock_speed, delays_in_words, duration, fault_length
+from cluster.search.wording import (
+    SLOW_S,
+    clock_speed,
+    delays_in_words,
+    duration,
+    fault_length,
+    moment,
+    story_speed,
+)
 from cluster.subjects.registry import subject_for
 
 _STEPS = 23
@@ -41,7 +49,7 @@ def tell(
 ) -> list[str]:
     """The first line has the sizes. The violation is the last, but for the `sequel`."""
     lines = [
-        _sizes(config, layout),
+        _sizes(config, layout, story_speed(config, violation)),
         *steps_to(config, layout, steps, violation),
         in_words(violation),
         *sequel,
@@ -64,7 +72,7 @@ def steps_to(
     """Those from `start` on that bear most on the violation."""
     pair = racing(violation, steps, layout) if violation.check == "race" else None
     remarks = {pair[0].place: "  <- still under way", pair[1].place: "  <- races with it"} if pair else {}
-    steps = _without_echoes(steps, remarks)
+    steps, speed = _without_echoes(steps, remarks), story_speed(config, violation)
     blocks = _blocks_at_fault(steps, violation)
     on_block = [s for s in steps if _involves(s, blocks.get(s.worker.name), layout)][-_STEPS // 2 :]
     concerned = {
@@ -87,11 +95,15 @@ def steps_to(
         block = blocks.get(step.worker.name)
         writes = isinstance(step.detail, Forward) and block is not None and touches(step, block, layout)
         more = f", which writes block {block}" if writes else _length(config, step)
-        return f"{_time(config, step)}  {step.worker}: {_words(step)}{more}{remarks.get(step.place, '')}"
+        return f"{moment(speed, step.at_ns):>11}  {step.worker}: {_words(step)}{more}{remarks.get(step.place, '')}"
 
     weightiest = sorted((step for step in steps if step.place >= start), key=weight, reverse=True)
+    told = sorted(islice(filter(_words, weightiest), most), key=lambda step: step.place)
+    ends = {step.end.place for step in told if step.end}
     return [
-        line(step) for step in sorted(islice(filter(_words, weightiest), most), key=lambda step: step.place)
+        line(step)
+        for step in told
+        if not step.what.endswith("-done") or step.place in ends or weight(step)[0] > 1
     ]
 
 
@@ -125,11 +137,6 @@ def _blocks_at_fault(steps: Sequence[Step], violation: Violation) -> dict[str | 
     return {violation.worker: violation.block}
 
 
-def _time(config: Config, step: Step) -> str:
-    speed = clock_speed(config)
-    return f"{step.at_ns / 1e6:8.1f} ms" if speed == 1 else f"{step.at_ns * speed / 1e9:9.2f} s"
-
-
 def _length(config: Config, step: Step) -> str:
     if isinstance(step.detail, Fault):
         length = fault_length(config, step.detail)
@@ -144,7 +151,7 @@ def _involves(step: Step, block: int | None, layout: Layout) -> bool:
     return block in getattr(step.detail, "blocks", ()) or touches(step, block, layout) is not None
 
 
-def _sizes(config: Config, layout: Layout) -> str:
+def _sizes(config: Config, layout: Layout, speed: float) -> str:
     engine = config.engine
     groups = ", ".join(f"{g.kind} of {g.window}" if g.window else g.kind for g in layout.groups)
     parts = [
@@ -155,9 +162,7 @@ def _sizes(config: Config, layout: Layout) -> str:
         f"up to {engine.draft_tokens} drafts" if engine.draft_tokens else "",
         f"an offload tier of {config.offload.blocks} blocks" if config.offload.blocks else "",
         *delays_in_words(config),
-        f"times are on the engine's clock, {speed:g} times the repro's"
-        if (speed := clock_speed(config)) != 1
-        else "",
+        f"times are on the engine's clock, {speed:g} times the repro's" if speed != 1 else "",
     ]
     return "; ".join(filter(None, parts))
 
@@ -206,7 +211,8 @@ def _words(step: Step) -> str | None:
             return f"queues zeroing (op {op}) of {_blocks(blocks)}"
         case Forward(op, chunks):
             parts = [f"request {c.request.id} at {c.start}..{c.start + len(c.tokens) - 1}" for c in chunks]
-            return f"queues a forward pass (op {op}): {', '.join(parts[:4])}{f' and {len(parts) - 4} more' * (len(parts) > 4)}"
+            more = f" and {len(parts) - 4} more" * (len(parts) > 4)
+            return f"queues a forward pass (op {op}): {', '.join(parts[:4])}{more}"
         case Copy() as copy:
             ends = [(copy.source, copy.source_blocks), (copy.target, copy.target_blocks)]
             read, written = [_blocks(b) + f" of {end}" * (end != Memory(step.worker)) for end, b in ends]

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from cluster.protocol.config import Config
 from cluster.protocol.cost import Delay
 from cluster.protocol.faults import Fault, FaultKind
-from cluster.search.edits import page_copy_ms
+from cluster.protocol.results import Violation
+from cluster.search.edits import page_copy_ms, requests_of
 from cluster.subjects.registry import subject_for
 
 SLOW_S = 1  # on the engine's clock: a step, a copy or a message that takes so long is worth a mention
 _LASTING: tuple[FaultKind, ...] = ("delay", "stall", "pause", "clock_skew", "library_delay", "socket_delay")
+_AT_ONCE = ("content", "zeroing", "race", "publish", "crash")  # these checks wait for no timeout
+_SOON_LEASES = 0.5
 
 _FAULTS: dict[FaultKind, str] = {
     "abort": "a client that hangs up",
@@ -55,6 +58,17 @@ def duration(config: Config, ms: float) -> str:
     return f"{round(ms / 1000, 1):,g} s" if ms >= 1000 else f"{round(ms, 1):g} ms"
 
 
+def story_speed(config: Config, violation: Violation) -> float:
+    """A story is told on the engine's clock, unless nothing in it waits long enough for that to matter."""
+    last_ms = max([0, *[each.at_ms for each in requests_of(config)]])
+    is_quick = violation.check in _AT_ONCE and last_ms < _SOON_LEASES * 1000 * config.transfer.lease_s
+    return 1 if is_quick and not (config.faults or any(delays_in_words(config))) else clock_speed(config)
+
+
+def moment(speed: float, at_ns: int) -> str:
+    return f"{at_ns / 1e6:.1f} ms" if speed == 1 else f"{at_ns * speed / 1e9:.2f} s"
+
+
 def timeouts_ms(config: Config) -> dict[float, str]:
     """The engine's, in the time of the config's keys. The longest comes first."""
     defaults = subject_for(config).defaults
@@ -67,11 +81,15 @@ def takes_time(fault: Fault) -> bool:
     return fault.kind in _LASTING or fault.point == "loading"
 
 
+def _holds_up(config: Config, fault: Fault) -> bool:
+    is_slow = fault.ms * clock_speed(config) >= 1000 * SLOW_S
+    return is_slow and takes_time(fault) and fault.kind not in _LASTING
+
+
 def fault_length(config: Config, fault: Fault) -> str:
     """For a story, which has the rest of the fault."""
-    parts = [
-        f"{'lasts' if fault.kind in _LASTING else 'holds the load up for'} {_length(config, fault.ms)}"
-    ] * takes_time(fault)
+    parts = [f"lasts {_length(config, fault.ms)}"] * (fault.kind in _LASTING)
+    parts += [f"holds the load up for {_length(config, fault.ms)}"] * _holds_up(config, fault)
     parts += [f"strikes again for {_length(config, fault.for_ms)}"] * bool(fault.for_ms)
     return " and ".join(parts)
 
@@ -88,8 +106,7 @@ def fault_in_words(config: Config, fault: Fault) -> str:
         f"on {fault.worker}" if fault.worker else "",
         "" if fault.rank is None else f"on rank {fault.rank} alone",
         _POINTS.get(fault.point, ""),
-        f"which it holds up for {_length(config, fault.ms)}"
-        * (takes_time(fault) and fault.kind not in _LASTING),
+        f"which it holds up for {_length(config, fault.ms)}" * (_holds_up(config, fault)),
         f"and again for {_length(config, fault.for_ms)}" if fault.for_ms else "",
     ]
     return ", ".join(filter(None, parts))

@@ -1,22 +1,26 @@
 """Tells, in the engine's source lines, what happened to the blocks that a violation is about."""
 
 import re
+from itertools import groupby
 
 from cluster.protocol.results import Violation
 from cluster.subjects.export.recorder import BlockEvent, Recorder
 
-_EVENTS = 6  # of each block
-_CALLERS = 3
+_EVENTS = 8  # of each block
+_CALLERS = 4
 _BOOKKEEPING = re.compile(r"v1/core/\w+\.py")  # vLLM's KV cache managers, which only pass a call on
 
 
-def places(recorder: Recorder, violation: Violation, block_size: int) -> list[str]:
-    events = [
-        (event.line, f"On {worker}, block {block} is {event.what} at {_calls(event)}")
-        for worker, block in _blocks(recorder, violation, block_size)
-        for event in recorder.blocks[worker, block][-_EVENTS:]
-    ]
-    return list(dict.fromkeys(text for _, text in sorted(events, key=lambda event: event[0])))
+def places(recorder: Recorder, violation: Violation, block_size: int) -> list[tuple[int, str]]:
+    """What is done again at once, as a copy is for each layer, is told once."""
+    events = []
+    for worker, block in _blocks(recorder, violation, block_size):
+        told = [
+            (event.at_ns, event.line, f"On {worker}, block {block} is {event.what} at {_calls(event)}")
+            for event in recorder.blocks[worker, block]
+        ]
+        events += [next(alike) for _, alike in groupby(told, key=lambda event: event[2])][-_EVENTS:]
+    return [(at_ns, text) for at_ns, _, text in sorted(events, key=lambda event: event[:2])]
 
 
 def _blocks(recorder: Recorder, violation: Violation, block_size: int) -> list[tuple[str, int]]:

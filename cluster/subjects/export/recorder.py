@@ -32,6 +32,7 @@ class BlockEvent(NamedTuple):
     what: str
     calls: list[str]  # the engine's stack, innermost first
     line: int  # of the test, so far
+    at_ns: int
     owner: Any = None  # the attempt that it was allocated to
     entry: int = 0  # in that owner's table
 
@@ -56,7 +57,7 @@ class Recorder:
         self._copies: dict[PlannedCopy, tuple[Address, int]] = {}  # that have yet to end, with their numbers
         self._counts: Counter[tuple[str, Address]] = Counter()
         self._lines_run: dict[str, set[int]] = {}
-        self._clock_s, self._over = 0.0, False
+        self._clock_s, self._now_ns, self._over = 0.0, 0, False
         self._turn_line = self._delays = (
             0  # where the latest turn begins, and how many delays there have been
         )
@@ -107,7 +108,7 @@ class Recorder:
             and code.co_name != "wrapper"
         ]
         for block in () if self._over else blocks:
-            self.blocks[worker, block].append(BlockEvent(what, calls, len(self.lines)))
+            self.blocks[worker, block].append(BlockEvent(what, calls, len(self.lines), self._now_ns))
 
     def _turn_ended(
         self, now_ns: int, who: Address, events: Sequence[Event], commands: list[Command]
@@ -129,6 +130,7 @@ class Recorder:
             self.say(node.out.me, "kill()")
 
     def _event(self, real: Any, node: HostedNode, event: Event) -> None:
+        self._now_ns = node.out.now_ns
         gap_s = round(node.out.now_ns * node.speed / 1e9 - self._clock_s, 1)
         if gap_s >= _SHORTEST_SKIP_S and not self._over:
             self.lines.append(f"skip({gap_s})")
