@@ -96,7 +96,8 @@ class OnDisk(Layerwise):
         self.folder = tempfile.TemporaryDirectory()
 
     def put(self, name, key, page):
-        torch.save(page.clone(), Path(self.folder.name, name + key.hex()))
+        with Path(self.folder.name, name + key.hex()).open("wb") as file:
+            torch.save(page.clone(), file)
 
     def get(self, name, key):
         return torch.load(Path(self.folder.name, name + key.hex()))
