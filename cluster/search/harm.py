@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from cluster.model.describe import describe
 from cluster.protocol.commands import Forward
 from cluster.protocol.config import Config
-from cluster.protocol.errors import RunError
+from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.faults import Fault
 from cluster.protocol.results import NEVER_RETURNS, RunResult, Violation
 from cluster.protocol.tokens import with_output
@@ -19,12 +19,13 @@ from cluster.runtime.fatal import patience_s
 from cluster.runtime.isolation.once import in_child
 from cluster.runtime.observer import Observer
 from cluster.runtime.sim.runtime import Simulation
-from cluster.search.edits import requests_of, with_requests
+from cluster.search.edits import fits, least_blocks, requests_of, with_engine, with_requests
 from cluster.search.isolated import is_isolated
 from cluster.search.steps import steps_of
 from cluster.search.story import in_words, steps_to, tell
 from cluster.search.trace import Trace
 from cluster.search.trial import layout_at, run_to_its_end
+from cluster.search.variations import with_slow_copies
 from cluster.subjects.registry import subject_for
 from cluster.workload.items import inline_items
 
@@ -33,6 +34,10 @@ _TURNS_AFTER = 5000
 _STEPS_AFTER = 8
 _MOST_READERS = 3
 _LATER_MS = 100
+_SLOW_STEPS = 2  # for one block of a slow copy
+_NO_HARM = (
+    "harm: no request read wrong KV in the runs that were tried, but another order of events may do that"
+)
 
 
 class _Run(NamedTuple):
@@ -50,7 +55,7 @@ def whole_story(repro: Config, violation: Violation, deadline: float | None = No
         if not is_isolated(repro):
             return work(lambda: None)
         story = in_child(lambda watcher: work(watcher.pulse), patience_s(repro, inline_items(repro)))
-    except RunError:
+    except (InputError, RunError):
         return None
     return None if isinstance(story, Violation) else story
 
@@ -67,15 +72,20 @@ def _story(
     first = next((each for each in run.result.violations if each.message == violation.message), None)
     if first is None or _is_past(deadline):
         return None
-    steps, sequel = run.trace.steps_before(first), []
-    if goes_on and not _harms(run) and violation.check in _FORESEEING:
-        again = _run(_with_prompts_again(run, violation), deadline, pulse)
-        if _harms(again):
-            run, sequel = (
-                again,
-                [f"Later each prompt is sent again, from request {len(run.result.records)} on"],
-            )
-    sequel += _sequel(run, violation, len(steps)) if goes_on else ()
+    steps = run.trace.steps_before(first)
+    sequel = list(_sequel(run, violation, len(steps))) if goes_on and _harms(run) else []
+    if goes_on and not (sequel or run.result.stopped):
+        others = (
+            (words, _run(config, deadline, pulse))
+            for words, config in _less_lucky(run, violation)
+            if fits(config)
+        )
+        harmed = (
+            [f"No request is harmed yet. This follows {words}:", *_sequel(other, violation, None)]
+            for words, other in others
+            if _harms(other) and other.result.violations[0].check == violation.check
+        )
+        sequel = next(harmed, [_NO_HARM])
     return tell(repro, layout_at(violation, repro, describe(repro).layout), steps, violation, sequel)
 
 
@@ -101,6 +111,20 @@ def _harms(run: _Run) -> list[Violation]:
     return [each for each in run.result.violations if each.check in ("content", "crash")]
 
 
+def _less_lucky(run: _Run, violation: Violation) -> Iterator[tuple[str, Config]]:
+    again = _with_prompts_again(run, violation)
+    words = f"each prompt comes once more with its output (from request {len(requests_of(run.config))} on)"
+    yield f"if {words}", again
+    if violation.check in ("race", "completion"):
+        step_ms = max(again.cost.prefill_ms[0], again.cost.decode_ms[0], 1)
+        longer = [replace(each, max_tokens=each.max_tokens + 1) for each in requests_of(again)]
+        slow = with_slow_copies(with_requests(again, longer), _SLOW_STEPS * step_ms)
+        yield (
+            f"if copies are slower, outputs are a token longer and {words}",
+            with_engine(slow, blocks=max(slow.engine.blocks, least_blocks(slow))),
+        )
+
+
 def _with_prompts_again(run: _Run, violation: Violation) -> Config:
     """What was stored or cached wrongly does harm only at a hit, and a store is asked only after a miss."""
     config, requests = run.config, requests_of(run.config)
@@ -108,7 +132,7 @@ def _with_prompts_again(run: _Run, violation: Violation) -> Config:
     again = [
         replace(
             each,
-            prompt_token_ids=tuple(with_output(each.prompt_token_ids, each.max_tokens - 1)),
+            prompt_token_ids=tuple(with_output(each.prompt_token_ids, each.max_tokens + 1)),
             max_tokens=1,
             at_ms=at_ms + _LATER_MS * number,
         )
@@ -120,19 +144,17 @@ def _with_prompts_again(run: _Run, violation: Violation) -> Config:
         for each in again
         if violation.rule != "cached-too-soon"
     ]
-    return replace(with_requests(config, [*requests, *again]), faults=(*config.faults, *evictions))
+    config = replace(with_requests(config, [*requests, *again]), faults=(*config.faults, *evictions))
+    return with_engine(config, blocks=max(config.engine.blocks, least_blocks(config)))
 
 
-def _sequel(run: _Run, violation: Violation, told: int) -> Iterator[str]:
+def _sequel(run: _Run, violation: Violation, told: int | None) -> Iterator[str]:
+    """`told` is how many of this run's steps the story has covered, if it is of this run."""
     harms = _harms(run)
-    if not harms:
-        yield "harm: none was seen, since no request went on to read wrong KV in this run's order of events"
-        return
     if violation.check != "content":
         layout = layout_at(harms[0], run.config, describe(run.config).layout)
-        yield from steps_to(
-            run.config, layout, run.trace.steps_before(harms[0]), harms[0], told, _STEPS_AFTER
-        )
+        steps = run.trace.steps_before(harms[0])
+        yield from steps_to(run.config, layout, steps, harms[0], told, _STEPS_AFTER) if told else ()
         yield in_words(replace(harms[0], note=""))
     reads = {each.request: each for each in reversed(harms) if each.check == "content"}
     for read in sorted(reads.values(), key=harms.index)[:_MOST_READERS]:

@@ -95,7 +95,8 @@ def steps_to(
         block = blocks.get(step.worker.name)
         writes = isinstance(step.detail, Forward) and block is not None and touches(step, block, layout)
         more = f", which writes block {block}" if writes else _length(config, step)
-        return f"{moment(speed, step.at_ns):>11}  {step.worker}: {_words(step)}{more}{remarks.get(step.place, '')}"
+        remark = remarks.get(step.place, "")
+        return f"{moment(speed, step.at_ns):>11}  {step.worker}: {_words(step)}{more}{remark}"
 
     weightiest = sorted((step for step in steps if step.place >= start), key=weight, reverse=True)
     told = sorted(islice(filter(_words, weightiest), most), key=lambda step: step.place)
@@ -113,15 +114,12 @@ def _without_echoes(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
     firsts: dict[object, Step] = {}
     for step in steps:
         if isinstance(copy := step.detail, Copy) and step.place not in kept:
-            first = firsts.setdefault(
-                (copy.source, copy.source_blocks, copy.target, copy.target_blocks), step
-            )
-            is_over = first.end is not None and first.end.at_ns < step.at_ns and first.worker == step.worker
-            if is_over or first.requests != step.requests:
-                firsts[copy.source, copy.source_blocks, copy.target, copy.target_blocks] = step
-            elif first is not step:
-                failed = step.what.endswith("failed") or (step.end and step.end.what.endswith("failed"))
-                echoes |= {step.place, *([step.end.place] if step.end else [])} if not failed else set()
+            pages = copy.source, copy.source_blocks, copy.target, copy.target_blocks, step.requests
+            first = firsts.setdefault(pages, step)
+            if first.end and first.end.at_ns < step.at_ns and first.worker == step.worker:
+                firsts[pages] = step  # it is made again
+            elif first is not step and not (step.end and step.end.what.endswith("failed")):
+                echoes |= {step.place, (step.end or step).place}
     return [step for step in steps if step.place not in echoes]
 
 
@@ -200,7 +198,7 @@ def _words(step: Step) -> str | None:
         case LoadEnded(load, ok=False):
             return f"gives up load {load} of {request}"
         case Freed(blocks):
-            return f"frees {_blocks(blocks)}"
+            return f"frees {_blocks(sorted(blocks))}"
         case Evicted(blocks):
             pool, tier = [block for block in blocks if block >= 0], [~block for block in blocks if block < 0]
             parts = [f"{_blocks(pool)} from the prefix cache"] * bool(pool)

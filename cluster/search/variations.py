@@ -21,7 +21,7 @@ _LONGEST_STEP_MS = 3  # that the timing is varied by; a slower one may be the fi
 def variations(config: Config) -> Iterator[Config]:
     step_ms = min(_LONGEST_STEP_MS, config.cost.prefill_ms[0] or 1)
     yield _with_traffic(_ending_in_mid_block(config), step_ms)
-    yield _with_slow_copies(_with_traffic(config, step_ms), step_ms)
+    yield with_slow_copies(_with_traffic(config, step_ms), step_ms)
     for gap_ms in step_ms / 2, 2 * step_ms:
         requests = [replace(r, at_ms=r.at_ms + n * gap_ms) for n, r in enumerate(requests_of(config))]
         latency_ms = config.cost.latency_ms * gap_ms / step_ms
@@ -51,6 +51,6 @@ def _ending_in_mid_block(config: Config) -> Config:
     return with_prompts(config, moved)
 
 
-def _with_slow_copies(config: Config, page_ms: float) -> Config:
+def with_slow_copies(config: Config, page_ms: float) -> Config:
     link_gbps = config.cost.link_gbps * min(1, page_copy_ms(config) / page_ms)
     return replace(config, cost=replace(config.cost, link_gbps=float(f"{link_gbps:.2g}")))

@@ -87,7 +87,8 @@ def test_a_hunt_writes_a_repro_that_run_replays_and_a_numbered_story(tmp_path):
     assert [int(line.split(".")[0]) for line in story] == list(range(1, len(story) + 1))
     assert any("FAULT" in line for line in story)
     assert story[1] in html.unescape((found.folder / "report.html").read_text())
-    assert story[-1].endswith(found.summary["violations"][0]["message"])
+    assert any(line.endswith(found.summary["violations"][0]["message"]) for line in story[:-1])
+    assert ". harm: " in story[-1]
 
 
 def test_a_hunt_keeps_what_it_is_not_told_to_vary(tmp_path):

@@ -14,7 +14,7 @@ from cluster.driver.experiment import prepare
 from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.search import export
-from cluster.search.enlarge import enlarge
+from cluster.search.enlarge import with_long_prompts
 from cluster.search.trial import Trial, run_scenario, with_inline_requests
 from cluster.search.watchdog import OutOfTime
 from cluster.subjects.registry import subject_for
@@ -45,7 +45,10 @@ def test_a_finding_becomes_a_failing_test_at_real_sizes_and_a_measured_report(tm
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
     assert packages == {"numpy", "torch", "vllm", "zmq"}
     report = (tmp_path / "report.md").read_text()
-    assert "1 of 128 slots" in report and "**2 of 32**" in report
+    assert re.search(r"1 of \d{3} slots", report) and re.search(r"\*\*(1 of 64|2 of 32)\*\*", report)
+    assert "- `a model with sliding-window layers`\n\n## Harm" in report
+    assert "harm: request 0 has read wrong KV" in report and "'req0-00000000'" in test.read_text()
+    assert re.search(r"prefill-0, request 0: `request_finished` runs `nixl/\w+.py:\d.*returns `.True", report)
     assert re.search(
         r"On prefill-0, block \d+ is freed at .*scheduler.py:\d+` in `_connector_finished`", report
     )
@@ -63,7 +66,7 @@ def test_a_finding_becomes_a_failing_test_at_real_sizes_and_a_measured_report(tm
 )
 def test_a_test_that_does_not_show_the_finding_is_not_written(tmp_path, monkeypatch, repro, failure, words):
     monkeypatch.setattr(export, "_failure_of", lambda source, name: failure)
-    monkeypatch.setattr(export, "enlarge", lambda config, still_fails: config)
+    monkeypatch.setattr(export, "_at_real_sizes", lambda config: ([config], None))
     with pytest.raises(RunError, match=words):
         api.export(repro, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -138,12 +141,17 @@ def test_the_test_of_a_passing_run_passes_on_each_connector(name):
 
 def test_a_repro_stops_growing_when_a_run_of_it_takes_too_long():
     def still_fails(config):
-        if config.engine.blocks > 1000:
+        if longest(config) > 512:
             raise OutOfTime
         return True
 
-    grown = enlarge(load_config("zero-by-token-range"), still_fails)
-    assert grown.engine.block_size == 16 and grown.engine.blocks <= 1000
+    def longest(config):
+        return max(len(request.prompt_token_ids) for request in config.workload.requests)
+
+    repro = load_config("zero-by-token-range")
+    grown = with_long_prompts(repro, still_fails)
+    assert grown != repro and longest(grown) == longest(repro)
+    assert longest(with_long_prompts(repro, lambda config: True)) == longest(repro) + 512
 
 
 @needs_vllm

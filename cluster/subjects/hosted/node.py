@@ -327,6 +327,6 @@ def telling_frees() -> AbstractContextManager[None]:
         real(node, *arguments)
         if not node.died_of:
             out = node.out
-            node.watch_frees(lambda blocks: out.emit(Freed(tuple(sorted(blocks)))) if blocks else None)
+            node.watch_frees(lambda blocks: out.emit(Freed(tuple(blocks))) if blocks else None)
 
     return watching({(HostedNode, "start"): start})
