@@ -16,6 +16,8 @@ from cluster.protocol.tokens import with_output
 from cluster.protocol.workload import Image, InlineRequest, Piece
 from cluster.subjects.registry import subject_for
 
+_LARGE_TIER = 2048  # blocks
+
 
 def requests_of(config: Config) -> tuple[InlineRequest, ...]:
     return config.workload.requests or ()
@@ -133,9 +135,11 @@ def least_pool(config: Config) -> int:
 
 
 def with_pool(config: Config, blocks: int) -> Config:
-    """Of at least so many blocks. An offload tier stays as much larger than the pool as it was."""
+    """Of at least so many blocks. An offload tier stays as much larger than the pool as it was, up to a size
+    that is still quick to set up."""
     blocks = max(blocks, least_pool(config))
     tier = -(-config.offload.blocks * blocks // config.engine.blocks)
+    tier = min(tier, max(config.offload.blocks, 2 * blocks, _LARGE_TIER))
     return with_engine(replace(config, offload=replace(config.offload, blocks=tier)), blocks=blocks)
 
 

@@ -11,12 +11,20 @@ from cluster.model.describe import describe
 from cluster.protocol.config import BUILTIN_MODELS, ENGINES_OWN_MODELS, Config, Engine
 from cluster.protocol.subject import Defaults, Setting
 from cluster.search import enlarge, moves
-from cluster.search.edits import least_pool, requests_of, with_delays, with_engine, with_fault, with_pool
+from cluster.search.edits import (
+    least_pool,
+    only_requests,
+    requests_of,
+    with_delays,
+    with_engine,
+    with_fault,
+    with_pool,
+)
 from cluster.search.private import blanked
 from cluster.search.variations import variations
 from cluster.search.wording import clock_speed, delays_in_words, fault_in_words, takes_time, timeouts_ms
 
-_MOST_TRIES = 6  # of the ways to grow one size
+_MOST_TRIES = 6  # of the ways to grow one size, or to drop a batch of requests
 _JUST_UNDER = 0.99
 _BRIEF_MS = 600  # on the engine's clock: about three steps
 _LAYERS = {
@@ -52,12 +60,9 @@ class NeedFinder:
         self._best, self._defaults, self._take = config, defaults, take
 
     def run(self) -> tuple[str, ...]:
-        requests = len(requests_of(self._best))
         self._real_sizes()
         self._drop_differences()
         self._shortest_faults()
-        while len(requests_of(self._best)) > requests and self._first(moves.fewer_requests(self._best)):
-            pass
         needs = differences(self._best, self._defaults)
         if self._best.engine.blocks < least_pool(self._best):
             needs.append("a KV pool too small for `max_model_len`, with which the engine would not start")
@@ -68,12 +73,28 @@ class NeedFinder:
         self._best = found or self._best
         return found is not None
 
+    def _varied(self, candidate: Config) -> bool:
+        """Added requests go again as far as they can, in ever smaller batches, and then so may any other."""
+        if not self._first(variations(candidate)):
+            return False
+        own = len(requests_of(candidate))
+        size = len(requests_of(self._best)) - own
+        while size > 1:
+            size, stop = -(-size // 2), len(requests_of(self._best))
+            least = own if size > 1 else 0
+            for end in range(stop, least, -size)[:_MOST_TRIES]:
+                kept = [
+                    n for n in range(len(requests_of(self._best))) if not max(least, end - size) <= n < end
+                ]
+                self._first([only_requests(self._best, kept)] if kept else [])
+        return True
+
     def _real_sizes(self) -> None:
         if self._best.engine.blocks < least_pool(self._best):
             self._first(islice(enlarge.startable_pools(self._best), _MOST_TRIES))
         for size in self._defaults.block_sizes():
             ways = list(enlarge.with_block_size(self._best, self._defaults, size))
-            if not ways or self._first(ways) or self._first(variations(ways[0])):
+            if not ways or self._first(ways) or self._varied(ways[0]):
                 break
         self._first(islice(enlarge.real_windows(self._best), 2 * _MOST_TRIES))
 
@@ -100,7 +121,7 @@ class NeedFinder:
             if self._first([candidate]):
                 return True
             if len(dropped) == 1:
-                if self._first(variations(candidate)):
+                if self._varied(candidate):
                     return True
                 needed |= dropped
         return False

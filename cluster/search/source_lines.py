@@ -101,7 +101,7 @@ class SourceLines:
         parts = [
             f"{first}, {call.worker}, {requests}: `{call.code.co_name}` runs `{place}`",
             call.end,
-            f"{len(alike)} times until {last}" if len(alike) > 1 else "",
+            f"{len(alike)} times{f' until {last}' * (last != first)}" if len(alike) > 1 else "",
             f"**only failing runs reach {_ranges(file, rare)}**" if rare else "",
         ]
         return "; ".join(filter(None, parts))

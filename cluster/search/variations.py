@@ -5,7 +5,7 @@ requests no longer meet. These give the finding another chance before the settin
 """
 
 from collections.abc import Iterator
-from itertools import count, cycle, islice
+from itertools import cycle
 
 from msgspec.structs import replace
 
@@ -14,14 +14,14 @@ from cluster.protocol.tokens import ALPHABET
 from cluster.protocol.workload import InlineRequest
 from cluster.search.edits import page_copy_ms, requests_of, with_prompts, with_requests
 
-_NEWCOMERS = 6
+_NEWCOMERS = 10
 _LONGEST_STEP_MS = 3  # that the timing is varied by; a slower one may be the finding's own cause
 
 
 def variations(config: Config) -> Iterator[Config]:
     step_ms = min(_LONGEST_STEP_MS, config.cost.prefill_ms[0] or 1)
     yield _with_traffic(_ending_in_mid_block(config), step_ms)
-    yield with_slow_copies(_with_traffic(config, step_ms), step_ms)
+    yield with_slow_copies(_with_traffic(config, step_ms), 2 * step_ms)
     for gap_ms in step_ms / 2, 2 * step_ms:
         requests = [replace(r, at_ms=r.at_ms + n * gap_ms) for n, r in enumerate(requests_of(config))]
         latency_ms = config.cost.latency_ms * gap_ms / step_ms
@@ -29,14 +29,15 @@ def variations(config: Config) -> Iterator[Config]:
 
 
 def _with_traffic(config: Config, gap_ms: float) -> Config:
-    """Other users' prompts follow each arrival, one in each step."""
+    """Other users' prompts follow the first arrival, one in each step, and the last if that is much later."""
     requests = requests_of(config)
     longest = max(len(request.prompt_token_ids) for request in requests)
-    arrivals = dict.fromkeys(request.at_ms for request in requests)
-    times = islice((at_ms + step * gap_ms for step in count(1) for at_ms in arrivals), _NEWCOMERS)
+    first_ms, last_ms = (extreme(request.at_ms for request in requests) for extreme in (min, max))
+    starts = [first_ms, last_ms] if last_ms > first_ms + _NEWCOMERS * gap_ms else [first_ms]
+    times = [start + step * gap_ms for start in starts for step in range(1, _NEWCOMERS + 1)]
     newcomers = [
         InlineRequest(prompt_token_ids=(ALPHABET + number,) * longest, max_tokens=tokens, at_ms=at_ms)
-        for number, (at_ms, tokens) in enumerate(zip(sorted(times), cycle((1, 2))))
+        for number, (at_ms, tokens) in enumerate(zip(times, cycle((1, 2))))
     ]
     return with_requests(config, [*requests, *newcomers])
 
