@@ -185,7 +185,8 @@ class Causes:
             self._outages.append(Downtime(ends, now_ns - failure.outage_ns, now_ns, warning, "link-down"))
 
     def saw(self, symptom: Symptom, request: int | None, worker: str, message: str, now_ns: int) -> None:
-        self._suspects.append(Suspect(symptom, request, worker, message, now_ns))
+        if symptom not in self._injected.get(request, ()):  # or a server would keep every hang-up
+            self._suspects.append(Suspect(symptom, request, worker, message, now_ns))
 
     def unexplained(self) -> list[Violation]:
         left = [copy.suspect for copy in self._failed_copies if not self._had_to_fail(copy)]

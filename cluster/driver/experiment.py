@@ -113,7 +113,6 @@ def _with_workload(experiment: Experiment, config: Config, is_sample: bool = Fal
         *notices,
         *_unused_ranks(config),
         *_other_release(config),
-        *_tag_model(experiment),
         *subject_for(config).notices(config),
     ]
     return replace(
@@ -127,16 +126,6 @@ def _unused_ranks(config: Config) -> list[str]:
         return []
     return [
         f"ranks: it names no role that has workers, so each {' and '.join(config.rank_counts)} worker has one"
-    ]
-
-
-def _tag_model(experiment: Experiment) -> list[str]:
-    config = experiment.config
-    if experiment.info.builtin or config.subject != "sglang":
-        return []
-    return [
-        f"model: {config.subject} gets this model's KV cache groups, each as two small layers, and not its "
-        "own layers, heads or precision"
     ]
 
 

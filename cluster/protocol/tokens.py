@@ -31,3 +31,8 @@ def expert_rows(stamps: Sequence[int], layout: Layout) -> bytes:
     return array(
         "h", [(stamp >> shift) % layout.num_experts for stamp in stamps for shift in shifts]
     ).tobytes()
+
+
+def logprob_of(token: int) -> float:
+    """Never zero, so that one that is lost on its way to the client shows."""
+    return -(token + 1) / ALPHABET

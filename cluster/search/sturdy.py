@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cluster.protocol.config import Config
 from cluster.protocol.cost import Cost
 from cluster.protocol.faults import TARGETS, Fault, When, points
-from cluster.runtime.sim.oracle import ALPHABET, with_output
+from cluster.protocol.tokens import ALPHABET, with_output
 from cluster.search.edits import requests_of, with_request, with_requests
 from cluster.search.moves import PLAIN_COST
 

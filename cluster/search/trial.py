@@ -17,10 +17,10 @@ from cluster.protocol.errors import InputError, RunError
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.subject import Listener
+from cluster.protocol.tokens import with_output
 from cluster.protocol.workload import Image, InlineRequest, WorkItem, Workload
 from cluster.runtime.fatal import patience_s
 from cluster.runtime.observer import Observer
-from cluster.runtime.sim.oracle import with_output
 from cluster.runtime.sim.runtime import Simulation
 from cluster.search.identity import finding_id
 from cluster.search.novelty import Moment, State, moments

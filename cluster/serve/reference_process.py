@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import torch
 
+from cluster.check.oracle import check_record
 from cluster.model.reference import Reference
 from cluster.protocol.errors import cause_in_words
 from cluster.runtime.live.verdict import judge
-from cluster.runtime.sim.oracle import check_record
 from cluster.subjects.registry import contract_for
 
 _NICENESS = 5  # the workers come first, but it must not starve

@@ -1,6 +1,6 @@
 # Reserves nothing past a load, so loads fill the pool and each then needs one more block.
 # It fails the `progress` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Dies on an unknown or repeated completion.
 # It fails the `crash` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: window, window: 3}

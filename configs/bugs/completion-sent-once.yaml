@@ -1,6 +1,6 @@
 # Never asks again for a completion, so a lost one leaves its request waiting.
 # It fails the `progress` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: private_window, window: 3}

@@ -1,6 +1,6 @@
 # Counts a transfer as complete when one rank's part is.
 # It fails the `completion` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: recurrent}

@@ -1,6 +1,6 @@
 # Tears a request's capture down as it ends, while a step in flight still has rows for it.
 # It fails the `crash` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 model: tiny-moe
 groups:

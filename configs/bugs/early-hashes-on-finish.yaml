@@ -1,6 +1,6 @@
 # Tells an ended request's every hash, even of a block that its last sampled token fills.
 # It fails the `publish` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 model: tiny-moe
 groups:

@@ -1,6 +1,6 @@
 # Tells a scheduled request's every hash, though the step covers only the start of its prompt.
 # It fails the `publish` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 model: tiny-moe
 groups:

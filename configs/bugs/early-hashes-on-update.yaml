@@ -1,6 +1,6 @@
 # Tells every hash of a request that has no new step.
 # It fails the `publish` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 model: tiny-moe
 groups:

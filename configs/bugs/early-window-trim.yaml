@@ -1,6 +1,6 @@
 # Frees window blocks by the scheduled count, under a step that still reads them.
 # It fails the `race` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: window, window: 5}

@@ -1,6 +1,6 @@
 # Exempts the new blocks of groups that the connector does not load.
 # It fails the `zeroing` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: window, window: 9}

@@ -1,6 +1,6 @@
 # Keeps a hit's rows by device block, so KV back from the offload tier gets the last tenant's.
 # It fails the `experts` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 model: tiny-moe
 groups:

@@ -1,6 +1,6 @@
 # Reports a transfer again for each rank's copy that fails.
 # It fails the `completion` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: window, window: 7}

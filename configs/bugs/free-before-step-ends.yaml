@@ -1,6 +1,6 @@
 # Frees a finished request's blocks while a step planned ahead still writes them.
 # It fails the `race` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

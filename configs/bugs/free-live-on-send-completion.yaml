@@ -1,6 +1,6 @@
 # Takes any send completion to mean that its request is over, and frees a running request's blocks.
 # It fails the `content` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

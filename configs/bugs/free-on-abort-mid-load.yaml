@@ -1,6 +1,6 @@
 # Frees an aborted request's blocks at once, so its load lands in the next owner's.
 # It fails the `race` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Slices heads as if ranks never outnumbered them, so four ranks get heads 0 1 0 1 and not 0 0 1 1.
 # It fails the `content` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Stops polling once it has no requests, and so never sees the frees that it still waits for.
 # It fails the `leak` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Frees a finished request's state at once, so a step planned ahead overwrites what a load puts there.
 # It fails the `race` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: recurrent}

@@ -1,6 +1,6 @@
 # Judges a lease by comparing the prefill worker's timestamp with its own clock.
 # It fails the `outcome` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

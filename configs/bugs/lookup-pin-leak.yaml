@@ -1,6 +1,6 @@
 # A look-up pins, and a request that the local hit serves in full never unpins.
 # It fails the `leak` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: window, window: 4}

@@ -1,6 +1,6 @@
 # Leaves the blocks that a failed load did not fill as it found them.
 # It fails the `zeroing` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Clamps a last store to the computed tokens after an abort, but not after an error.
 # It fails the `publish` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Frees an aborted request's blocks while the prefill worker may still write them.
 # It fails the `race` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: ring, window: 2}

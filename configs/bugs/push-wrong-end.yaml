@@ -1,6 +1,6 @@
 # After a partial hit on the decode side, pushes the head of its block list instead of the tail.
 # It fails the `content` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: private_window, window: 8}

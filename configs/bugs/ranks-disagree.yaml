@@ -1,6 +1,6 @@
 # Lets each rank judge for itself when a load is in, so the slowest starts the request a step late.
 # It fails the `ranks` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: recurrent}

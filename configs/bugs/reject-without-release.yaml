@@ -1,6 +1,6 @@
 # Refuses a request and never tells the prefill worker, whose lease must time out.
 # It fails the `leak` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: ring, window: 2}

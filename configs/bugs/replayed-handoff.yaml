@@ -1,6 +1,6 @@
 # Confirms any lease that it once granted, even one that was already consumed.
 # It fails the `completion` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Rebuilds nothing after a prefix hit, so the ring does not hold the request's last tokens.
 # It fails the `content` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Gives a freed state block to attention unzeroed, where its bytes lie under the mask.
 # It fails the `zeroing` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: recurrent}

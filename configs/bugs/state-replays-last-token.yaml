@@ -1,6 +1,6 @@
 # Runs the last prompt token again after a hand-off, on a state that already holds it.
 # It fails the `content` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: recurrent}

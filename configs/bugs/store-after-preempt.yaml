@@ -1,6 +1,6 @@
 # Holds a store's blocks past a finish but not past a preemption, so they are handed out again.
 # It fails the `race` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: window, window: 8}

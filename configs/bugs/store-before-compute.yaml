@@ -1,6 +1,6 @@
 # Stores what is scheduled, without waiting for the forward pass that writes it.
 # It fails the `publish` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

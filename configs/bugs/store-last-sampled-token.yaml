@@ -1,6 +1,6 @@
 # Stores a finished request's last block, though its last token has no KV.
 # It fails the `publish` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: full}

@@ -1,6 +1,6 @@
 # Leaves an abort during a load to the load's completion, which then resumes the request.
 # It fails the `outcome` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: private_window, window: 4}

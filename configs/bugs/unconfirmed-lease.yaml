@@ -1,6 +1,6 @@
 # Trusts what it read, so a read after the lease has gone serves another request's KV.
 # It fails the `content` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: ring, window: 7}

@@ -1,6 +1,6 @@
 # Holds an aborted request's blocks for a confirmation that it never asked for.
 # It fails the `leak` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: ring, window: 4}

@@ -1,6 +1,6 @@
 # Exempts blocks by the loaded token range, which misses a private window and a ring.
 # It fails the `race` check, and passes with --set 'bugs=[]'.
-version: 1
+version: 2
 runtime: sim
 groups:
 - {kind: ring, window: 9}

@@ -1,5 +1,5 @@
 # One prefill and one decode worker on a built-in model with all four group kinds, under faults.
-version: 1
+version: 2
 model: tiny-hybrid
 workers: {prefill: 1, decode: 1}
 engine: {blocks: 256, max_batched_tokens: 64}

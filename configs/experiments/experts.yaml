@@ -1,7 +1,7 @@
 # Routed experts follow the KV. The pool cannot keep the first pass, so the second comes from the offload
 # tier, and each request still returns all its rows, in experts.npz.
 # To break it: --set 'bugs=[experts-by-slot]'
-version: 1
+version: 2
 runtime: sim
 model: tiny-moe
 capture_experts: true

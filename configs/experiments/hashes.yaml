@@ -1,6 +1,6 @@
 # A block's hash is announced only once the block is computed or scheduled: here 4, then 8, then 10 of them.
 # To break it: --set 'bugs=[early-hashes-on-step]'
-version: 1
+version: 2
 runtime: sim
 model: tiny-moe
 capture_experts: true

@@ -1,7 +1,7 @@
 # The offload tier stores only what was computed. The first request fails after 6 of its 16 tokens, so one
 # block is stored, and the second request loads 4 tokens.
 # To break it: --set 'bugs=[offload-partial-on-error]'
-version: 1
+version: 2
 runtime: sim
 model: tiny-dense
 workers: {colocated: 1}

@@ -1,5 +1,5 @@
 # The general search, on the installed SGLang's schedulers: `kvrig hunt sglang`. See docs/sglang.md.
-version: 1
+version: 2
 runtime: sim
 subject: sglang
 model: tiny-dense

@@ -1,7 +1,7 @@
 # Few-shot prompts, sent twice through a prefill and a decode worker of four ranks each.
 # The second pass hits on the decode side, so its private window and ring lie below the loaded token range.
 # To break it: --set 'bugs=[zero-by-token-range]'. The report then lists the second pass's wrong outputs.
-version: 1
+version: 2
 model: tiny-hybrid
 ranks: {prefill: 4, decode: 4}
 on_violation: continue

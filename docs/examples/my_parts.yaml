@@ -1,4 +1,4 @@
-version: 1
+version: 2
 runtime: sim
 model: tiny-dense
 workers: {colocated: 1}

@@ -13,8 +13,8 @@ from cluster.protocol.layout import NO_BLOCK, Group, Layout
 from cluster.protocol.messages import Found, Outputs, Request, Submit
 from cluster.protocol.outbox import TICK
 from cluster.protocol.subject import Contract
+from cluster.protocol.tokens import next_token
 from cluster.runtime.sim.device import TagDevice, poisoned
-from cluster.runtime.sim.oracle import next_token
 from cluster.subjects.builtin import watch_caches
 from cluster.worker.executor import Executor
 from cluster.worker.monitor import Monitor

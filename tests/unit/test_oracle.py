@@ -2,11 +2,11 @@
 
 import pytest
 
+from cluster.check.oracle import check_record
 from cluster.protocol.results import RequestRecord
 from cluster.protocol.tags import extend_stamps
 from cluster.protocol.tokens import expert_rows
 from cluster.protocol.workload import WorkItem
-from cluster.runtime.sim.oracle import check_record
 from tests.support.stations import FULL, layout_of, reference, text
 
 LAYOUT = layout_of((FULL,), expert_shape=(2, 2), num_experts=8)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from cluster.check.oracle import check_record
 from cluster.check.output import check_experts, check_output
 from cluster.driver.experiment import Experiment
 from cluster.driver.replies import as_sent
 from cluster.protocol.results import RequestRecord, Violation
 from cluster.protocol.workload import WorkItem
-from cluster.runtime.sim.oracle import check_record
 from cluster.subjects.registry import contract_for
 
 if TYPE_CHECKING:

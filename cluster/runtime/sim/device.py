@@ -7,8 +7,7 @@ from cluster.protocol import tags
 from cluster.protocol.device import Piece
 from cluster.protocol.events import Sampled
 from cluster.protocol.layout import Layout
-from cluster.protocol.tokens import expert_rows
-from cluster.runtime.sim.oracle import ALPHABET, logprob_of, next_token
+from cluster.protocol.tokens import ALPHABET, expert_rows, logprob_of, next_token
 
 Pages = defaultdict[int, list[int]]
 

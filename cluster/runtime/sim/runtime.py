@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from cluster.check.oracle import check_logprobs, check_record
 from cluster.driver.replies import as_sent
 from cluster.driver.session import PROBE_NOW, Session
 from cluster.driver.sizing import with_pool, worker_config
@@ -26,7 +27,6 @@ from cluster.runtime.sim.cost import CostModel
 from cluster.runtime.sim.delays import Delays
 from cluster.runtime.sim.machine import Machine
 from cluster.runtime.sim.network import Network
-from cluster.runtime.sim.oracle import check_logprobs, check_record
 from cluster.runtime.sim.spin import SpinCheck, Spinning
 from cluster.subjects.registry import contract_for
 from cluster.worker.monitor import Tap

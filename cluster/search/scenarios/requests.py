@@ -9,8 +9,8 @@ from cluster.engine.kv.groups import why_it_cannot_fit
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.layout import Layout
+from cluster.protocol.tokens import ALPHABET, with_output
 from cluster.protocol.workload import InlineRequest, Workload
-from cluster.runtime.sim.oracle import ALPHABET, with_output
 from cluster.search.edits import least_blocks, requests_of, with_engine, with_requests
 from cluster.search.scenarios.setups import Shape
 from cluster.subjects.registry import subject_for

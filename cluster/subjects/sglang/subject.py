@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cluster.protocol.config import Config, Engine
+from cluster.protocol.config import BUILTIN_MODELS, Config, Engine
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import Violation
@@ -65,6 +65,14 @@ class SglangSubject(Subject):
 
     def lacks(self, config: Config) -> set[str]:
         return {"recurrent"}
+
+    def notices(self, config: Config) -> list[str]:
+        if config.model in BUILTIN_MODELS:
+            return []
+        return [
+            "model: sglang gets this model's KV cache groups, each as two small layers, and not its own "
+            "layers, heads or precision"
+        ]
 
     def version(self, config: Config) -> str:
         return installed.version()

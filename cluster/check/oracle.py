@@ -1,18 +1,10 @@
-"""The simulator's stand-in for a model, and the `output` and `experts` checks against it."""
+"""The `output` and `experts` checks, against the tokens that a model without weights must give."""
 
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import RequestRecord, Violation
 from cluster.protocol.tags import as_seen, extend_stamps
-from cluster.protocol.tokens import ALPHABET as ALPHABET
-from cluster.protocol.tokens import expert_rows
-from cluster.protocol.tokens import next_token as next_token
-from cluster.protocol.tokens import with_output as with_output
+from cluster.protocol.tokens import expert_rows, logprob_of, next_token
 from cluster.protocol.workload import WorkItem
-
-
-def logprob_of(token: int) -> float:
-    """Never zero, so that one that is lost on its way to the client shows."""
-    return -(token + 1) / ALPHABET
 
 
 def check_logprobs(record: RequestRecord) -> Violation | None:
