@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -31,7 +31,7 @@ from cluster.search.gate.hunt import gate_for
 from cluster.search.hunt import hunt as search
 from cluster.search.known import read_known
 from cluster.search.logs import record_logs
-from cluster.search.replay import replay
+from cluster.search.replay import Replayer
 from cluster.search.spread.hunt import SpreadSearch
 from cluster.search.trial import with_inline_requests
 
@@ -209,7 +209,10 @@ def hunt(
         raise InputError(f"--severity: {severity!r} is not one of {', '.join(SEVERITIES)}")
     most_on_cluster, jobs = jobs, 1 if jobs is None else jobs
     loaded = replace(load_config(config, overrides), runtime="sim", checks=True)
-    with nullcontext() if base is None else gate_for(base, loaded, jobs or usable_cores()) as gate:
+    with (
+        closing(Replayer(loaded)) as replayer,
+        nullcontext() if base is None else gate_for(base, loaded, jobs or usable_cores()) as gate,
+    ):
         experiment = prepare(loaded)
         known_ids, warnings = (
             (frozenset[str](), []) if known is None else read_known(Path(known), experiment.config)
@@ -225,6 +228,9 @@ def hunt(
                 name = f"{finding.id} ({severity_of(finding.violation)})"
                 on_status(f"Found {name} in scenario {finding.number}: {finding.violation.message}")
             save_findings(folder, experiment, so_far, time.monotonic() - started)
+            if hunted.subject != "builtin" and not gate:  # the gate has a fresh process of its own
+                with suppress(OSError):  # `replay` tries again, and says so
+                    replayer.start()
 
         if not (scenarios or seconds):
             scenarios, seconds = (None, _DEFAULT_GATE_S) if gate else (_DEFAULT_SCENARIOS, None)
@@ -242,8 +248,8 @@ def hunt(
                 how,
                 severity,
             )
-    found.warnings += warnings
-    replay(found)
+        found.warnings += warnings
+        replayer.replay(found)
     record_logs(found)
     return Outcome(folder, write_hunt(folder, experiment, found, time.monotonic() - started))
 
