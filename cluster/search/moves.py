@@ -140,8 +140,9 @@ def shorter_requests(config: Config) -> Iterator[Config]:
             if 0 < count < most:
                 yield with_request(config, index, max_tokens=count)
         for length in len(prompt) // 2, len(prompt) - size, len(prompt) - 1:
-            if length > 0:
-                yield with_request(config, index, prompt_token_ids=prompt[:length])
+            if length >= (size if request.prompts else 1):  # a call's prompts keep a block each
+                first, *others = (each[:length] for each in request.all_prompts)
+                yield with_request(config, index, prompt_token_ids=first, prompts=tuple(others))
         yield with_request(config, index, stop_token_ids=())
         yield with_request(config, index, experts_from=0, wants_experts=True)
         yield with_request(config, index, at_ms=0)
@@ -165,7 +166,8 @@ def plainer_clients(config: Config) -> Iterator[Config]:
         alone = [replace(request, prompt_token_ids=each, prompts=(), n=1) for each in request.all_prompts]
         first, *others = alone * request.n
         yield with_requests(config, [*requests[:index], first, *requests[index + 1 :], *others])
-        yield with_request(config, index, prompts=request.prompts[:1])
+        for fewer in request.prompts[:1], request.prompts[1:]:
+            yield with_request(config, index, prompts=fewer)
         length = len(request.prompt_token_ids)
         yield with_request(config, index, prompts=tuple(prompt[:length] for prompt in request.prompts))
         yield from (with_request(config, index, **changes) for changes in _plainer_inputs(request))
