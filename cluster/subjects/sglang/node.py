@@ -129,13 +129,12 @@ class SglangNode(HostedNode):
     def request_named(self, value: object) -> int | None:
         fields = getattr(value, "__dict__", {})
         fields = getattr(fields.get("req"), "__dict__", fields)
-        room = value if type(value) is int else fields.get("bootstrap_room") or fields.get("room")
-        if type(room) is int:
-            return self._request_of(number_of(room)) if number_of(room) >= 0 else None
-        rid = value if isinstance(value, str) else fields.get("rid")
-        return (
-            self._request_of(int(rid[:-1])) if isinstance(rid, str) and re.fullmatch(r"\d+\.", rid) else None
-        )
+        for each in value, *map(fields.get, ("bootstrap_room", "room", "rid")):
+            if type(each) is int and number_of(each) >= 0:
+                return self._request_of(number_of(each))
+            if type(each) is str and re.fullmatch(r"\d+\.", each):
+                return self._request_of(int(each[:-1]))
+        return None
 
     def _request_of(self, attempt: int) -> int | None:
         """A worker can hear of a room from its peer alone."""

@@ -97,7 +97,7 @@ class VllmNode(VllmEngineNode, HostedNode):
 
     def request_named(self, value: object) -> int | None:
         fields = getattr(value, "__dict__", {})
-        name = value if isinstance(value, str) else fields.get("request_id") or fields.get("req_id")
+        name = value if isinstance(value, str) else fields.get("request_id", fields.get("req_id"))
         if not isinstance(name, str):
             return None
         attempt = self.frontend.attempts.get(name)
