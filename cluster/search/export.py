@@ -109,7 +109,7 @@ def _measured(
         cures=list(cures),
         places=[f"{moment(story_speed(config, violation), at_ns)}: {text}" for at_ns, text in test.places],
         lines=source.of_failures(),
-        calls=source.of_requests(violation),
+        calls=source.of_requests(violation, test.places),
         logged=[
             key.removeprefix("logged.")
             for key in own.coverage

@@ -166,16 +166,19 @@ def _harm_of(run: _Run, read: Violation) -> str:
     start = f"request {read.request} has read {whose}"
     record = next((each for each in run.result.records if each.request == read.request), None)
     passes = [
-        chunk.start
+        (-step.end.at_ns, chunk.start)
         for step in steps_of(run.trace.steps_before(read), read.request, read.worker)
         if isinstance(step.detail, Forward) and step.end
         for chunk in step.detail.chunks
         if chunk.request.id == read.request
     ]
-    first = max(0, passes[0] + 1 - record.prompt_tokens) if record and passes else None
-    if record is None or first is None or len(record.tokens) <= first:
+    if not (record and passes):
+        return start
+    first, last = max(0, min(passes)[1] + 1 - record.prompt_tokens) + 1, len(record.tokens)
+    if record.status is None:
+        return f"{start}. Its output from token {first} on would be computed from that"
+    if last < first:
         return f"{start}. No token of that step reaches its client in this run"
-    last = len(record.tokens)
-    tokens = f"tokens {first + 1} to {last} are" if last > first + 1 else f"token {last} is"
+    tokens = f"tokens {first} to {last} are" if last > first else f"token {last} is"
     unnoticed = ", and its client sees no error" * (record.status == "finished")
     return f"{start}. Its output {tokens} computed from that{unnoticed}"

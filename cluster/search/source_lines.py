@@ -54,13 +54,23 @@ class SourceLines:
             for (file, function), numbers in ranked[:_MOST_FUNCTIONS]
         ]
 
-    def of_requests(self, violation: Violation) -> list[str]:
-        """The calls for the requests that the violation is about. One that comes again is told once."""
+    def of_requests(self, violation: Violation, places: Sequence[tuple[int, str]]) -> list[str]:
+        """The calls for the requests that the violation is about, and for those that had its blocks at
+        those `places`. One that comes again is told once."""
         files = {str(path) for path in files_for_feedback(self._config).values()}
         named = map(int, re.findall(r"\brequest (\d+)", violation.message))
         concerned = {violation.request, violation.kv_of, *named} - {None}
+        calls = calls_in(partial(run_scenario, self._config), files)
+        on_blocks = {
+            id(call)
+            for call in calls
+            if any(at_ns == call.at_ns and f"`{call.code.co_name}`" in text for at_ns, text in places)
+        }
+        concerned |= {
+            min(call.requests) for call in calls if id(call) in on_blocks and len(call.requests) == 1
+        }
         alike: dict[object, list[Call]] = {}
-        for call in calls_in(partial(run_scenario, self._config), files):
+        for call in calls:
             if requests := frozenset(call.requests & concerned if concerned else call.requests):
                 call.requests = set(requests)
                 alike.setdefault(
@@ -81,9 +91,9 @@ class SourceLines:
             is_rare = any((file, line) in self._only_failing for line in call.lines)
             has_ending = call.end.startswith(("raises", "is still"))
             own = violation.request in call.requests
-            return 4 * (is_rare or has_ending) + 3 * (id(group) in last) + 2 * (
-                is_long and self._moves_kv(file)
-            ) + own, len(call.lines)
+            return 4 * (is_rare or has_ending or any(id(each) in on_blocks for each in group)) + 3 * (
+                id(group) in last
+            ) + 2 * (is_long and self._moves_kv(file)) + own, len(call.lines)
 
         told = set(map(id, sorted(groups, key=weight, reverse=True)[:_MOST_CALLS]))
         return [

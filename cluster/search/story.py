@@ -39,6 +39,7 @@ from cluster.search.wording import (
 from cluster.subjects.registry import subject_for
 
 _STEPS = 23
+_FEW_REQUESTS = 2  # a shrunk repro has no request to spare
 _ROUTINE = ("zero", "forward", "admitted", "freed", "evicted", "released", "confirmed")
 _TURNING_POINTS = ("arrived", "ended", "preempted", "expired")
 _MOST_RUNS = 8  # of blocks in a line
@@ -80,6 +81,8 @@ def steps_to(
         violation.kv_of,
         *[s.requests[0] for s in on_block if len(s.requests) == 1],
     }
+    if len(everyone := {request for step in steps for request in step.requests}) <= _FEW_REQUESTS:
+        concerned |= everyone
     places = {step.place for step in on_block}
 
     def weight(step: Step) -> tuple[int, int]:
