@@ -16,7 +16,7 @@ from cluster.protocol.results import Finding, Hunt, RunResult, Status
 from cluster.report.exercised import untested_by_hunt
 from cluster.report.folder import STILL_RUNNING, save_verdict, write_file, write_run
 from cluster.report.opening import opening
-from cluster.report.summary import Summary, summarize
+from cluster.report.summary import Summary, summarize, titled
 from cluster.subjects.registry import subject_for
 
 
@@ -47,10 +47,9 @@ def write_hunt(folder: Path, experiment: Experiment, hunt: Hunt, wall_s: float) 
 
 
 def _result(hunt: Hunt, stopped: str | None) -> RunResult:
-    violations = [finding.violation for finding in _worst_first(hunt.findings) if finding.fails_hunt]
     return RunResult(
         records=[],
-        violations=violations,
+        violations=[finding.violation for finding in _failing(hunt)],
         faults=[],
         counters=hunt.coverage,
         warnings=_warnings(hunt),
@@ -62,6 +61,10 @@ def _result(hunt: Hunt, stopped: str | None) -> RunResult:
 
 def _worst_first(findings: dict[str, Finding]) -> list[Finding]:
     return sorted(findings.values(), key=lambda finding: SEVERITIES.index(severity_of(finding.violation)))
+
+
+def _failing(hunt: Hunt) -> list[Finding]:
+    return [finding for finding in _worst_first(hunt.findings) if finding.fails_hunt]
 
 
 def _files(hunt: Hunt) -> list[tuple[Finding, str, str]]:
@@ -113,6 +116,7 @@ def _totals(hunt: Hunt) -> dict[str, Any]:
             case ["zeroing", kind, what]:
                 zeroing.setdefault(kind, {"zeroed": 0, "exempt": 0})[what] = count
     return {
+        "violations": [titled(each.repro, each.violation) for each in _failing(hunt)],
         "scenarios": hunt.scenarios,
         "cut": hunt.cut,
         "refused": hunt.refusals.total(),

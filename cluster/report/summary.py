@@ -14,7 +14,7 @@ from cluster.findings.severity import security_advice, severity_of
 from cluster.findings.title import title_of
 from cluster.protocol.config import Config
 from cluster.protocol.layout import GroupKind
-from cluster.protocol.results import RunResult, Status
+from cluster.protocol.results import RunResult, Status, Violation
 from cluster.report import metrics
 from cluster.report.costs import cost_warnings, describe_costs
 from cluster.report.exercised import exercised, kv_loaded, untested, warnings
@@ -84,17 +84,22 @@ def summarize(experiment: Experiment, result: RunResult, wall_s: float) -> Summa
     }
 
 
+def titled(config: Config, violation: Violation) -> dict[str, Any]:
+    """A violation's entry. `config` is of the scenario that showed it."""
+    return {
+        **msgspec.to_builtins(violation),
+        "title": title_of(config, violation),
+        "severity": severity_of(violation),
+        "security": security_advice(config, violation),
+    }
+
+
 def _violations(config: Config, result: RunResult) -> list[dict[str, Any]]:
-    """Those of a hunt have their titles in `findings`, and those of a router are named by their cases."""
-    entries: list[dict[str, Any]] = msgspec.to_builtins(result.violations)
-    if result.findings is not None or config.router:
-        return entries
+    if config.router:  # their cases name them
+        return list(map(msgspec.to_builtins, result.violations))
     fired = {fault.index for fault in result.faults}
     as_run = replace(config, faults=tuple(each for n, each in enumerate(config.faults) if n in fired))
-    for entry, violation in zip(entries, result.violations, strict=True):
-        entry["title"], entry["severity"] = title_of(as_run, violation), severity_of(violation)
-        entry["security"] = security_advice(config, violation)
-    return entries
+    return [titled(as_run, violation) for violation in result.violations]
 
 
 def _counted(counters: Counter[str], prefix: str) -> dict[str, int]:

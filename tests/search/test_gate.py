@@ -116,7 +116,7 @@ def test_a_change_that_loses_hits_fails(tmp_path):
 
 def test_a_fix_passes_and_is_named(tmp_path):
     done, summary = gate(tmp_path, [LEAKS_A_SOURCE], [])
-    assert done.returncode == 0 and "Fixed by the change: leak/" in done.stdout
+    assert done.returncode == 0 and "Fixed by the change: [leak] leak/" in done.stdout
     assert (tmp_path / "out" / summary["fixed"][0]["repro"]).exists()
 
 

@@ -83,7 +83,9 @@ def test_a_hunt_writes_a_repro_that_run_replays_and_a_numbered_story(tmp_path):
     replayed = api.run(found.folder / "repro.yaml", out=tmp_path / "replay")
     assert replayed.summary["violations"][0] == found.summary["violations"][0]
     assert api.run(found.folder / "repro.yaml", ["bugs=[]"], out=tmp_path / "fixed").ok
-    story = (found.folder / "story.txt").read_text().splitlines()
+    opening, _, text = (found.folder / "story.txt").read_text().partition("\n\n")
+    assert opening.startswith(f"[other-request-kv] {found.summary['findings'][0]['title']}\n")
+    story = text.splitlines()
     assert [int(line.split(".")[0]) for line in story] == list(range(1, len(story) + 1))
     assert any("FAULT" in line for line in story)
     assert story[1] in html.unescape((found.folder / "report.html").read_text())

@@ -54,4 +54,4 @@ def test_moving_the_assertion_of_a_known_crash_is_no_regression(tmp_path):
     summary = read_summary(tmp_path / "out")
     assert summary["violations"] == [] and summary["changed_lines"]["missed"] == []
     findings = [(each["id"], each["on_base"]) for each in summary["findings"]]
-    assert findings == [("crash/AssertionError-in-worker._check_step", True)]
+    assert findings == [("crash/AssertionError-in-worker._check_step@OffloadingConnector", True)]

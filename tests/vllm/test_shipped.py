@@ -68,3 +68,9 @@ def test_only_a_fault_that_is_asked_to_breaks_the_contract_and_the_finding_says_
     assert run("vllm-repeated-completion", "faults.0.breaks_contract=false").violations == []
     assert run("vllm-half-written-store", "faults.0.breaks_contract=false").violations == []
     assert run("vllm-window-hole").violations[0].note == ""
+
+
+@needs_vllm
+def test_a_retry_finding_names_who_sends_the_leg_again():
+    note = run("vllm-retry-released-handoff").violations[0].note
+    assert "service mesh" in note and "smg" in note

@@ -47,7 +47,8 @@ def _finding(finding: dict[str, Any], violation: dict[str, Any] | None) -> Case:
     details = "\n".join([*opening(finding), *finding["story"]])
     if violation and is_new(finding) and finding["replayed"] is not False:
         details += f"\n\n{_in_words(violation)}"
-        return Case(finding["id"], "failure", heading(finding), details, _stack(violation))
+        message = f"{heading(finding)}\n{finding['cause']}"
+        return Case(finding["id"], "failure", message, details, _stack(violation))
     why = why_passed_over(finding) or "does not replay"
     return Case(finding["id"], "skipped", f"{why}: {finding['cause']}", details)
 
