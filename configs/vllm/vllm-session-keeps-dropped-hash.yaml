@@ -1,7 +1,7 @@
 version: 2
 fails:
   title: With streaming input, a block is cached under the hash of a dropped token
-  severity: wrong-kv
+  severity: other-request-kv
   finding: content/slot-not-filled
   releases: ['0.31']
   fixed_in: '0.33'

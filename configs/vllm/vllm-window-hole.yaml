@@ -1,6 +1,6 @@
 version: 2
 fails:
-  title: After a hand-off, decode can lack the oldest slot of a sliding window
+  title: With NIXL, Mooncake or MoRIIO, decode can lack the oldest slot of a sliding window
   severity: wrong-kv
   finding: content/block-missing-after-load
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']

@@ -59,10 +59,12 @@ def test_each_fault_that_never_fired_is_a_warning_even_if_its_kind_did(capsys):
 
 def test_a_violation_prints_after_the_verdict_with_its_history_and_as_plain_text(capsys):
     violation = Violation("content", "[red]a[/x] \x1b[2J", request=0, block=7, history=("load 1", "zero 2"))
-    print_verdict(summarize(experiment(), result(violations=[violation], stopped="violation"), 1))
+    summary = summarize(experiment(), result(violations=[violation], stopped="violation"), 1)
+    print_verdict(summary)
     assert capsys.readouterr().out.splitlines() == [
         "FAILED: 1 violation (content)",
         "",
+        f"[wrong-kv] {summary['violations'][0]['title']}",
         "content (request 0, block 7)",
         r"[red]a[/x] \x1b[2J",
         "    load 1",
