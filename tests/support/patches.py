@@ -1,4 +1,8 @@
-"""The patches in `configs/patches`, and engines that have them."""
+"""The patches in `configs/patches`, and engines that have them.
+
+A patch opens with three paragraphs: the cause, what it does and costs, and the lines `Applies-to: PACKAGE
+VERSION`, `Fixes: REPRO...` and, where its repros need other patches too, `Requires: PATCH...`.
+"""
 
 import ast
 import os
