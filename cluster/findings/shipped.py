@@ -1,5 +1,6 @@
 """The findings that kvrig ships as repros, and which of them a hunt's finding looks like."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,8 +26,18 @@ class Shipped(NamedTuple):
 
     @property
     def patch(self) -> Path | None:
-        path = configs_folder() / "patches" / f"{self.name}.patch"
-        return path if path.exists() else None
+        return _patches().get(self.name)
+
+
+@cache
+def _patches() -> dict[str, Path]:
+    """By repro. A patch names those that it cures in its `Fixes:` line."""
+    return {
+        name: path
+        for path in sorted((configs_folder() / "patches").glob("*.patch"))
+        for names in re.findall(r"(?m)^Fixes: (.*)$", path.read_text("utf-8"))
+        for name in names.split()
+    }
 
 
 @cache

@@ -167,6 +167,12 @@ def test_only_a_documented_limit_passes_by_its_match(hunted):
     assert not summary["ok"] and "Looks like vllm-two-prompts: " in opening(summary["findings"][0])[1]
 
 
+def test_a_match_names_the_patch_that_cures_it_under_whichever_name(hunted):
+    summary = hunted((SHIPPED["vllm-heartbeat-assumed"].repro, "content/loaded-after-lease-ended", OTHERS))
+    (line,) = [line for line in opening(summary["findings"][0]) if "Patch: " in line]
+    assert line.endswith("vllm-retry-released-handoff.patch")
+
+
 def test_an_unknown_severity_is_refused(tmp_path):
     with pytest.raises(InputError, match="wrong-kv"):
         api.hunt("everything", out=tmp_path, severity="bad")
