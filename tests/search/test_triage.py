@@ -217,3 +217,14 @@ def test_a_title_has_the_connector_and_the_trigger():
     )
     assert title_of(MOONCAKE, CRASH) == "MooncakeConnector: the engine crashes, after a proxy's retry"
     assert not security_advice(NIXL, WRONG) and not security_advice(load_config("demo"), OTHERS)
+
+
+def test_shrinking_keeps_what_makes_a_finding_severe():
+    def attempt(config, deadline):
+        violation = OTHERS if len(config.workload.requests) > 1 else WRONG
+        return Trial(violation=violation, finding="content/c")
+
+    config = load_config("free-live-on-send-completion")
+    finding = Finding("content/c", 0, config, OTHERS, [])
+    hunt.shrink_finding(finding, attempt(config, None), None, lambda: None, attempt, trials=100)
+    assert finding.repro != config and len(finding.repro.workload.requests) == 2
