@@ -183,6 +183,8 @@ def _words(step: Step) -> str | None:
     request = f"request {step.requests[0]}" if step.requests else "a request"
     again = " (reported again)" if step.what == "reported-again" else ""
     match step.detail:
+        case Submit(handoff=handoff, choice=choice) if handoff and choice and choice.number:
+            return f"{request} arrives in the same call, which carries only the first one's hand-off"
         case Submit(request=asked, handoff=handoff):
             stops = ", with stop tokens" * bool(asked.stop_tokens)
             sizes = f"(prompt length {len(asked.prompt)}, at most {asked.max_tokens} output tokens{stops})"

@@ -74,5 +74,5 @@ class Trace:
 
 
 def _as_found(violation: Violation) -> Violation:
-    """Without the owner, which the driver adds when the run has ended."""
-    return replace(violation, kv_of=None)
+    """Without the owner and the note, which the driver adds when the run has ended."""
+    return replace(violation, kv_of=None, note="")

@@ -17,6 +17,7 @@ LOADS_NOTHING = {
     "vllm-failed-load-behind-window": "its only load fails",
     "vllm-read-outlives-error": "its only load fails",
     "vllm-mooncake-unlike-dcp": "the patch refuses the load",
+    "vllm-mooncake-token-major-ranks": "the patch refuses the load",
     "vllm-moriio-write-retry": "the retry computes its prompt",
     "vllm-lmcache-shares-adapters": "the only load was the wrong one",
     "vllm-half-written-store": "it only stores",
