@@ -88,6 +88,14 @@ class ExportedTest(NamedTuple):
     fails_with: str = "AssertionError"  # any other failure is the test's own
 
 
+class ShortTest(NamedTuple):
+    """Of an engine's scheduler alone. Nobody has run it yet."""
+
+    source: str
+    fails_with: str
+    on_scenario: Callable[[Config], str | None]  # the test of the same rule, on another scenario
+
+
 class Contract(Struct, frozen=True, kw_only=True):
     """What an engine promises and shows, and so how it is judged. The defaults are the built-in engine's."""
 
@@ -154,6 +162,12 @@ class Exporter:
 
     def export(self, config: Config, violation: Violation, replay: Replay) -> ExportedTest:
         raise NotImplementedError
+
+    def short_test(
+        self, violation: Violation, config: Config, replay_of: Callable[[Config], Replay]
+    ) -> ShortTest | None:
+        """If the scheduler alone may be at fault."""
+        return None
 
     def passed_on(self, section: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The mappings of free settings in the data of its config section, which a test would show."""

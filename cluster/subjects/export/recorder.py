@@ -41,6 +41,10 @@ def variable(worker: Address) -> str:
     return f"{name}_restart_{worker.incarnation}" if worker.incarnation else name
 
 
+def reports_violation(commands: Iterable[Command]) -> bool:
+    return any(isinstance(each, Send) and isinstance(each.message, Found) for each in commands)
+
+
 class Recorder:
     """It follows kernels, copies, messages and time. A subclass follows what is asked of its engine."""
 
@@ -113,7 +117,7 @@ class Recorder:
         self, now_ns: int, who: Address, events: Sequence[Event], commands: list[Command]
     ) -> None:
         """What comes after a violation may be the lucky order."""
-        self._over |= any(isinstance(each, Send) and isinstance(each.message, Found) for each in commands)
+        self._over |= reports_violation(commands)
 
     def _start(self, real: Any, node: HostedNode, *arguments: Any) -> None:
         real(node, *arguments)

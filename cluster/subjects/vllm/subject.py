@@ -1,6 +1,6 @@
 """vLLM in the simulator: what it can run, by which rules it is judged, and what to make of a violation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.proxy import Proxy
 from cluster.protocol.results import Violation
-from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, Subject, WorkerNode
+from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, ShortTest, Subject, WorkerNode
 from cluster.protocol.workload import INPUT_KEYS
 from cluster.subjects.groups import groups_of, has_kind
 from cluster.subjects.limits import refuse_broken
@@ -48,6 +48,13 @@ class VllmExporter(Exporter):
         from cluster.subjects.vllm.export.pytest_file import export
 
         return export(config, violation, replay)
+
+    def short_test(
+        self, violation: Violation, config: Config, replay_of: Callable[[Config], Replay]
+    ) -> ShortTest | None:
+        from cluster.subjects.vllm.export.scheduler_test.source import short_test
+
+        return short_test(violation, config, replay_of)
 
     def passed_on(self, section: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield section["extra_config"]
