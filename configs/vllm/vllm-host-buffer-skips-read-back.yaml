@@ -1,8 +1,17 @@
-# With a host buffer, prefill never starts the read of a second turn's KV that it waits for. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL's host buffer, prefill waits for ever to read a second turn's KV back
+  severity: hang
   finding: progress/stuck-in-queue
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
+  needs: >-
+    NIXL with `kv_buffer_device: cpu` on prefill, `bidirectional_kv_xfer`, and a second turn. It needs no
+    fault.
+  conditions: [NixlConnector, kv_buffer_device=cpu, bidirectional_kv_xfer]
+  cause: >-
+    Prefill promises to read the turn's KV back from decode, but takes the branch that saves to the host
+    buffer instead (`nixl/pull_scheduler.py:128`). It waits for a read that nothing starts.
+  lines_of: '0.36'
 seed: 31
 runtime: sim
 subject: vllm

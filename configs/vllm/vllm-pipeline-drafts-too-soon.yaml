@@ -1,8 +1,15 @@
-# With pipeline stages and no asynchronous scheduling, drafts are scheduled before their token. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With pipeline stages and no asynchronous scheduling, drafts crash the engine
+  severity: crash
   finding: crash/AssertionError-in-model_runner.prepare_inputs
   releases: ['0.36']
+  needs: Pipeline stages, drafts, and `--no-async-scheduling`. It needs no fault.
+  conditions: [pipeline_parallel_size, drafts]
+  cause: >-
+    A request's drafts are scheduled before the token that they follow has come back from the last stage, and
+    an assertion on the number of query rows fails (`v1/worker/gpu/model_runner.py:1591`).
+  lines_of: '0.36'
 seed: 31
 runtime: sim
 subject: vllm

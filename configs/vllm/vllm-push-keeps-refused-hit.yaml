@@ -1,8 +1,17 @@
-# Decode keeps the metadata of a push that routed experts made it decline. See docs/vllm-findings.md.
 version: 2
 fails:
+  title: With NIXL push, decode keeps a note of each request that loads nothing
+  severity: leak
   finding: leak/host-table-NixlPushConnectorWorker._recving_metadata
   releases: ['0.35', '0.36']
+  needs: >-
+    NIXL push, and a request that asks for its routed experts, so that decode loads nothing. It needs no
+    fault.
+  conditions: [NixlPushConnector, experts]
+  cause: >-
+    The worker notes the load (`nixl/push_worker.py:220`), and drops the note only when a write ends. None
+    comes, so host memory grows with each such request.
+  lines_of: '0.36'
 seed: 31
 runtime: sim
 subject: vllm

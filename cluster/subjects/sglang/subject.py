@@ -1,6 +1,7 @@
 """Which scenarios SGLang can run, by which rules it is judged, and what to make of a violation."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,9 +11,11 @@ from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, Subject, WorkerNode
+from cluster.subjects.hosted.node import telling_frees
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import behaviour, who_can_cause
 from cluster.subjects.sglang import arguments, installed
+from cluster.subjects.sglang.defaults import SglangDefaults
 from cluster.subjects.sglang.limits import LIMITS, REAL_PROXIES, with_page_size
 from cluster.subjects.sglang.options import SglangOptions, options_of
 from cluster.subjects.sglang.scenarios import SglangSpace
@@ -40,9 +43,11 @@ class SglangSubject(Subject):
     options = SglangOptions
     runtimes = ("sim",)
     package = "sglang"
+    security_contact = "https://github.com/sgl-project/sglang/security/advisories/new"
     tenant_keys = ("cache_salt", "adapter")
     proxy_keys = ("like", "cancels", "retry")
     space = SglangSpace()
+    defaults = SglangDefaults()
     exporter = SglangExporter()
 
     def contract(self, config: Config) -> Contract:
@@ -73,8 +78,14 @@ class SglangSubject(Subject):
         named = "disaggregation_transfer_backend" in options_of(config).args.of("prefill")
         return [arguments.backend(config)] if named and not config.workers.colocated else []
 
+    def connectors(self, config: Config) -> list[str]:
+        return [] if config.workers.colocated else [arguments.backend(config)]
+
     def settled(self, config: Config) -> Config:
         return with_page_size(config)
+
+    def telling_frees(self) -> AbstractContextManager[None]:
+        return telling_frees()
 
     def note_on_proxy(self, config: Config) -> str:
         return who_can_cause(config, REAL_PROXIES)
@@ -103,4 +114,4 @@ class SglangSubject(Subject):
     def explain(self, violation: Violation, counters: Mapping[str, int]) -> str:
         needs = [key.removeprefix("option.") for key in counters if key.startswith("option.")]
         limit = _LIMITS.get(violation.rule, "")
-        return f"{limit}Options other than SGLang's defaults: {', '.join(needs) or 'none'}."
+        return f"{limit}This run's options other than SGLang's defaults: {', '.join(needs) or 'none'}."

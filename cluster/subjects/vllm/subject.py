@@ -1,6 +1,7 @@
 """vLLM in the simulator: what it can run, by which rules it is judged, and what to make of a violation."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,9 +16,11 @@ from cluster.protocol.results import Violation
 from cluster.protocol.subject import Contract, ExportedTest, Exporter, Replay, ShortTest, Subject, WorkerNode
 from cluster.protocol.workload import INPUT_KEYS
 from cluster.subjects.groups import groups_of, has_kind
+from cluster.subjects.hosted.node import telling_frees
 from cluster.subjects.limits import refuse_broken
 from cluster.subjects.proxies import who_can_cause
 from cluster.subjects.vllm.connectors.harness import V1
+from cluster.subjects.vllm.defaults import VllmDefaults
 from cluster.subjects.vllm.honoured_args import sorted_args
 from cluster.subjects.vllm.installed import release_of
 from cluster.subjects.vllm.limits import LIMITS, limits_on
@@ -35,15 +38,11 @@ from cluster.subjects.vllm.transfer_config import (
     real_proxies,
     settings_for,
     shipped_harnesses,
+    usual_name,
 )
 
 
 class VllmExporter(Exporter):
-    def least_pool(self, config: Config) -> int:
-        from cluster.subjects.vllm.export.pytest_file import least_pool
-
-        return least_pool(config)
-
     def export(self, config: Config, violation: Violation, replay: Replay) -> ExportedTest:
         from cluster.subjects.vllm.export.pytest_file import export
 
@@ -64,12 +63,14 @@ class VllmExporter(Exporter):
 
 class VllmSubject(Subject):
     package = "vllm"
+    security_contact = "https://github.com/vllm-project/vllm/security/advisories/new"
     options = VllmOptions
     runtimes: tuple[str, ...] = ("sim",)
     tenant_keys = ("cache_salt", "adapter", "priority")
     request_keys = INPUT_KEYS
     proxy_keys = Proxy.__struct_fields__
     space = VllmSpace()
+    defaults = VllmDefaults()
     exporter = VllmExporter()
     lazy_imports = (
         "cluster.subjects.vllm.calls",
@@ -229,11 +230,17 @@ class VllmSubject(Subject):
         ]
         return [options.connector.rpartition(":")[2]] if options.connector else list(dict.fromkeys(names))
 
+    def connectors(self, config: Config) -> list[str]:
+        return sorted({usual_name(each) for each in connectors_of(config)})
+
     def build(self, config: Config, layout: Layout, me: Address, role: Role) -> WorkerNode:
         self.version(config)
         from cluster.subjects.vllm.node import VllmNode
 
         return VllmNode(config, layout, me, role)
+
+    def telling_frees(self) -> AbstractContextManager[None]:
+        return telling_frees()
 
     def note_on_proxy(self, config: Config) -> str:
         return who_can_cause(replace(config, proxy=proxy_of(config)), real_proxies(config))

@@ -11,7 +11,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.results import Violation
 from cluster.protocol.subject import Replay, ShortTest
 from cluster.subjects.export.script import fold
-from cluster.subjects.vllm.export.pytest_file import max_model_len
+from cluster.subjects.vllm.defaults import max_model_len
 from cluster.subjects.vllm.export.scheduler_test.literals import (
     Code,
     Literals,
