@@ -13,7 +13,7 @@ from cluster.standins.folder import FOLDER_MARK
 from cluster.subjects.export.script import prompt_literal
 
 _WIDTH = 88
-_NOT_FOR_SCHEDULING = ("transfer_stats", "component_specs", "global_kv_cache_groups")
+_NOT_FOR_SCHEDULING = ("transfer_stats", "component_specs")
 
 
 class NoLiteral(Exception):
@@ -112,15 +112,11 @@ class Literals:
     def each(self, values: Mapping[str, Any]) -> dict[str, Code]:
         return {name: self.of(value) for name, value in values.items()}
 
-    def record(
-        self, value: Any, without: Iterable[str] = (), positional: int = 0, **written: Code
-    ) -> Bracketed:
+    def record(self, value: Any, without: Iterable[str] = ()) -> Bracketed:
         """A dataclass, with only the fields that its constructor would not fill in alike."""
         left_out = {*without, *_NOT_FOR_SCHEDULING}
         fields = {name: each for name, each in needed_fields(value).items() if name not in left_out}
-        keywords = {name: written.get(name) or self.of(each) for name, each in fields.items()}
-        by_place = [keywords.pop(name) for name in list(keywords)[:positional]]
-        return call(str(self.of(type(value))), *by_place, **keywords)
+        return call(str(self.of(type(value))), **self.each(fields))
 
     def _collection(self, values: Any) -> Code:
         if isinstance(values, list) and len(values) > 3 and all(type(each) is int for each in values):

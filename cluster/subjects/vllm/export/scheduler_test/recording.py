@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from vllm.v1.executor import Executor
 from vllm.v1.request import RequestStatus
 
 from cluster.protocol.subject import Replay
@@ -14,6 +15,11 @@ from cluster.standins.patching import around, watching
 from cluster.subjects.export.recorder import reports_violation
 from cluster.subjects.hosted.node import HostedNode
 from cluster.subjects.vllm.node import VllmNode
+
+LAYOUTS = "get_supported_kv_cache_layouts"
+_LAYERS = (
+    "get_kv_cache_layer_configs" if hasattr(Executor, "get_kv_cache_layer_configs") else "get_kv_cache_specs"
+)
 
 
 class Call(NamedTuple):
@@ -35,10 +41,10 @@ class Recording:
     """Of one scheduler. It leaves out each report that breaks the connector's contract: the worker half
     is then at fault, and no change to the scheduler would mend the test."""
 
-    def __init__(self, node: VllmNode) -> None:
+    def __init__(self, node: VllmNode, executor_answers: dict[str, Any]) -> None:
+        self.executor_answers = executor_answers  # as the engine started, by method
         self.scheduler, self._attempts = node.core.scheduler, node.frontend.attempts
         self.worker, self.layout = node.out.me.name, node.layout  # the node is emptied as the run ends
-        self.stores = not all(harness.hands_off for _, harness in node.connectors)
         self.arguments = node.arguments()
         self.calls: list[Call] = []
         self.requests: dict[str, RecordedRequest] = {}  # by id in the simulator
@@ -146,9 +152,17 @@ def record(replay: Replay) -> dict[str, Recording]:
     over = False
 
     def start(real: Any, node: VllmNode, *arguments: Any) -> None:
-        real(node, *arguments)
+        answers: dict[str, Any] = {}
+
+        def asked(method: str, ask: Any, executor: Any) -> Any:
+            answer = ask(executor)
+            answers[method] = deepcopy(answer)
+            return answer
+
+        with watching({(Executor, method): partial(asked, method) for method in (_LAYERS, LAYOUTS)}):
+            real(node, *arguments)
         if node.core and not over:
-            recordings[node.out.me.name] = Recording(node)
+            recordings[node.out.me.name] = Recording(node, answers)
 
     def turn_ended(_: int, __: Any, ___: Any, commands: Any) -> None:
         nonlocal over

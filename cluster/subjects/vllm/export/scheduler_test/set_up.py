@@ -1,7 +1,7 @@
 """The lines of a short test that build the scheduler as the recorded engine had it."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from cluster.standins.folder import without_folder
@@ -13,16 +13,16 @@ from cluster.subjects.vllm.export.scheduler_test.literals import (
     call,
     needed_fields,
 )
-from cluster.subjects.vllm.export.scheduler_test.recording import Recording
+from cluster.subjects.vllm.export.scheduler_test.recording import LAYOUTS, Recording
 
 _FIELD_OF = {"scheduling_policy": "policy"}  # where an engine argument has another name in the config
 _LLAMAS_CONTEXT = 2048  # by default
-_ONLY_FOR_WORKERS = {"num_gpu_blocks_override", "distributed_executor_backend"}
+_ONLY_FOR_WORKERS = {"distributed_executor_backend"}
 
 
 def set_up(recording: Recording, literals: Literals, max_model_len: int) -> Iterator[Code]:
     scheduler = recording.scheduler
-    config, cache = scheduler.vllm_config, scheduler.kv_cache_config
+    config = scheduler.vllm_config
 
     def section(name: str, **keywords: Any) -> Code:
         return call(literals.name("vllm.config", name), **literals.each(keywords))
@@ -54,9 +54,11 @@ def set_up(recording: Recording, literals: Literals, max_model_len: int) -> Iter
     model = literals.name("vllm.config", "ModelConfig")
     yield call(f"model = {model}", "str(tmp_path)", skip_tokenizer_init="True", **literals.each(length))
     yield call(f"config = {literals.name('vllm.config', 'VllmConfig')}", **sections)
+    # The constructor turns these off on a CPU, or where vLLM finds no platform.
     if config.scheduler_config.async_scheduling:
-        yield "config.scheduler_config.async_scheduling = True  # a CPU turns it off"
-    yield f"config.cache_config.num_gpu_blocks = {cache.num_blocks}"
+        yield "config.scheduler_config.async_scheduling = True"
+    if len(scheduler.kv_cache_config.kv_cache_groups) > 1:
+        yield "config.scheduler_config.disable_hybrid_kv_cache_manager = False"
     yield from _kv_cache(recording, literals)
     manager = literals.name("vllm.v1.structured_output", "StructuredOutputManager")
     sizes = {"block_size": scheduler.block_size}
@@ -67,32 +69,33 @@ def set_up(recording: Recording, literals: Literals, max_model_len: int) -> Iter
 
 
 def _kv_cache(recording: Recording, literals: Literals) -> Iterator[Code]:
-    """One layer stands for each group. Only a store asks how many bytes a block has."""
-    cache, specs, groups = recording.scheduler.kv_cache_config, list[Any](), []
+    """vLLM plans it from the layers, as it does at its start, since a fix may lie in that plan."""
+    answers = dict(recording.executor_answers)
+    layouts = answers.pop(LAYOUTS)
+    ((method, by_rank),) = answers.items()
+    layers = list({name: each for rank in by_rank for name, each in rank.items()}.values())
+    kinds = [each for at, each in enumerate(layers) if each not in layers[:at]]
+    specs = [getattr(each, "spec", each) for each in kinds]  # before 0.35, a layer has only a spec
+    specs = [each for at, each in enumerate(specs) if each not in specs[:at]]
     unused = ["dcp_sharded"] * (recording.scheduler.dcp_world_size == 1)
+    for at, spec in enumerate(specs):
+        yield after_text(f"spec{at or ''} = ", literals.record(spec, unused))
 
-    def named(spec: Any) -> str:
-        specs.extend([spec] * (spec not in specs))
-        return f"spec{specs.index(spec) or ''}"
+    def written(layer: Any) -> Code:
+        spec = f"spec{specs.index(getattr(layer, 'spec', layer)) or ''}"
+        if not (policy := getattr(layer, "manager_config", None)):
+            return spec
+        settings = literals.each(needed_fields(policy.params))
+        return call(f"{literals.of(policy.manager_cls)}.layer_config", spec, **settings)
 
-    layers = {group.layer_names[0]: f"layer.{at}" for at, group in enumerate(cache.kv_cache_groups)}
-    for group, (layer, name) in zip(cache.kv_cache_groups, layers.items(), strict=True):
-        if policy := getattr(group, "manager_config", None):  # from 0.35
-            manager = f"{literals.of(policy.manager_cls)}.config"
-            written = {
-                "kv_cache_specs": f'{{"{name}": {named(group.kv_cache_specs[layer])}}}',
-                "manager_config": call(manager, **literals.each(needed_fields(policy.params))),
-            }
-        else:
-            written = {"layer_names": f'["{name}"]', "kv_cache_spec": named(group.kv_cache_spec)}
-        groups.append(literals.record(group, unused, positional=2, **written))
-    for spec in specs:
-        yield after_text(f"{named(spec)} = ", literals.record(spec, unused))
-    if stages := getattr(cache, "pipeline_stages", None):
-        kept = [frozenset(layers[each] for each in stage.layers & layers.keys()) for stage in stages]
-        stages = tuple(replace(stage, layers=names) for stage, names in zip(stages, kept, strict=True))
-        cache = replace(cache, pipeline_stages=stages)
-    yield Bracketed("groups = [", groups, "]")
-    written = {"kv_cache_groups": "groups"} | ({} if recording.stores else {"kv_cache_tensors": "[]"})
-    without = ["pipeline_stages", "kv_cache_layout"] * (not recording.stores)
-    yield after_text("kv_cache = ", literals.record(cache, without, positional=3, **written))
+    period = next(n for n in range(1, len(layers) + 1) if layers[:n] * (len(layers) // n) == layers)
+    repeats = f" * {len(layers) // period}" * (period < len(layers))
+    yield Bracketed("kinds = [", list(map(written, layers[:period])), f"]{repeats}")
+    yield 'layers = {f"model.layers.{i}.attn": kind for i, kind in enumerate(kinds)}'
+    yield "executor = Mock()"
+    ranks = f" * {len(by_rank)}" * (len(by_rank) > 1)
+    yield f"executor.{method}.return_value = [layers]{ranks}"
+    yield after_text(f"executor.{LAYOUTS}.return_value = ", literals.of([each[:1] for each in layouts]))
+    yield f"executor.determine_available_memory.return_value = [1 << 40]{ranks}"
+    core = literals.name("vllm.v1.engine.core", "EngineCore")
+    yield f"kv_cache = {core}._initialize_kv_caches(Mock(model_executor=executor), config)"

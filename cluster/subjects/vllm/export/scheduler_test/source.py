@@ -120,7 +120,8 @@ def test_{ending.title}(tmp_path):
             if name in code:
                 literals.name(module, name)
     head = [f'"""Fails on vLLM {vllm.__version__}. It needs no GPU, no weights and no network."""', ""]
-    head += ["import json", *["from contextlib import suppress"] * ("with suppress(" in script), ""]
+    head += ["import json", *["from contextlib import suppress"] * ("with suppress(" in script)]
+    head += ["from unittest.mock import Mock", ""]
     head += [*["import torch", ""] * literals.uses_torch, *literals.imports()]
     return "\n".join(head) + f"\n\n\n{code}"
 
