@@ -200,9 +200,7 @@ class Exporter:
     def export(self, config: Config, violation: Violation, replay: Replay) -> ExportedTest:
         raise NotImplementedError
 
-    def short_test(
-        self, violation: Violation, config: Config, replay_of: Callable[[Config], Replay]
-    ) -> ShortTest | None:
+    def short_test(self, config: Config, replay_of: Callable[[Config], Replay]) -> ShortTest | None:
         """If the scheduler alone may be at fault."""
         return None
 

@@ -29,6 +29,10 @@ _HARM = {
 _LATE_RELEASE = (
     "Blocks stay held until their lease runs out, so the pool is smaller meanwhile. No output is wrong."
 )
+_SHORT_TEST = (
+    "`{}` shows it with only the scheduler and the connector's scheduler half. It is a short unit test that "
+    "patches nothing, and can go with a fix."
+)
 _NEVER_IDLE = "An engine with no request left keeps working, and holds blocks for it. No output is wrong."
 
 
@@ -47,6 +51,7 @@ class BugReport:
     lines: list[str]  # that only failing runs reach
     calls: list[str]  # of the code under test, for the requests concerned
     logged: list[str]  # the engine's own warnings
+    short_file: str = ""  # the test of the scheduler alone, if there is one
 
     def markdown(self) -> str:
         violation = self.finding.violation
@@ -60,6 +65,7 @@ class BugReport:
             "## To reproduce",
             f"`{self.file}` needs {self.engine} and pytest, and no GPU or weights. {self.sizes}",
             _block(f"$ pytest {self.file}\n{self.failure}"),
+            *[_SHORT_TEST.format(self.short_file)] * bool(self.short_file),
             "## What happens",
             "This is the test's scenario in kvrig's simulator. Both number the requests alike.",
             _block("\n".join(self.story)),

@@ -25,6 +25,7 @@ from cluster.search.enlarge import with_long_prompts
 from cluster.search.harm import whole_story
 from cluster.search.neighbours import other_lengths, with_one_change
 from cluster.search.private import without_private_settings
+from cluster.search.short_test import proven_short_test
 from cluster.search.shrink import Shrinker
 from cluster.search.source_lines import SourceLines
 from cluster.search.trial import Trial, is_as_bad, run_scenario, try_scenario
@@ -62,7 +63,12 @@ def export_finding(repro: Config, out: Path, say: Callable[[str], None]) -> Path
     if passing:
         say("Running the test on a scenario that should pass...")
         _check_control(passing[:_CONTROLS], violation, name)
+    short = proven_short_test(sizes, passing, lambda source: _failure_of(source, name))
     out.mkdir(parents=True, exist_ok=True)
+    if short:
+        report.short_file = name.replace(".py", "_scheduler.py")
+        write_file(out / report.short_file, short)
+        say(f"The scheduler alone shows it, in a short test: {out / report.short_file}")
     write_file(out / name, test.source)
     write_file(out / "report.md", report.markdown())
     return out / name

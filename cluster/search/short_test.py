@@ -6,7 +6,7 @@ from itertools import islice
 
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError
-from cluster.protocol.results import Violation
+from cluster.protocol.subject import ShortTest
 from cluster.search.trial import run_scenario
 from cluster.subjects.registry import subject_for
 
@@ -26,15 +26,9 @@ def alone(monkeypatch):
 
 
 def proven_short_test(
-    config: Config, violation: Violation, passing: Sequence[Config], failure_of: Callable[[str], str]
+    sizes: Sequence[Config], passing: Sequence[Config], failure_of: Callable[[str], str]
 ) -> str | None:
-    """Its source, if it fails as the repro does, and passes on one of the scenarios that pass."""
-    exporter = subject_for(config).exporter
-    if not (exporter and passing):
-        return None
-    test = exporter.short_test(violation, config, lambda each: partial(run_scenario, each))
-    if test is None or test.source.count("\n") > LONGEST:
-        return None
+    """The source of the first that fails as its repro does, if it passes on a scenario that passes."""
 
     def verdict(source: str) -> str:
         try:
@@ -42,7 +36,13 @@ def proven_short_test(
         except RunError:
             return "it needs a peer"
 
-    if test.fails_with not in verdict(test.source):
-        return None
-    controls = islice(filter(None, map(test.on_scenario, passing)), _CONTROLS)
-    return test.source if any(not verdict(each) for each in controls) else None
+    for test in filter(None, map(_written, sizes if passing else ())):
+        if test.source.count("\n") <= LONGEST and test.fails_with in verdict(test.source):
+            controls = islice(filter(None, map(test.on_scenario, passing)), _CONTROLS)
+            return test.source if any(not verdict(each) for each in controls) else None
+    return None
+
+
+def _written(config: Config) -> ShortTest | None:
+    exporter = subject_for(config).exporter
+    return exporter and exporter.short_test(config, lambda each: partial(run_scenario, each))

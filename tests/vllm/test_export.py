@@ -52,7 +52,10 @@ def test_a_finding_becomes_a_failing_test_at_real_sizes_and_a_measured_report(tm
     assert re.search(
         r"On prefill-0, block \d+ is freed at .*scheduler.py:\d+` in `_connector_finished`", report
     )
-    assert [text for text in ("hunter2", "run as code") if text in report + test.read_text()] == []
+    (short,) = tmp_path.glob("*_scheduler.py")
+    assert short.name in report and "the null block is read" in short.read_text()
+    written = "".join(each.read_text() for each in tmp_path.iterdir())
+    assert [text for text in ("hunter2", "run as code") if text in written] == []
 
 
 @needs_vllm

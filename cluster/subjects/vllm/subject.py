@@ -48,12 +48,10 @@ class VllmExporter(Exporter):
 
         return export(config, violation, replay)
 
-    def short_test(
-        self, violation: Violation, config: Config, replay_of: Callable[[Config], Replay]
-    ) -> ShortTest | None:
+    def short_test(self, config: Config, replay_of: Callable[[Config], Replay]) -> ShortTest | None:
         from cluster.subjects.vllm.export.scheduler_test.source import short_test
 
-        return short_test(violation, config, replay_of)
+        return short_test(config, replay_of)
 
     def passed_on(self, section: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield section["extra_config"]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from vllm.v1.executor import Executor
 from vllm.v1.request import RequestStatus
 
+from cluster.protocol.results import Violation
 from cluster.protocol.subject import Replay
 from cluster.standins.folder import without_folder
 from cluster.standins.patching import around, watching
@@ -146,8 +147,8 @@ class Recording:
         return {key for key, each in self.scheduler.requests.items() if each.is_finished()}
 
 
-def record(replay: Replay) -> dict[str, Recording]:
-    """By worker, its last engine's, up to the first violation."""
+def record(replay: Replay) -> tuple[dict[str, Recording], list[Violation]]:
+    """By worker, its last engine's, up to the first of the run's violations."""
     recordings: dict[str, Recording] = {}
     over = False
 
@@ -171,5 +172,4 @@ def record(replay: Replay) -> dict[str, Recording]:
             each.over = over
 
     with watching({(HostedNode, "start"): start}):
-        replay(turn_ended)
-    return recordings
+        return recordings, replay(turn_ended).violations

@@ -163,7 +163,9 @@ _RULES = (
     Rule(_freed_unsent, _keeps_blocks_for_decode),
     Rule(lambda v, r: _struck(v, r, "progress") and not r.awaits_worker, _ends_every_request),
     Rule(lambda v, r: _struck(v, r, "leak") and v.rule.startswith(HOST_TABLE), _forgets_ended_requests),
-    Rule(lambda v, r: _struck(v, r, "leak") and not (v.rule or r.awaits_worker), _frees_every_block),
+    Rule(
+        lambda v, r: _struck(v, r, "leak") and v.rule == "blocks" and not r.awaits_worker, _frees_every_block
+    ),
     Rule(lambda v, r: _struck(v, r, "content") and v.block is None, _reads_no_null_block),
     Rule(lambda v, r: _struck(v, r, "publish") and v.rule == "cached-too-soon", _caches_only_computed_blocks),
     Rule(lambda v, r: _struck(v, r, "reuse") and not r.load_failed, _uses_hand_off),

@@ -8,7 +8,6 @@ import vllm
 from vllm.v1.outputs import ModelRunnerOutput
 
 from cluster.protocol.config import Config
-from cluster.protocol.results import Violation
 from cluster.protocol.subject import Replay, ShortTest
 from cluster.subjects.export.script import fold
 from cluster.subjects.vllm.defaults import max_model_len
@@ -74,18 +73,16 @@ start = end - output.num_scheduled_tokens[req_id]
 """
 
 
-def short_test(
-    violation: Violation, config: Config, replay_of: Callable[[Config], Replay]
-) -> ShortTest | None:
-    recordings = record(replay_of(config))
+def short_test(config: Config, replay_of: Callable[[Config], Replay]) -> ShortTest | None:
+    recordings, (violation, *_) = record(replay_of(config))
     for rule, worker in suspected(violation, recordings):
         if (ending := rule.ending(violation, recordings[worker])) is None:
             continue
 
         def on_scenario(other: Config, rule: Any = rule, worker: str = worker) -> str | None:
-            recording = record(replay_of(other))[worker]
-            ending = rule.ending(violation, recording)
-            return ending and _source(recording, ending, other)
+            recording = record(replay_of(other))[0].get(worker)
+            ending = recording and rule.ending(violation, recording)
+            return _source(recording, ending, other) if recording and ending else None
 
         source = _source(recordings[worker], ending, config)
         return ShortTest(source, ending.fails_with, on_scenario) if source else None
