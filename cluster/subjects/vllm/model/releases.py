@@ -34,13 +34,6 @@ def layer_spec(kind: str, window: int, **shape: Any) -> Any:
     return getattr(interface, spec)(**shape, **settings)
 
 
-def cache_group(layer: str, spec: Any) -> Any:
-    """A group of one layer, whose `layer_spec` this is."""
-    if _BY_MANAGER:
-        return interface.KVCacheGroup.from_layers({layer: spec})
-    return interface.KVCacheGroupSpec([layer], spec)
-
-
 def planning_module() -> str:
     return next(filter(find_spec, ["vllm.v1.core.kv_cache_planning"]), "vllm.v1.core.kv_cache_utils")
 
