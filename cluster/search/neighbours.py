@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from cluster.protocol.config import Config
 from cluster.search.edits import (
+    fits,
     least_blocks,
     requests_of,
     with_engine,
@@ -31,7 +32,9 @@ def other_lengths(config: Config) -> Iterator[Config]:
         columns.append([replace(request, prompt_token_ids=padded[:n], experts_from=0) for n in lengths])
     for requests in zip(*columns, strict=True):
         changed = with_same_outputs(config, requests)
-        yield with_engine(changed, blocks=max(config.engine.blocks, least_blocks(changed)))
+        changed = with_engine(changed, blocks=max(config.engine.blocks, least_blocks(changed)))
+        if fits(changed):  # a server refuses a prompt that is longer than the context
+            yield changed
 
 
 def with_one_change(config: Config) -> Iterator[tuple[str, Config]]:
