@@ -38,6 +38,6 @@ def bare_steps_per_second(config: Config, layout: Layout, items: Sequence[WorkIt
 
 def _one_token_each(ids: list[str]) -> Any:
     fields: dict[str, Any] = {"req_ids": ids, "sampled_token_ids": [[1] for _ in ids]}
-    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # it is gone from 0.35 on
+    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # it is gone from 0.34 on
         fields["req_id_to_index"] = {request_id: index for index, request_id in enumerate(ids)}
     return ModelRunnerOutput(**fields)

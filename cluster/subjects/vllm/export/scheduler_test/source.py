@@ -23,7 +23,15 @@ from cluster.subjects.vllm.export.scheduler_test.recording import Call, Recordin
 from cluster.subjects.vllm.export.scheduler_test.rules import Ending, suspected
 from cluster.subjects.vllm.export.scheduler_test.set_up import set_up
 
-_STEP = "worker.step()"
+_CALLED = {
+    "step": "worker.step",
+    "schedule": "worker.schedule",
+    "update_from_output": "worker.update",
+    "finish_requests": "scheduler.finish_requests",
+    "reset_prefix_cache": "scheduler.reset_prefix_cache",
+    "refused_reset": "refused scheduler.reset_prefix_cache",
+    "evict_blocks": "scheduler.kv_cache_manager.evict_blocks",
+}
 _IMPORTS = {
     "vllm": ["SamplingParams"],
     "vllm.utils.hashing": ["sha256"],
@@ -130,9 +138,10 @@ def _text(statements: Iterator[Code]) -> str:
 def _worker(recording: Recording, ending: Ending, overlaps: bool) -> str:
     """If steps overlap, the halves of a step are methods of their own."""
     result = "result = ModelRunnerOutput([*sampled], sampled_token_ids=[*sampled.values()])"
-    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # before 0.35
+    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # before 0.34
         result = "rows = {req_id: row for row, req_id in enumerate(sampled)}\n"
-        result += "result = ModelRunnerOutput([*sampled], rows, [*sampled.values()])"
+        result += "result = ModelRunnerOutput([*sampled], req_id_to_index=rows)\n"
+        result += "result.sampled_token_ids = [*sampled.values()]"
     schedule = _SCHEDULE + (indent(f"{_BOUNDS}{ending.watch}\n", "    ") if ending.watch else "")
     update = _UPDATE.format(result=result)
     state = ["self.scheduler, self.answers = scheduler, {}", *filter(None, [ending.state])]
@@ -169,19 +178,8 @@ def _script(calls: list[Call], recording: Recording, ending: Ending, literals: L
     if ending.runs_on:
         budget = recording.scheduler.max_num_scheduled_tokens
         steps = sum(each["max_tokens"] + len(each["prompt"]) // budget for each in added)
-        lines += [f"    for _ in range({100 * (1 + steps // 20)}):", f"        {_STEP}"]
+        lines += [f"    for _ in range({100 * (1 + steps // 20)}):", "        worker.step()"]
     return "\n".join(lines)
-
-
-_CALLED = {
-    "step": "worker.step",
-    "schedule": "worker.schedule",
-    "update_from_output": "worker.update",
-    "finish_requests": "scheduler.finish_requests",
-    "reset_prefix_cache": "scheduler.reset_prefix_cache",
-    "refused_reset": "refused scheduler.reset_prefix_cache",
-    "evict_blocks": "scheduler.kv_cache_manager.evict_blocks",
-}
 
 
 def _suppressed(statement: str) -> str:
