@@ -16,7 +16,7 @@ from cluster.protocol.events import Event
 from cluster.protocol.faults import Target
 from cluster.protocol.ids import Address, Role
 from cluster.protocol.layout import GroupKind, Layout
-from cluster.protocol.results import Violation
+from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.workload import Section
 
 
@@ -77,7 +77,7 @@ class OwnsMemory(OwnsDevice):
 Listener = Callable[[int, Address, Sequence[Event], list[Command]], None]
 """Is told of each turn in the simulator: its time, whose it was, and what went in and came out."""
 
-Replay = Callable[[Listener], object]
+Replay = Callable[[Listener], RunResult]
 """Runs one scenario in the simulator."""
 
 

@@ -45,4 +45,4 @@ def proven_short_test(
 
 def _written(config: Config) -> ShortTest | None:
     exporter = subject_for(config).exporter
-    return exporter and exporter.short_test(config, lambda each: partial(run_scenario, each))
+    return exporter.short_test(config, lambda each: partial(run_scenario, each)) if exporter else None

@@ -64,8 +64,8 @@ def set_up(recording: Recording, literals: Literals, max_model_len: int) -> Iter
     sizes = {"block_size": scheduler.block_size}
     if scheduler.hash_block_size != scheduler.block_size:
         sizes["hash_block_size"] = scheduler.hash_block_size
-    kind = literals.of(type(scheduler))
-    yield call(f"return {kind}", "config", "kv_cache", f"{manager}(config)", **literals.each(sizes))
+    its_class = literals.of(type(scheduler))
+    yield call(f"return {its_class}", "config", "kv_cache", f"{manager}(config)", **literals.each(sizes))
 
 
 def _kv_cache(recording: Recording, literals: Literals) -> Iterator[Code]:
