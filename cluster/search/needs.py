@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from cluster.model.describe import describe
 from cluster.protocol.config import BUILTIN_MODELS, ENGINES_OWN_MODELS, Config, Engine
+from cluster.protocol.layout import Group
 from cluster.protocol.subject import Defaults, Setting
 from cluster.search import enlarge, moves
 from cluster.search.edits import (
@@ -135,6 +136,10 @@ class NeedFinder:
         yield with_delays(replace(config, cost=moves.PLAIN_COST), config.cost.delays)
         for key in "prefill_ms", "decode_ms", "latency_ms", "turn_ms", "link_gbps":
             yield replace(config, cost=replace(config.cost, **{key: getattr(moves.PLAIN_COST, key)}))
+        if config.model in BUILTIN_MODELS and config.model not in ENGINES_OWN_MODELS:
+            groups = describe(config).layout.groups
+            for index in range(len(groups)):
+                yield replace(config, groups=groups[:index] + groups[index + 1 :] or (Group("full"),))
         for move in _MOVES:
             yield from (with_pool(each, each.engine.blocks) for each in move(config))
 
