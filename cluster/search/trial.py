@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 
 from cluster.driver.experiment import Experiment
 from cluster.driver.sizing import with_pool
+from cluster.findings.severity import is_milder, severity_of
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
 from cluster.protocol.errors import InputError, RunError
@@ -75,6 +76,13 @@ class Trial:
     reuse: Reuse = field(default_factory=Reuse)
 
 
+def is_as_bad(trial: Trial, first: Trial) -> bool:
+    """Whether it shows the same finding, and no milder a harm."""
+    if trial.finding != first.finding or not (trial.violation and first.violation):
+        return False
+    return not is_milder(severity_of(trial.violation), severity_of(first.violation))
+
+
 def run_scenario(config: Config, listener: Listener | None = None) -> RunResult:
     return Simulation(config, describe(config).layout, inline_items(config), listener).run()
 
@@ -123,7 +131,7 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
         layout = describe(config).layout
         subject_for(config).check(config, layout)
         simulation = Simulation(config, layout, inline_items(config), trace.hear, trace.tap)
-        result = _run(simulation, Observer(None, trace.note, after_turn))
+        result = run_to_its_end(simulation, Observer(None, trace.note, after_turn))
     except InputError as error:
         return Trial(refusal=str(error))
     after_turn()
@@ -148,7 +156,7 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
     return trial
 
 
-def _run(simulation: Simulation, observer: Observer) -> RunResult:
+def run_to_its_end(simulation: Simulation, observer: Observer) -> RunResult:
     try:
         return simulation.run(observer)
     except RunError:
@@ -166,12 +174,16 @@ def _failures(config: Config, layout: Layout, result: RunResult, trace: Trace) -
     failures = []
     for violation in list(firsts.values())[: None if config.on_violation == "continue" else 1]:
         steps = trace.steps_before(violation)
-        role = config.workers.roles().get(violation.worker or "")
-        its = subject_for(config).as_seen_by(role, config, layout)[1] if role else layout
+        its = layout_at(violation, config, layout)
         name = finding_id(replace(result, violations=[violation]), steps, its)
         ended = sum(step.what == "ended" for step in steps)
         failures.append(Failure(name, violation, tell(config, its, steps, violation), len(steps), ended))
     return failures
+
+
+def layout_at(violation: Violation, config: Config, layout: Layout) -> Layout:
+    role = config.workers.roles().get(violation.worker or "")
+    return subject_for(config).as_seen_by(role, config, layout)[1] if role else layout
 
 
 def _simulated_prompts(items: list[WorkItem]) -> list[list[int]]:
