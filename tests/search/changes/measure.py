@@ -18,26 +18,12 @@ from pathlib import Path
 
 import psutil
 
-from cluster.search.gate.trees import overlay
 from cluster.search.sources import home_of
 from tests.search.changes.edits import CHANGES
 from tests.support.command import KVRIG
+from tests.support.trees import edited_tree
 
 CPU_S = 120
-
-
-def edited_tree(engine, edits, folder):
-    """`folder` gets links to the installed engine, but for the edits: each a file, its text and another."""
-    home, sources = home_of(engine), {}
-    for file, old, new in edits:
-        source = sources.get(file) or (home / file).read_bytes()
-        assert source.count(old.encode()) == 1, f"{file} has {old!r} {source.count(old.encode())} times"
-        sources[file] = source.replace(old.encode(), new.encode())
-    (folder / home.name).mkdir(parents=True)
-    overlay(home, folder / home.name, sources)
-    for metadata in home.parent.glob(f"{home.name}-*.dist-info"):
-        (folder / metadata.name).symlink_to(metadata)
-    return folder
 
 
 def trees(change, folder):

@@ -23,7 +23,7 @@ from cluster.search.hunt import Search
 from cluster.search.sources import home_of
 from cluster.search.trial import with_inline_requests
 from cluster.search.warm_up import warm_up
-from tests.search.changes.measure import edited_tree
+from tests.support.trees import edited_tree
 
 SCENARIOS = 500
 AT_ONCE, AT_THE_END = ("content/", "zeroing/", "race/"), ("progress/", "leak/")
