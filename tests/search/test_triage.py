@@ -167,6 +167,12 @@ def test_only_a_documented_limit_passes_by_its_match(hunted):
     assert not summary["ok"] and "Looks like vllm-two-prompts: " in opening(summary["findings"][0])[1]
 
 
+def test_a_match_names_the_patch_that_cures_it_under_whichever_name(hunted):
+    summary = hunted((SHIPPED["vllm-heartbeat-assumed"].repro, "content/loaded-after-lease-ended", OTHERS))
+    (line,) = [line for line in opening(summary["findings"][0]) if "Patch: " in line]
+    assert line.endswith("vllm-retry-released-handoff.patch")
+
+
 def test_an_unknown_severity_is_refused(tmp_path):
     with pytest.raises(InputError, match="wrong-kv"):
         api.hunt("everything", out=tmp_path, severity="bad")
@@ -211,3 +217,14 @@ def test_a_title_has_the_connector_and_the_trigger():
     )
     assert title_of(MOONCAKE, CRASH) == "MooncakeConnector: the engine crashes, after a proxy's retry"
     assert not security_advice(NIXL, WRONG) and not security_advice(load_config("demo"), OTHERS)
+
+
+def test_shrinking_keeps_what_makes_a_finding_severe():
+    def attempt(config, deadline):
+        violation = OTHERS if len(config.workload.requests) > 1 else WRONG
+        return Trial(violation=violation, finding="content/c")
+
+    config = load_config("free-live-on-send-completion")
+    finding = Finding("content/c", 0, config, OTHERS, [])
+    hunt.shrink_finding(finding, attempt(config, None), None, lambda: None, attempt, trials=100)
+    assert finding.repro != config and len(finding.repro.workload.requests) == 2
