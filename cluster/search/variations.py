@@ -21,8 +21,8 @@ _LONGEST_STEP_MS = 3  # that the timing is varied by; a slower one may be the fi
 def variations(config: Config) -> Iterator[Config]:
     step_ms = min(_LONGEST_STEP_MS, config.cost.prefill_ms[0] or 1)
     busy = _with_traffic(_ending_in_mid_block(config), step_ms)
-    yield with_slow_copies(busy, 2 * step_ms)
     yield busy
+    yield with_slow_copies(busy, 2 * step_ms)
     yield with_slow_copies(_with_traffic(config, step_ms), 2 * step_ms)
     for gap_ms in step_ms / 2, 2 * step_ms:
         requests = [replace(r, at_ms=r.at_ms + n * gap_ms) for n, r in enumerate(requests_of(config))]

@@ -5,9 +5,9 @@ fails:
   finding: race/forward-beside-own-load
   releases: ['0.36']
   needs: >-
-    Mooncake with `transfer_mode: layerwise`, and a request that loads nothing, as under routed experts, in
-    one pull with another. It needs no fault.
-  conditions: [MooncakeConnector, transfer_mode=layerwise, experts]
+    Mooncake with `transfer_mode: layerwise`, and a request that loads nothing in one pull with another. Such
+    a request is one that was aborted, or one under routed experts, which needs no fault.
+  conditions: [MooncakeConnector, transfer_mode=layerwise, 'experts|fault:abort']
   cause: >-
     The check of which layers came indexes that request's empty list of blocks (`mooncake_connector.py:5077`).
     The `IndexError` fails every load of the pull, while the other request's write still runs.

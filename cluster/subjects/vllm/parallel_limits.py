@@ -22,6 +22,7 @@ from cluster.subjects.vllm.parallelism import (
     splits_of,
     with_whole_servers,
 )
+from cluster.subjects.vllm.real_model import hf_config_of
 from cluster.subjects.vllm.serve_args import args_of, with_args, without_args
 from cluster.subjects.vllm.speculation import with_one_group
 from cluster.subjects.vllm.transfer_config import harness_for, leaves, settings_for
@@ -123,6 +124,10 @@ def _without_for_role(name: str, role: Role, config: Config) -> Config:
     return without_args(config, name) if name in args_of(plainer, role) else plainer
 
 
+def _has_a_lone_latent_layer(config: Config, stages: int) -> bool:
+    return describe(config).layout.latent and hf_config_of(config)["num_hidden_layers"] < 2 * stages
+
+
 def _refusals(config: Config, role: Role, settings: Settings) -> Iterator[tuple[str, str]]:
     """Each argument that the connector cannot have on such a worker, and why. vLLM would stop at the start
     with some of these, and fail every handshake with the others."""
@@ -149,6 +154,9 @@ def _refusals(config: Config, role: Role, settings: Settings) -> Iterator[tuple[
         yield PCP, "each of its ranks would start Mooncake's bootstrap server, or release the same lease"
         if config.runtime != "sim" and role == "prefill":
             yield DATA, "on Ray, kvrig cannot give its engines one bootstrap server of Mooncake's"
+        stages = {split.pipeline for split in splits.values()}
+        if len(stages) > 1 and _has_a_lone_latent_layer(config, max(stages)):
+            yield PIPELINE, "Mooncake takes a stage's only MLA layer for a packed row, which it cannot align"
         if extra.get("transfer_mode") == "layerwise":
             yield DCP, "Mooncake does not take it with `transfer_mode: layerwise`"
     if name == "MoRIIOConnector":
