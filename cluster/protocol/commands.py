@@ -206,6 +206,7 @@ class Admitted(Command, frozen=True):
 
     attempt: int
     tokens: int
+    only_promised: bool = False  # its wait for a load of that many is over, though the load may have failed
 
 
 class LoadEnded(Command, frozen=True):

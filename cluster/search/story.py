@@ -196,6 +196,8 @@ def _words(step: Step) -> str | None:
             )
         case Served(where, _, blocks):
             return f"{request} hits {_blocks(blocks)} of the {'pool' if where == 'pool' else 'offload tier'}"
+        case Admitted(_, tokens, only_promised=True):
+            return f"{request} stops waiting for its load of {tokens} tokens"
         case Admitted(_, tokens) if tokens:
             return f"{request} runs with the KV of {tokens} tokens in place"
         case Preempted():

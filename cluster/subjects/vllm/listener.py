@@ -136,7 +136,8 @@ class EngineListener:
             for request_id in sorted(reports.finished_recving or ()):
                 if tokens := self._promised_tokens.pop(request_id, 0):
                     self.on_wait_ended(self._attempts[request_id])
-                    self._out.emit(Admitted(self._attempts[request_id].request.attempt, tokens))
+                    attempt = self._attempts[request_id].request.attempt
+                    self._out.emit(Admitted(attempt, tokens, only_promised=True))
                 if reports.invalid_block_ids or request_id in reports.failed_recving:
                     self._loading.pop(request_id, None)
             for request_id in sorted(reports.finished_sending or ()):
