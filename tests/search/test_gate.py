@@ -18,7 +18,7 @@ from cluster.search.edits import with_requests
 from cluster.search.gate.change import Change
 from cluster.search.gate.judge import Judge
 from cluster.search.gate.offspring import WAYS, Parent
-from cluster.search.gate.trees import Trees, overlay
+from cluster.search.gate.trees import Trees, overlay, trees_for
 from cluster.search.novelty import Moment
 from cluster.search.scenarios import scenario
 from cluster.search.trial import Failure, Reuse, Trial, try_scenario, with_inline_requests
@@ -93,6 +93,17 @@ def test_a_new_bug_fails_with_a_repro_that_only_the_change_fails_whatever_the_jo
         assert replay.returncode == status
     _, again = hunt(tmp_path, tmp_path / "base", "--jobs", 3, out="again")
     assert (again["findings"], again["coverage"]) == (summary["findings"], summary["coverage"])
+
+
+def test_only_the_code_under_test_comes_from_another_environment(tmp_path):
+    write(tmp_path / "change", LEAKS_A_SOURCE)
+    (write(tmp_path / "site-packages") / "numpy.py").write_text("raise ImportError\n")
+    config = load_config(EXAMPLES / "my_parts.yaml")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path / "change")
+        with trees_for(tmp_path / "site-packages", config) as trees:
+            assert [each.name for each in trees.folder.iterdir()] == ["my_parts.py"]
+            assert (trees.folder / "my_parts.py").read_text() == SOURCE
 
 
 def test_a_refactor_that_changes_a_crashs_id_passes(tmp_path):

@@ -35,7 +35,8 @@ def trees_for(base: str | Path, config: Config) -> Iterator[Trees]:
         )
     folder = Path(os.path.abspath(os.path.expanduser(base)))
     if str(base) and any((folder / home.name).exists() for home in homes):
-        yield _compared(folder, homes)
+        with _without_other_libraries(folder, homes) as packages:
+            yield _compared(packages, homes)
         return
     for home in homes:
         if (files := _at_revision(home, str(base))) is not None:
@@ -49,6 +50,20 @@ def trees_for(base: str | Path, config: Config) -> Iterator[Trees]:
         f"--base: {str(base)!r} is neither a folder that holds {' or '.join(home.name for home in homes)}, "
         f"nor a revision of a git checkout that tracks {' or '.join(map(str, homes))}"
     )
+
+
+@contextmanager
+def _without_other_libraries(folder: Path, homes: list[Path]) -> Iterator[Path]:
+    """Another environment has its own torch and setuptools, which cannot stand beside those of this one."""
+    if folder.name not in ("site-packages", "dist-packages"):
+        yield folder
+        return
+    names = {home.name for home in homes}
+    with tempfile.TemporaryDirectory(prefix="kvrig-base-") as scratch:
+        for entry in folder.iterdir():
+            if entry.name.partition("-")[0] in names:  # with its dist-info, which has the release
+                (Path(scratch) / entry.name).symlink_to(entry)
+        yield Path(scratch)
 
 
 def _compared(folder: Path, named: list[Path]) -> Trees:
