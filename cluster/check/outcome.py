@@ -21,8 +21,11 @@ class OutcomeCheck:
         self._causes, self._max_context = causes, max_context
         self._open: dict[int, AttemptState] = {}
         self._by_request: dict[int, AttemptState] = {}
+        self._sessions: set[int] = set()  # only these can outgrow the context, also in a retry with no pieces
 
     def submitted(self, request: Request) -> None:
+        if request.pieces:
+            self._sessions.add(request.id)
         if earlier := self._by_request.get(request.id):  # its worker died
             del self._open[earlier.request.attempt]
         self._open[request.attempt] = self._by_request[request.id] = AttemptState(
@@ -47,7 +50,10 @@ class OutcomeCheck:
         request = attempt.request
         if output.tokens and attempt.last_token is None:
             self._causes.has_its_kv(request.id, now_ns)
-        problem = _problem(attempt, output, self._max_context)
+        most = request.max_tokens
+        if request.id in self._sessions:
+            most = min(most, max(0, self._max_context - len(request.prompt)))
+        problem = _problem(attempt, output, most)
         if output.finish:
             del self._open[output.attempt], self._by_request[request.id]
             if output.finish == "handoff":
@@ -65,11 +71,9 @@ class OutcomeCheck:
         return Violation("outcome", f"request {request.id} {problem[1]}", request.id, worker, rule=problem[0])
 
 
-def _problem(attempt: AttemptState, output: Output, max_context: int) -> tuple[str, str] | None:
-    """The rule that it breaks, and how."""
+def _problem(attempt: AttemptState, output: Output, most: int) -> tuple[str, str] | None:
+    """The rule that it breaks, and how, if it may have `most` tokens."""
     request = attempt.request
-    # A session, or a retry that goes on from one, can outgrow the context.
-    most = min(request.max_tokens, max(0, max_context - len(request.prompt)))
     if output.offset != attempt.tokens:
         return (
             "tokens-out-of-order",

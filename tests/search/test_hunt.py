@@ -147,3 +147,10 @@ def test_a_repro_that_needs_one_request_after_another_waits_for_it_and_not_for_a
     )
     workload = load_config(found.folder / "repro.yaml").workload
     assert (workload.concurrency, [request.at_ms for request in workload.requests]) == (1, [0, 0])
+
+
+def test_a_made_up_prompt_that_is_longer_than_the_context_raises_no_alarm(tmp_path):
+    long = "workload={synthetic: {requests: 1, prompt_tokens: 9000, output_tokens: 3}}"
+    settings = ["runtime=sim", "search.vary=[timing]", "faults=[]", "engine.blocks=2000", long]
+    outcome = api.hunt("demo", settings, out=tmp_path, scenarios=1)
+    assert outcome.ok and outcome.summary["coverage"]["requests.submitted"]
