@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cluster.config.file import load_config
 from cluster.config.profiles import configs_folder
-from cluster.findings.traits import traits_of
+from cluster.findings.traits import holds, traits_of
 from cluster.protocol.config import Config
 from cluster.protocol.known_failure import KnownFailure
 from cluster.protocol.results import HOST_TABLE, Finding
@@ -62,7 +62,7 @@ def looks_like(finding: Finding, release: str | None = None) -> Shipped | None:
         each
         for each in alike
         if _is_open_in(each, release)
-        and all(_holds(condition, traits) for condition in each.fails.conditions)
+        and all(holds(condition, traits) for condition in each.fails.conditions)
         and not (finding.shrunk and _needs_more(finding, traits, each))
     ]
 
@@ -82,12 +82,6 @@ def _is_open_in(shipped: Shipped, version: str) -> bool:
 
 def _numbers(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-
-
-def _holds(condition: str, traits: set[str]) -> bool:
-    if condition.startswith("!"):
-        return condition[1:] not in traits
-    return not traits.isdisjoint(condition.split("|"))
 
 
 def _needs_more(finding: Finding, traits: set[str], shipped: Shipped) -> bool:

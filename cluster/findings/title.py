@@ -1,9 +1,10 @@
 """A failure in one line: its connectors, its harm and its trigger."""
 
 from cluster.findings.severity import severity_of
-from cluster.findings.traits import FEATURES, features_of
+from cluster.findings.traits import FEATURES, features_of, holds, traits_of
 from cluster.protocol.config import Config
 from cluster.protocol.faults import Fault, FaultKind
+from cluster.protocol.known_failure import KnownFailure
 from cluster.protocol.results import HOST_TABLE, Check, Violation
 from cluster.subjects.registry import subject_for
 
@@ -60,8 +61,8 @@ _FAULTS: dict[FaultKind, str] = {
 def title_of(config: Config, violation: Violation) -> str:
     """The trigger is whatever stands out in the config, so a shrunk one gives the best title.
     A shipped repro has one of its own."""
-    if config.fails and config.fails.title and config.fails.finding.partition("/")[0] == violation.check:
-        return config.fails.title
+    if config.fails and config.fails.title and _describes(config.fails, config, violation):
+        return " ".join(config.fails.title.split())
     who = " + ".join(subject_for(config).connectors(config))
     if config.subject != "vllm" or not who:
         who = f"{_ENGINES[config.subject]}{who and f' on {who}'}"
@@ -70,6 +71,17 @@ def title_of(config: Config, violation: Violation) -> str:
     with_features = f", with {_listed(features)}" if features else ""
     return (
         f"{who}: {_harm(violation)}{with_features}{f', after {_listed(faults)}' if faults else ' (no fault)'}"
+    )
+
+
+def _describes(fails: KnownFailure, config: Config, violation: Violation) -> bool:
+    """`--set` can turn a repro into another scenario."""
+    traits = traits_of(config)
+    return (
+        fails.finding.partition("/")[0] == violation.check
+        and fails.severity in (None, severity_of(violation))
+        and fails.message_has in violation.message
+        and all(holds(condition, traits) for condition in fails.conditions)
     )
 
 

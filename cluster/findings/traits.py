@@ -1,6 +1,6 @@
 """What stands out in a scenario. A title names it, and a shipped finding's conditions ask for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -40,6 +40,11 @@ FEATURES = {
 }
 
 
+def as_run(config: Config, fired: Container[int]) -> Config:
+    """With only the faults that fired, which are given by index."""
+    return replace(config, faults=tuple(each for n, each in enumerate(config.faults) if n in fired))
+
+
 def features_of(config: Config) -> list[str]:
     return [name for name, feature in FEATURES.items() if feature.is_in(config)]
 
@@ -55,6 +60,12 @@ def traits_of(config: Config) -> set[str]:
         *["host-tier"] * bool(config.offload.blocks),
         *_settings("", msgspec.to_builtins(plain)),
     }
+
+
+def holds(condition: str, traits: set[str]) -> bool:
+    if condition.startswith("!"):
+        return condition[1:] not in traits
+    return not traits.isdisjoint(condition.split("|"))
 
 
 def _settings(key: str, value: object) -> Iterator[str]:

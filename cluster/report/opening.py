@@ -31,7 +31,7 @@ def opening(finding: dict[str, Any]) -> list[str]:
         lines += [f"  Fixed in {shipped['fixed_in']}"] * bool(shipped["fixed_in"])
         lines += [f"  Upstream: {thread}" for thread in shipped["threads"]]
         lines += [f"  Patch: {shipped['patch']}"] * bool(shipped["patch"])
-    elif "matches" in finding:
+    elif "matches" in finding and finding["connectors"]:  # none is shipped for kvrig's own engine
         lines.append("New: it matches no finding that kvrig ships")
     lines += [finding["security"]] if finding.get("security") else []
     return [*lines, f"Id: {finding.get('id', 'none')}, {_where(finding)}"]

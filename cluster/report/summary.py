@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 import msgspec
-from msgspec.structs import replace
 
 from cluster.driver.experiment import Experiment
 from cluster.driver.replies import as_sent
 from cluster.findings.severity import security_advice, severity_of
 from cluster.findings.title import title_of
+from cluster.findings.traits import as_run
 from cluster.protocol.config import Config
 from cluster.protocol.layout import GroupKind
 from cluster.protocol.results import RunResult, Status, Violation
@@ -98,8 +98,7 @@ def _violations(config: Config, result: RunResult) -> list[dict[str, Any]]:
     if config.router:  # their cases name them
         return list(map(msgspec.to_builtins, result.violations))
     fired = {fault.index for fault in result.faults}
-    as_run = replace(config, faults=tuple(each for n, each in enumerate(config.faults) if n in fired))
-    return [titled(as_run, violation) for violation in result.violations]
+    return [titled(as_run(config, fired), violation) for violation in result.violations]
 
 
 def _counted(counters: Counter[str], prefix: str) -> dict[str, int]:
@@ -168,12 +167,13 @@ def verdict(summary: Summary) -> str:
         what = "only known findings" if any(case["known"] for case in cases) else "no violation"
         return f"PASSED: {what} in {len(cases)} cases"
     if "scenarios" in summary:
-        what = "no violation"
-        if findings := summary.get("findings"):
-            is_mild = any(each.get("below_severity") for each in findings)
-            what = "nothing as severe as --severity" if is_mild else "only known findings"
-        if "changed_lines" in summary:
-            what = "nothing is worse than on the base"
+        what = "nothing is worse than on the base" if "changed_lines" in summary else "no violation"
+        if findings := [each for each in summary.get("findings", ()) if not each.get("on_base")]:
+            what = "only known findings"
+            if any(each.get("below_severity") for each in findings):
+                what = "nothing as severe as --severity"
+            elif all(each.get("documented_limit") for each in findings):
+                what = "only limits that the engine documents"
         return f"PASSED: {what} in {summary['scenarios'] - summary.get('refused', 0):,} scenarios"
     return "PASSED: all checks held" if summary["checks"] else "FINISHED: checks were off"
 

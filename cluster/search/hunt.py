@@ -7,13 +7,16 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from cluster.findings.ids import covers, full_id
 from cluster.findings.severity import is_milder, severity_of
 from cluster.findings.shipped import looks_like
+from cluster.findings.traits import as_run
 from cluster.protocol.config import Config
 from cluster.protocol.errors import RunError, cause_in_words
 from cluster.protocol.known_failure import Severity
-from cluster.protocol.results import Finding, Hunt, Progress
+from cluster.protocol.results import Finding, Hunt, Progress, Violation
 from cluster.search import runner
 from cluster.search.harm import whole_story
 from cluster.search.isolated import is_isolated
@@ -132,7 +135,8 @@ def _count(result: Hunt, config: Config, trial: Trial) -> Finding | None:
         result.good_loads.update({key: n for key, n in trial.coverage.items() if key.startswith("loads.")})
         return None
     finding = with_standing(result, Finding(trial.finding, number, config, trial.violation, trial.story))
-    shipped = looks_like(finding)
+    finding.is_mild &= all(_is_mild(each.violation, result) for each in trial.failures)
+    shipped = looks_like(replace(finding, repro=as_run(config, {index for index, _ in trial.fired})))
     finding.is_limit = bool(shipped and shipped.fails.documented_limit)
     if earlier := same_as(result, finding):
         earlier.count += 1
@@ -144,8 +148,13 @@ def _count(result: Hunt, config: Config, trial: Trial) -> Finding | None:
 def with_standing(result: Hunt, finding: Finding) -> Finding:
     """Notes what `--known` and `--severity` say of it."""
     finding.known = any(covers(name, finding.id, finding.repro) for name in result.expected)
-    finding.is_mild = is_milder(severity_of(finding.violation), result.severity)
+    finding.is_mild = _is_mild(finding.violation, result)
     return finding
+
+
+def _is_mild(violation: Violation, result: Hunt) -> bool:
+    """Wrong KV never is: with a little more or less traffic, it is another request's."""
+    return all(is_milder(severity_of(violation), than) for than in (result.severity, "wrong-kv"))
 
 
 def same_as(result: Hunt, finding: Finding) -> Finding | None:

@@ -129,7 +129,7 @@ class NeedFinder:
 
     def _nearer(self) -> Iterator[Config]:
         config, engine = self._best, self._best.engine
-        yield from self._defaults.nearer(config)
+        yield from (with_pool(each, each.engine.blocks) for each in self._defaults.nearer(config))
         yield with_pool(config, enlarge.roomy_pool(config))
         yield with_engine(config, max_seqs=max(Engine().max_seqs, _sequences(config)))
         yield with_pool(with_engine(config, max_batched_tokens=_roomy_batch(config)), engine.blocks)

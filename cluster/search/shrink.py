@@ -142,6 +142,9 @@ class Shrinker:
     def _offer(self, candidate: Config) -> bool:
         if candidate == self._best or _key(candidate) in self._taken or not edits.fits(candidate):
             return False
+        connectors = subject_for(candidate).connectors
+        if not set(connectors(candidate)) <= set(connectors(self._best)):
+            return False  # its id would no longer cover the scenario that it came from
         trial = self._try(candidate)
         if not is_as_bad(trial, self._first) or not self._is_sturdy(candidate):
             return False

@@ -1,6 +1,7 @@
 """A finding's id, severity and title, the shipped finding that it looks like, and what a hunt goes past."""
 
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from msgspec.structs import replace
@@ -16,14 +17,16 @@ from cluster.findings.shipped import looks_like, shipped_findings
 from cluster.findings.title import title_of
 from cluster.protocol import tags
 from cluster.protocol.errors import InputError
-from cluster.protocol.faults import Fault
-from cluster.protocol.results import Finding, RequestRecord, Violation
+from cluster.protocol.faults import Fault, FaultKind
+from cluster.protocol.results import Check, Finding, RequestRecord, Violation
 from cluster.protocol.workload import WorkItem
 from cluster.report.findings import save_findings, write_hunt
 from cluster.report.opening import opening
+from cluster.report.summary import verdict
 from cluster.search import hunt
 from cluster.search.known import read_known
 from cluster.search.trial import Trial, try_scenario
+from cluster.search.wording import fault_in_words
 from cluster.subjects.vllm.subject import VllmSubject
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -33,6 +36,7 @@ NIXL, MOONCAKE, BOTH, SLOW_READ = (
     for name in ("two-prompts", "mooncake-retry", "load-over-store", "moriio-slow-read")
 )
 LEAK, CRASH = Violation("leak", "blocks are held"), Violation("crash", "it died")
+NEVER_FIRES = Fault(kind="abort", when="preempted", request=0)
 WRONG, OTHERS = Violation("content", "found zeros", 1, block=1), Violation("content", "x", 1, kv_of=0)
 
 
@@ -50,7 +54,8 @@ class Scripted(hunt.Search):
 
     def trials(self, planner, limit, jobs, end):
         for config, name, violation in self.failures:
-            yield config, Trial(violation=violation, finding=name)
+            fired = tuple((n, 0) for n, fault in enumerate(config.faults) if fault is not NEVER_FIRES)
+            yield config, Trial(violation=violation, finding=name, fired=fired)
 
     def refine(self, finding, deadline, save):
         pass
@@ -146,12 +151,16 @@ def test_the_worst_finding_comes_first_and_has_the_first_repro(hunted, tmp_path)
 
 
 def test_a_milder_finding_is_counted_and_hides_no_worse_one_with_its_id(hunted, tmp_path):
-    mild, severe = (NIXL, "content/c", WRONG), (NIXL, "content/c", OTHERS)
+    mild, severe = (NIXL, "content/c", LEAK), (NIXL, "content/c", OTHERS)
     summary = hunted(mild, mild, severity="other-request-kv")
     assert summary["ok"] and listed(summary, "below_severity", "scenarios") == [(True, 2)]
     assert read_known(tmp_path, NIXL)[0] == frozenset()
     summary = hunted(mild, severe, severity="other-request-kv")
     assert not summary["ok"] and listed(summary, "below_severity") == [(False,), (True,)]
+
+
+def test_wrong_kv_is_never_too_mild(hunted):
+    assert not hunted((NIXL, "content/c", WRONG), severity="other-request-kv")["ok"]
 
 
 def test_only_a_documented_limit_passes_by_its_match(hunted):
@@ -161,6 +170,8 @@ def test_only_a_documented_limit_passes_by_its_match(hunted):
     assert summary["ok"] and listed(summary, "documented_limit", "matches") == [
         (True, "vllm-moriio-slow-read")
     ]
+    assert "only limits that the engine documents" in verdict(summary)
+    assert not hunted((replace(SLOW_READ, faults=(NEVER_FIRES,)), *limit[1:]))["ok"]
     assert not hunted(limit, (SLOW_READ, name, CRASH))["ok"]
     assert not hunted((replace(SLOW_READ, faults=()), *limit[1:]))["ok"]
     summary = hunted((NIXL, "content/handoff-of-another-prompt", OTHERS))
@@ -228,3 +239,36 @@ def test_shrinking_keeps_what_makes_a_finding_severe():
     finding = Finding("content/c", 0, config, OTHERS, [])
     hunt.shrink_finding(finding, attempt(config, None), None, lambda: None, attempt, trials=100)
     assert finding.repro != config and len(finding.repro.workload.requests) == 2
+
+
+def test_shrinking_never_swaps_a_connector():
+    nixl = "sglang.args.all={disaggregation_transfer_backend: nixl}"
+    config = load_config("sglang-window-slot-never-sent", [nixl])
+    trial, finding = Trial(violation=WRONG, finding="content/c"), Finding("content/c", 0, config, WRONG, [])
+
+    def attempt(config, deadline):
+        return Trial() if config.workers.colocated else trial
+
+    hunt.shrink_finding(finding, trial, None, lambda: None, attempt, trials=300)
+    assert finding.repro.sglang != config.sglang
+    assert covers(full_id(finding.id, finding.repro), finding.id, config)
+
+
+def test_a_repros_own_title_is_one_line_and_only_for_its_own_finding():
+    _, repro, fails = SHIPPED["vllm-moriio-stop-token"]
+    assert title_of(replace(repro, fails=replace(fails, title="x\n::error::y")), OTHERS) == "x ::error::y"
+    assert title_of(repro, WRONG) != fails.title
+    assert title_of(replace(repro, workload=NIXL.workload), OTHERS) != fails.title
+
+
+def test_every_check_and_fault_has_words():
+    assert len({title_of(NIXL, Violation(check, "")) for check in get_args(Check)}) == len(get_args(Check))
+    faults = [Fault(kind=kind) for kind in get_args(FaultKind)]
+    assert len({title_of(replace(NIXL, faults=(fault,)), CRASH) for fault in faults}) == len(faults)
+    assert len({fault_in_words(NIXL, fault) for fault in faults}) == len(faults)
+
+
+def test_a_gate_that_passes_over_a_finding_does_not_say_that_nothing_is_worse():
+    passed = {"violations": [], "scenarios": 9, "changed_lines": {}}
+    assert "nothing is worse" in verdict(passed | {"findings": [{"on_base": True, "below_severity": True}]})
+    assert "as severe" in verdict(passed | {"findings": [{"on_base": False, "below_severity": True}]})

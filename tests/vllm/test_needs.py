@@ -63,3 +63,9 @@ def test_shrinking_keeps_to_set_ups_that_vllm_starts_with():
     search.run()
     assert taken[-1].engine.blocks < 64
     assert all(each.engine.blocks >= least_pool(each) and each.engine.block_size == 16 for each in taken)
+
+
+def test_no_setting_is_needed_for_a_failure_that_is_always_there():
+    own = repro("vllm-own-connector", "faults=[]", "workload.limit=1", "vllm.extra_config={log_level: debug}")
+    for config in own, repro("vllm-store-pins-preempt-for-ever"):
+        assert shrinker(config, failing_if(lambda _: True))[0].needs() == ()

@@ -15,6 +15,7 @@ from cluster.subjects.sglang.limits import REAL_PROXIES
 from cluster.subjects.sglang.options import options_of
 from cluster.subjects.sglang.variation import without_option
 
+_NAMED_ELSEWHERE = ("page_size", "disaggregation_transfer_backend")  # the backend is in a finding's title
 _ROOMY_TIER = 2  # times the pool: the default of `hicache_ratio`
 
 
@@ -45,7 +46,7 @@ class SglangDefaults(Defaults):
             for role, ranks in config.rank_counts.items()
         }
         yield from by_role(
-            {role: {k: v for k, v in own.items() if k != "page_size"} for role, own in given.items()}
+            {role: {k: v for k, v in own.items() if k not in _NAMED_ELSEWHERE} for role, own in given.items()}
         )
         if 0 < config.offload.blocks < _ROOMY_TIER * config.engine.blocks:
             yield f"a `hicache_ratio` below its default of {_ROOMY_TIER}"

@@ -135,6 +135,9 @@ class VllmSpace(SearchSpace):
         yield with_engine(config, max_context=None)
         if not options_of(config).connector:
             yield with_options(config, extra_config={})
+        extra = options_of(config).extra_config
+        for key in extra:
+            yield with_options(config, extra_config={name: extra[name] for name in extra if name != key})
 
 
 def _with_real_shapes(config: Config, release: int, rng: Random) -> Config:
