@@ -19,7 +19,7 @@ from cluster.protocol.faults import (
 from cluster.protocol.layout import Group
 from cluster.protocol.tags import MAX_POSITIONS
 from cluster.protocol.workload import INPUT_KEYS, MAX_REQUESTS, InlineRequest, Workload
-from cluster.subjects.registry import SUBJECTS, contract_for, subject_for
+from cluster.subjects.registry import SUBJECTS, subject_for
 
 
 def check_rules(config: Config) -> None:
@@ -90,7 +90,7 @@ def _check_needs_standins(config: Config) -> None:
     keys += [
         ("search", "faults", index) for index, kind in enumerate(config.search.kinds) if kind in CALL_KINDS
     ]
-    if keys and not contract_for(config).runs_on_standins:
+    if keys and not subject_for(config).runs_on_standins:
         raise BadKey(
             keys[0], "acts on the threads, sockets or libraries of vLLM or SGLang, in `runtime: sim`"
         )

@@ -11,7 +11,7 @@ from cluster.protocol.ids import Address
 from cluster.protocol.messages import Anomaly, CopyFailed, Excuse, Fired, Found, Outputs, Report, Submit
 from cluster.protocol.results import NEVER_RETURNS, Violation
 from cluster.protocol.tags import MAX_POSITIONS
-from cluster.subjects.registry import contract_for
+from cluster.subjects.registry import contract_for, subject_for
 
 _MAX_VIOLATIONS = 20
 _UNREACHABLE_NS = 3_000_000_000
@@ -112,7 +112,7 @@ class Referee:
         self.causes.injected(request, explained_by(fault))
         if fault.kind == "reset":
             self.causes.reset(worker, now_ns)
-        moves_timeouts = fault.kind == "clock_skew" and self._contract.runs_on_standins
+        moves_timeouts = fault.kind == "clock_skew" and subject_for(self._config).runs_on_standins
         stops_heartbeats = fault.kind == "stall" and not self._contract.shows_leases  # they ride on its steps
         if fault.kind == "kill":
             self._went_down(worker, now_ns)

@@ -105,7 +105,6 @@ class Contract(Struct, frozen=True, kw_only=True):
     names_ranks: bool = False  # where each copies alone: whether a fault can still strike one of them
     runs_the_model: bool = True  # the config's, and gives logprobs; otherwise a model that only writes tags
     uses_kvrigs_transports: bool = True  # on Ray; otherwise it has its own pool and transfers, on loopback
-    runs_on_standins: bool = False  # its threads, clocks, sockets and libraries are simulated
     always_pushes: bool = False  # each request goes to a prefill and a decode worker at once, as in push mode
     hands_off_prompts: bool = True  # so a decode worker has no reason to compute one
     recomputes_failed_loads: bool = False  # so no request fails with its load
@@ -216,6 +215,7 @@ class Subject:
     security_contact = ""  # where its project takes reports of vulnerabilities in private
     options: type[Section] | None = None  # of the config section that has the subject's name
     runtimes: tuple[str, ...] = ("ray", "sim")
+    runs_on_standins = False  # its threads, clocks, sockets and libraries are simulated
     tenant_keys: tuple[str, ...] = ()  # the fields of `Tenant` that it honours
     proxy_keys: tuple[str, ...] = ("retry",)  # and those of `Proxy`
     request_keys: tuple[str, ...] = ()  # and those among `INPUT_KEYS`

@@ -13,7 +13,7 @@ from cluster.search.scenarios.boundary import boundary_scenarios
 from cluster.search.scenarios.mutate import mutate
 from cluster.search.shipped_corpus import corpus_for
 from cluster.search.trial import Trial
-from cluster.subjects.registry import contract_for
+from cluster.subjects.registry import subject_for
 
 # In turn, so that the shortest hunt has some of each. The next in line stands in for one with nothing to
 # offer. The corpus gets its full share once it has learnt something.
@@ -42,7 +42,7 @@ class Planner:
         self.base = base
         # kvrig's own engine runs a hundred scenarios in the time of one of these, and can afford to miss.
         self._odds = (
-            FaultOdds() if contract_for(base).runs_on_standins and "faults" in base.search.vary else None
+            FaultOdds() if subject_for(base).runs_on_standins and "faults" in base.search.vary else None
         )
         self.probed_from: int | None = None  # the first scenario that reports its lines
         self._put_probes_in = put_probes_in

@@ -8,6 +8,7 @@ import pytest
 from cluster.config.file import load_config, shipped_configs
 from cluster.driver.experiment import prepare
 from cluster.runtime.sim.runtime import simulate
+from cluster.search.edits import with_engine
 from cluster.search.scenarios import scenario
 from cluster.search.trial import run_scenario
 from cluster.subjects.vllm.simulator import import_for_simulator
@@ -35,7 +36,13 @@ def run(name, *overrides):
 
 def scenarios(count, name="vllm", *overrides):
     base = prepare(load_config(name, overrides)).config
-    return (scenario(base, number) for number in range(count))
+    return (_harmless(scenario(base, number)) for number in range(count))
+
+
+def _harmless(config):
+    """Before 0.35, a session that outgrows the context makes a kernel write past a tensor of this process."""
+    overruns = release() < 35 and any(request.pieces for request in config.workload.requests or ())
+    return with_engine(config, max_context=None) if overruns else config
 
 
 def one_choice_each(config):

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from cluster import api
+from cluster.config.file import load_config
 from cluster.protocol.errors import InputError
 from cluster.search.trial import run_scenario
 from cluster.subjects.vllm import Load, Store
@@ -103,3 +104,9 @@ def test_a_copy_that_makes_no_sense_is_bad_input(example, monkeypatch, order, me
 def test_a_connector_that_cannot_be_used_is_bad_input(override, message):
     with pytest.raises(InputError, match=message):
         run(EXAMPLE, override)
+
+
+def test_a_config_is_read_without_importing_its_connector():
+    """It would import vLLM before the stand-ins are in place."""
+    drawn = ["thread_order=1", "faults=[{kind: library_delay}]", "vllm.connector=not_there:Connector"]
+    assert load_config(EXAMPLE, drawn).thread_order == 1

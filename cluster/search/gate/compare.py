@@ -12,7 +12,7 @@ from cluster.protocol.config import Config
 from cluster.protocol.results import Violation
 from cluster.search.edits import least_blocks, with_engine
 from cluster.search.trial import Failure, Trial
-from cluster.subjects.registry import contract_for
+from cluster.subjects.registry import subject_for
 
 LESS_REUSE = "reuse/less-than-the-base"
 MORE_EXPIRIES = "leak/more-expiries-than-the-base"
@@ -75,6 +75,6 @@ def variants(config: Config) -> Iterator[Config]:
             decode_ms=(shifted(cost.decode_ms[0], spread), *cost.decode_ms[1:]),
             latency_ms=shifted(cost.latency_ms, spread),
         )
-        order = rng.randrange(1000) if contract_for(config).runs_on_standins else 0
+        order = rng.randrange(1000) if subject_for(config).runs_on_standins else 0
         changed = replace(config, cost=speeds, thread_order=order)
         yield with_engine(changed, blocks=max(least, round(blocks * factor) + more))

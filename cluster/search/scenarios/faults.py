@@ -96,7 +96,7 @@ def draw_fault(config: Config, rng: Random, kind: FaultKind, request: int) -> Fa
         after_others=any(fault.request == request for fault in config.faults) and rng.random() < 0.25,
         ms=-ms if kind == "clock_skew" and rng.random() < 0.3 else ms,
     )
-    if contract_for(config).runs_on_standins:
+    if subject_for(config).runs_on_standins:
         lasts = kind in LASTING_KINDS and rng.random() < 0.3
         for_ms = min(rng.choice([20, 0.4 * lease_ms, 1.5 * lease_ms]), 3_600_000) if lasts else 0
         fault = replace(fault, for_ms=for_ms, preempt=kind != "reset" or rng.random() < 0.6)

@@ -12,7 +12,7 @@ from cluster.protocol.cost import Cost, Delay, MessageName
 from cluster.protocol.layout import Group, GroupKind
 from cluster.search.edits import least_blocks, requests_of, with_engine, with_ranks
 from cluster.search.moves import LEASE_S
-from cluster.subjects.registry import contract_for, subject_for
+from cluster.subjects.registry import subject_for
 
 Shape = Literal["tiny", "busy", "crowded", "real", "wide", "long", "many"]
 """`busy` has most features and fault kinds on at once, `crowded` long prompts that compete for a prefill
@@ -130,7 +130,7 @@ def draw_timing(config: Config, rng: Random) -> Config:
         turn_ms=rng.choice([0, 0, 2, 10]),
     )
     lease_s = rng.choice([LEASE_S] * 9 + [3])
-    if contract_for(config).runs_on_standins:
+    if subject_for(config).runs_on_standins:
         config = replace(config, thread_order=rng.choice([0, rng.randrange(1, 1000)]))
     return replace(config, cost=cost, transfer=replace(config.transfer, lease_s=lease_s))
 

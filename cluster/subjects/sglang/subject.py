@@ -42,6 +42,7 @@ class SglangExporter(Exporter):
 class SglangSubject(Subject):
     options = SglangOptions
     runtimes = ("sim",)
+    runs_on_standins = True
     package = "sglang"
     security_contact = "https://github.com/sgl-project/sglang/security/advisories/new"
     tenant_keys = ("cache_salt", "adapter")
@@ -60,7 +61,6 @@ class SglangSubject(Subject):
             names_ranks=True,
             runs_the_model=False,
             uses_kvrigs_transports=False,
-            runs_on_standins=True,
             cancels_prefill=bool(behaviour(config.proxy, REAL_PROXIES).cancels),
             always_pushes=True,
             unzeroed=("full", "window"),

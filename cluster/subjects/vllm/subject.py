@@ -64,6 +64,7 @@ class VllmSubject(Subject):
     security_contact = "https://github.com/vllm-project/vllm/security/advisories/new"
     options = VllmOptions
     runtimes: tuple[str, ...] = ("sim",)
+    runs_on_standins = True
     tenant_keys = ("cache_salt", "adapter", "priority")
     request_keys = INPUT_KEYS
     proxy_keys = Proxy.__struct_fields__
@@ -107,7 +108,6 @@ class VllmSubject(Subject):
             names_ranks=True,
             runs_the_model=False,
             uses_kvrigs_transports=False,
-            runs_on_standins=config.runtime == "sim",
             draws_tokens=True,
             fans_out=True,
             cancels_prefill=bool(config.workers.colocated) or config.proxy.surely_cancels,

@@ -37,7 +37,7 @@ from cluster.protocol.messages import (
     Submit,
 )
 from cluster.protocol.recent import Recent
-from cluster.subjects.registry import contract_for
+from cluster.subjects.registry import subject_for
 from cluster.worker.faults.agenda import Agenda, Due
 from cluster.worker.faults.pending import IndexedFault, PendingFaults
 from cluster.worker.faults.transfers import TransferFaults
@@ -54,7 +54,7 @@ class FaultInjector:
         self.rank_skews_ns: dict[int, int] = {}
         self._role, self._ranks, self._handle = role, config.ranks.of(role), handle
         self._stores = bool(config.offload.blocks)
-        self._faults, self._on_standins = config.faults, contract_for(config).runs_on_standins
+        self._faults, self._on_standins = config.faults, subject_for(config).runs_on_standins
         self._agenda = Agenda()
         self._transfers = TransferFaults(config, self._agenda, self._deliver, self._land)
         self._live: dict[int, PendingFaults] = {}  # by attempt

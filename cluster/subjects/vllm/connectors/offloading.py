@@ -67,8 +67,8 @@ class Offloading(ShippedHarness):
         "backpressure": "it sheds stores by how long the disk takes, and files take no simulated time",
         "tier_poll_interval_s": TIMEOUT,
         "root_dir": FOLDER,
-        "fs_index_size": Drawn((4,), 0.3, suits=_with_spec(_FILES)),
-        "gds_max_io_threads": Drawn((1, 4), 0.8, suits=_with_spec(_FILES)),
+        "fs_index_size": Drawn((4,), 0.3, _FILES_SINCE, _with_spec(_FILES)),
+        "gds_max_io_threads": Drawn((1, 4), 0.8, _FILES_SINCE, _with_spec(_FILES)),
         **dict.fromkeys(
             ["cache_policy_module_path", "fs_backend", "fs_backend_module_path", "spec_module_path"], OWN_CODE
         ),

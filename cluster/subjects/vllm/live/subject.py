@@ -27,6 +27,7 @@ _SHORTEST_LEASE_S = 6  # NIXL's heartbeats come a whole number of seconds apart,
 
 class LiveVllmSubject(VllmSubject):
     runtimes = ("ray",)
+    runs_on_standins = False
     longest_wait_leases = 14  # Mooncake's reader waits a minute longer than its writer
 
     def settled(self, config: Config) -> Config:

@@ -19,7 +19,7 @@ def propose(speculator: Any, input_batch: Any, *_: Any, **__: Any) -> torch.Tens
     """In place of `NgramGPUSpeculator.propose`, whose kernels Triton's interpreter cannot run."""
     states, drafts = speculator.req_states, []
     for row in input_batch.idx_mapping[: input_batch.num_reqs].tolist():
-        length = int(states.total_len.gpu[row])
+        length = min(int(states.total_len.gpu[row]), states.max_model_len)  # a session may have outgrown it
         guesses = [int(states.all_token_ids.gpu[row, length - 1])]
         for position in range(length, length + speculator.num_speculative_steps):
             guesses.append(guess(guesses[-1], position))
