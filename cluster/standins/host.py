@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 from cluster.standins.world import Process, this_thread
 
 Deliver = Callable[[bytes], None]
+ZMQ_CHANNEL = "zmq"  # here, since a host is loaded where `zmq` is not installed
 
 
 class Segment(NamedTuple):

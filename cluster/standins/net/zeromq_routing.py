@@ -8,12 +8,11 @@ from functools import partial
 
 import zmq
 
-from cluster.standins.host import CallFault, send_message, socket_fault
+from cluster.standins.host import ZMQ_CHANNEL, CallFault, send_message, socket_fault
 from cluster.standins.net.tcp import HOST, Ports
 from cluster.standins.world import Process, current
 
 Frames = list[bytes]
-ZMQ_CHANNEL = "zmq"
 _SUBSCRIBING_NS = 1_000_000  # until a publisher has heard what a new subscriber wants
 
 

@@ -24,9 +24,8 @@ from cluster.protocol.outbox import TICK, Outbox
 from cluster.protocol.results import AT_START, Violation
 from cluster.protocol.subject import OwnsDevice, OwnsMemory
 from cluster.standins.folder import ScenarioFolder
-from cluster.standins.host import Deliver, Host
+from cluster.standins.host import ZMQ_CHANNEL, Deliver, Host
 from cluster.standins.net.loops import Coroutines
-from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
 from cluster.standins.patching import nothing, watching
 from cluster.standins.python.unread import unread_errors
 from cluster.standins.world import World

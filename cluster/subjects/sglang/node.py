@@ -16,8 +16,7 @@ from cluster.protocol.ids import DRIVER, Address, Role
 from cluster.protocol.layout import Layout
 from cluster.protocol.messages import Evict, Found, Message, PushRequest, Reset, Submit
 from cluster.protocol.results import Violation
-from cluster.standins.host import Deliver
-from cluster.standins.net.zeromq_routing import ZMQ_CHANNEL
+from cluster.standins.host import ZMQ_CHANNEL, Deliver
 from cluster.subjects.hosted.host_tables import table_leaks
 from cluster.subjects.hosted.lanes import CopyOwner, Job
 from cluster.subjects.hosted.memory import Location
