@@ -8,7 +8,7 @@ from cluster.findings.ids import full_id
 from cluster.findings.severity import security_advice, severity_of
 from cluster.findings.shipped import looks_like
 from cluster.findings.title import title_of
-from cluster.protocol.results import Finding, Violation
+from cluster.protocol.results import HOST_TABLE, Finding, Violation
 from cluster.protocol.subject import ExportedTest
 
 _WRONG_KV = (
@@ -23,12 +23,15 @@ _HARM = {
     "publish": "A block is cached or stored before it is whole. Every later hit on it reads wrong KV.",
     "progress": "Requests hang for good, and keep their blocks.",
     "leak": "Blocks or jobs are never given back, so the engine loses capacity until it restarts.",
-    "crash": "The engine dies, with every request on it.",
+    "crash": "The engine dies, or a thread that it needs does. The requests that depend on it fail or hang.",
+    "reuse": "KV is computed again where it could have been loaded. That is slow, but no output is wrong.",
     "outcome": "A request ends with an error that nothing done to it explains.",
 }
 _LATE_RELEASE = (
     "Blocks stay held until their lease runs out, so the pool is smaller meanwhile. No output is wrong."
 )
+_TABLE_GROWS = "A table in host memory keeps an entry for each such request. It never shrinks."
+_LONG_WAIT = "A request waits far longer than it needs to. No output is wrong."
 _SHORT_TEST = (
     "`{}` shows it with only the scheduler and the connector's scheduler half. It is a short unit test that "
     "patches nothing, and can go with a fix."
@@ -125,6 +128,10 @@ class BugReport:
 def _harm(violation: Violation) -> str:
     if violation.rule == "unexplained-expiry":
         return _LATE_RELEASE
+    if violation.rule == "unexplained-wait":
+        return _LONG_WAIT
+    if violation.rule.startswith(HOST_TABLE):
+        return _TABLE_GROWS
     if violation.rule == "livelock" and violation.request is None:
         return _NEVER_IDLE
     return _HARM.get(violation.check, "A request ends wrongly.")

@@ -1,7 +1,8 @@
 """Tells, in a few numbered lines, how a scenario came to its violation."""
 
 from collections.abc import Collection, Sequence
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
+from operator import eq
 
 from msgspec.structs import replace
 
@@ -98,6 +99,7 @@ def steps_to(
         block = blocks.get(step.worker.name)
         writes = isinstance(step.detail, Forward) and block is not None and touches(step, block, layout)
         more = f", which writes block {block}" if writes else _length(config, step)
+        more += _shared_prefix(step, steps, concerned, layout.block_size)
         remark = remarks.get(step.place, "")
         return f"{moment(speed, step.at_ns):>11}  {step.worker}: {_words(step)}{more}{remark}"
 
@@ -136,6 +138,25 @@ def _blocks_at_fault(steps: Sequence[Step], violation: Violation) -> dict[str | 
             if copy.target.owner.name == violation.worker and violation.block in sources:
                 return {copy.source.owner.name: sources[violation.block], violation.worker: violation.block}
     return {violation.worker: violation.block}
+
+
+def _shared_prefix(step: Step, steps: Sequence[Step], among: Collection[int | None], least: int) -> str:
+    """Of a request that arrives, with the earlier one that is most like it."""
+    if not isinstance(step.detail, Submit) or step.detail.handoff:
+        return ""
+    own = step.detail.request
+    earlier = [
+        each.detail.request for each in steps if each.place < step.place and isinstance(each.detail, Submit)
+    ]
+    shared = {
+        other.id: sum(takewhile(bool, map(eq, own.prompt, other.prompt)))
+        for other in earlier
+        if other.id != own.id and other.id in among
+    }
+    nearest = max(shared, key=shared.__getitem__, default=None)
+    if nearest is None or shared[nearest] < least:
+        return ""
+    return f", and shares {shared[nearest]} tokens of prefix with request {nearest}"
 
 
 def _length(config: Config, step: Step) -> str:

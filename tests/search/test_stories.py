@@ -28,6 +28,17 @@ def test_a_story_gives_the_length_of_a_fault_and_names_a_late_message():
     assert any("FAULT stall" in line and "lasts 1.5 s" in line for line in story)
 
 
+def test_a_story_says_which_requests_share_a_prefix():
+    prompts = [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 7]]
+    requests = [{"prompt_token_ids": each, "max_tokens": 4, "at_ms": n} for n, each in enumerate(prompts)]
+    corrupt = "faults=[{kind: corrupt, when: decode, request: 1}]"
+    story = story_of(
+        "demo", "runtime=sim", "engine.block_size=4", f"workload={{requests: {requests}}}", corrupt
+    )
+    (line,) = [line for line in story if "shares" in line]
+    assert "request 1 arrives" in line and line.endswith("shares 5 tokens of prefix with request 0")
+
+
 def test_no_run_is_made_for_a_story_once_the_time_is_up():
     assert story_of("store-after-preempt", deadline=0) is None
 

@@ -11,4 +11,4 @@ def assert_no_request_in(tables: HostTables, table: str) -> None:
         return [each.request for each in tables.entries() if each.name == table]
 
     run_until(lambda: not left())
-    assert not left(), f"the ended requests {left()} are kept for ever in {table}"
+    assert not left(), f"requests that have ended are kept for ever in {table}"
