@@ -3,6 +3,7 @@ fails:
   title: With NIXL, Mooncake or MoRIIO, decode can lack the oldest slot of a sliding window
   severity: wrong-kv
   finding: content/block-missing-after-load
+  other_ids: [content/slot-not-filled]
   releases: ['0.31', '0.33', '0.34', '0.35', '0.36']
   needs: A hand-off and a sliding window. It needs no fault.
   conditions:

@@ -138,3 +138,23 @@ def test_the_swarm_nears_the_contexts_limit_keeps_ids_and_comes_back_much_later(
         (len(r.prompt_token_ids), each.engine.max_context) for each in drawn for r in each.workload.requests
     ]
     assert any(limit and length >= limit for length, limit in lengths)
+
+
+def test_a_refusal_excuses_a_failed_load_only_while_earlier_reads_drain():
+    def with_last_request_at(at_ms):
+        requests = [
+            {"prompt_token_ids": [token] * 14, "max_tokens": 1, "at_ms": each}
+            for token, each in enumerate([0, 0, 10, at_ms])
+        ]
+        return run(
+            "vllm-nixl",
+            "groups=[{kind: full}]",
+            "transfer={on_failure: fail, lease_s: 0.5}",
+            "cost={prefill_ms: [3, 0, 0], decode_ms: [3, 0, 0], kv_bytes_per_token: 1000000, link_gbps: 0.8}",
+            "faults=[{kind: library_refusal, when: handoff, request: 2, target: poll}]",
+            f"workload={{requests: {requests}}}",
+        )
+
+    during, after = with_last_request_at(220), with_last_request_at(2000)
+    assert during.violations == [] and during.records[3].status == "failed"
+    assert after.violations == [] and after.records[3].status == "finished"

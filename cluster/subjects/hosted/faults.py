@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-from cluster.protocol.faults import NAMED_CALLS
+from cluster.protocol.faults import HAND_OFF_CALLS, NAMED_CALLS
 from cluster.protocol.ids import DRIVER
 from cluster.protocol.messages import Fired, Strike
 from cluster.protocol.outbox import Outbox
@@ -24,6 +24,7 @@ class CallFaults:
         """`speed` is that of the engine's clock, over the time that a fault's keys are in."""
         self._world, self._out, self._speed = world, out, speed
         self._armed: list[ArmedFault] = []
+        self.refused_ns: int | None = None  # when a call of a hand-off was last refused
 
     def arm(self, strike: Strike) -> None:
         self._armed.append(ArmedFault(strike))
@@ -38,6 +39,8 @@ class CallFaults:
                 continue
             if armed.until_ns is None:
                 armed.until_ns = now_ns + round(fault.window_ns * self._speed)
+            if fault.kind == "library_refusal" and target in HAND_OFF_CALLS:
+                self.refused_ns = self._out.now_ns
             if call not in armed.calls:  # a poll may be struck thousands of times
                 armed.calls.add(call)
                 self._out.send(DRIVER, Fired(armed.strike.index, armed.strike.request, call, target))

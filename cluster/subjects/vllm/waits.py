@@ -35,6 +35,8 @@ class WaitWatch:
             learnt_ns = self._first_loads_ns.setdefault(peer, node.out.now_ns)
             if since_ns <= learnt_ns + _BACKOFF_S * 1e9 / node.speed:
                 node.out.send(DRIVER, Excuse("peer-restarted", request))
+        if self._is_draining():
+            node.out.send(DRIVER, Excuse("library-fault", request))
         other: Any = node.host.process.world.shared(HostedNodes)[peer]
         if not other.host.process.alive:
             node.wait_ended(request, peer, since_ns)
@@ -48,3 +50,13 @@ class WaitWatch:
             node.judge_wait(
                 request, idle_ns, IDLE_WAIT_S, f"{peer}, which had ended its leg and was copying nothing"
             )
+
+    def _is_draining(self) -> bool:
+        """After a refusal, NIXL fails new reads from that peer until those in flight have ended."""
+        node, now_ns = self._node, self._node.out.now_ns
+        if (refused_ns := node.host.faults.refused_ns) is None:
+            return False
+        idle_ns = now_ns - refused_ns - node.lanes.copying_ns(refused_ns, now_ns)
+        return (
+            now_ns - refused_ns < node.config.transfer.lease_ns and idle_ns <= _BACKOFF_S * 1e9 / node.speed
+        )
