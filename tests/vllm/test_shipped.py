@@ -16,6 +16,13 @@ CONNECTORS = sorted(
     {name for name in shipped_configs() if name.startswith("vllm-")}
     - {*REPROS, "vllm-defaults", "vllm-real", "vllm-router"}
 )
+# Before these releases, each of these repros meets another bug first.
+OLDER_BUG_FIXED_IN = {
+    "vllm-prompts-outgrow-pool": 35,
+    "vllm-moriio-abort-in-load": 35,
+    "vllm-moriio-keeps-write-state": 35,
+    "vllm-moriio-backoff-counts-reads": 36,
+}
 
 
 def prepared(name):
@@ -39,12 +46,7 @@ def test_a_repro_fails_on_the_releases_that_have_its_bug_and_on_no_other(name):
         assert severity_of(trial.violation) == fails.severity
         found = Finding(trial.finding, 0, experiment.config, trial.violation, [], shrunk=True)
         assert looks_like(found).name == name
-    hides_an_older_bug = name in (
-        "vllm-prompts-outgrow-pool",
-        "vllm-moriio-abort-in-load",
-        "vllm-moriio-keeps-write-state",
-    )
-    assert listed or not trial.finding or release() < (35 if hides_an_older_bug else 33)
+    assert listed or not trial.finding or release() < OLDER_BUG_FIXED_IN.get(name, 33)
     assert any("known to fail on" in notice for notice in experiment.notices) != listed
 
 
