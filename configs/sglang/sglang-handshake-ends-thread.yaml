@@ -3,6 +3,7 @@ fails:
   title: With NIXL, one failed handshake ends all later ones
   severity: crash
   finding: crash/NixlError-in-transport.import_registration
+  other_ids: [crash/RemoteDisconnect-in-transport.import_registration]
   releases: ['1.0']
   needs: NIXL, and a handshake that fails.
   conditions: [nixl, 'fault:library_error|fault:library_refusal']
