@@ -12,7 +12,7 @@ from cluster.check.excuses import Symptom, symptom_of
 from cluster.check.late_messages import LateMessages
 from cluster.protocol.config import Config
 from cluster.protocol.events import HeldUp
-from cluster.protocol.faults import HAND_OFF_CALLS, Fault
+from cluster.protocol.faults import Fault
 from cluster.protocol.ids import Address
 from cluster.protocol.messages import CopyFailed, ExcuseReason
 from cluster.protocol.results import Check, Violation
@@ -164,7 +164,7 @@ class Causes:
             slow = self._slow_look_ups if target == "lookup" else self._slow_calls
             slow.append(Downtime(here, now_ns, until_ns + fault.duration_ns))
             self._slow_calls_ns += fault.window_ns + fault.duration_ns
-        elif fault.kind == "library_refusal" and target in HAND_OFF_CALLS:
+        elif fault.refuses_hand_off(target):
             # An engine may shun a peer that refused, for a backoff that doubles from a second or so.
             backoff_ns = fault.window_ns + self._config.transfer.lease_ns // 15
             self._outages.append(Downtime(here, now_ns, until_ns + backoff_ns))

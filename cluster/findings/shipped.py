@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cluster.config.file import load_config
 from cluster.config.profiles import configs_folder
-from cluster.findings.traits import holds, traits_of
+from cluster.findings.traits import all_hold, traits_of
 from cluster.protocol.config import Config
 from cluster.protocol.known_failure import KnownFailure
 from cluster.protocol.results import HOST_TABLE, Finding
@@ -62,7 +62,7 @@ def looks_like(finding: Finding, release: str | None = None) -> Shipped | None:
         each
         for each in alike
         if _is_open_in(each, release)
-        and all(holds(condition, traits) for condition in each.fails.conditions)
+        and all_hold(each.fails.conditions, traits)
         and not (finding.shrunk and _needs_more(finding, traits, each))
     ]
 

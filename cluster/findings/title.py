@@ -1,7 +1,7 @@
 """A failure in one line: its connectors, its harm and its trigger."""
 
 from cluster.findings.severity import severity_of
-from cluster.findings.traits import FEATURES, features_of, holds, traits_of
+from cluster.findings.traits import FEATURES, all_hold, features_of, traits_of
 from cluster.protocol.config import Config
 from cluster.protocol.faults import Fault, FaultKind
 from cluster.protocol.known_failure import KnownFailure
@@ -76,12 +76,11 @@ def title_of(config: Config, violation: Violation) -> str:
 
 def _describes(fails: KnownFailure, config: Config, violation: Violation) -> bool:
     """`--set` can turn a repro into another scenario."""
-    traits = traits_of(config)
     return (
         fails.finding.partition("/")[0] == violation.check
         and fails.severity in (None, severity_of(violation))
         and fails.message_has in violation.message
-        and all(holds(condition, traits) for condition in fails.conditions)
+        and all_hold(fails.conditions, traits_of(config))
     )
 
 

@@ -1,6 +1,6 @@
 """What stands out in a scenario. A title names it, and a shipped finding's conditions ask for it."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -62,7 +62,11 @@ def traits_of(config: Config) -> set[str]:
     }
 
 
-def holds(condition: str, traits: set[str]) -> bool:
+def all_hold(conditions: Iterable[str], traits: set[str]) -> bool:
+    return all(_holds(condition, traits) for condition in conditions)
+
+
+def _holds(condition: str, traits: set[str]) -> bool:
     if condition.startswith("!"):
         return condition[1:] not in traits
     return not traits.isdisjoint(condition.split("|"))

@@ -115,6 +115,10 @@ class Fault(Section, frozen=True, kw_only=True, omit_defaults=True):
     def window_ns(self) -> int:
         return round(self.for_ms * 1e6)
 
+    def refuses_hand_off(self, target: str) -> bool:
+        """When it strikes a call of that kind. An engine may then shun its peer for a while."""
+        return self.kind == "library_refusal" and target in HAND_OFF_CALLS
+
     def __str__(self) -> str:
         moment = self.point if self.at_ms is None else f"{self.at_ms:g} ms"
         place = "" if self.rank is None else f" on rank {self.rank}"

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-from cluster.protocol.faults import HAND_OFF_CALLS, NAMED_CALLS
+from cluster.protocol.faults import NAMED_CALLS
 from cluster.protocol.ids import DRIVER
 from cluster.protocol.messages import Fired, Strike
 from cluster.protocol.outbox import Outbox
@@ -39,7 +39,7 @@ class CallFaults:
                 continue
             if armed.until_ns is None:
                 armed.until_ns = now_ns + round(fault.window_ns * self._speed)
-            if fault.kind == "library_refusal" and target in HAND_OFF_CALLS:
+            if fault.refuses_hand_off(target):
                 self.refused_ns = self._out.now_ns
             if call not in armed.calls:  # a poll may be struck thousands of times
                 armed.calls.add(call)
