@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -23,6 +24,7 @@ from cluster.report.opening import as_fixed, heading, in_one_line, is_new, openi
 from cluster.report.summary import Summary
 
 _VIOLATIONS_SHOWN = 5
+_GAP = 3  # between a table's columns
 
 
 class _Console(Console):
@@ -47,12 +49,23 @@ def say(text: object, style: str = "", stderr: bool = False) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], figures: bool = True) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    """It grows wider than the terminal before it breaks a word or a number, as rich would."""
+    table, rows, console = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), list(rows), _Console()
+    columns = [printable("\n".join(column)) for column in zip(header, *rows, strict=True)]
+    least = [max(map(cell_len, column.split()), default=0) for column in columns]
+    spare = [
+        max(map(cell_len, column.split("\n"))) - each for column, each in zip(columns, least, strict=True)
+    ]
+    room = console.width - sum(least) - _GAP * (len(columns) - 1)
+    while sum(spare) > max(room, 0):
+        spare[spare.index(max(spare))] -= 1
     for position, name in enumerate(header):
-        table.add_column(plain(name), justify="right" if position and figures else "left", overflow="fold")
+        width = least[position] + spare[position]
+        table.add_column(plain(name), justify="right" if position and figures else "left", width=width)
     for row in rows:
         table.add_row(*map(plain, row))
-    _Console().print("", table, "", sep="")
+    console.width -= min(room, 0)
+    console.print("", table, "", sep="")
 
 
 def print_verdict(summary: Summary) -> None:

@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from cluster import api
+from cluster.report.terminal import print_table
 from tests.support.command import kvrig, read_lines, read_summary
 from tests.support.inputs import write
 
@@ -50,6 +51,16 @@ def test_a_grid_gives_the_same_table_in_parallel_as_in_turn(config, tmp_path):
         ("colocated: 2", "100", 0),
     ]
     assert all(float(row["ttft_mean_ms_ci95"]) > 0 for row in rows)
+
+
+def test_a_table_too_wide_for_the_terminal_breaks_no_word(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "30")
+    header, row = (
+        ["workers", "cost.latency_ms", "TTFT p99, ms"],
+        ["{prefill: 1, decode: 1}", "100", "12,345.6"],
+    )
+    print_table(header, [row])
+    assert set(" ".join(header + row).split()) <= set(capsys.readouterr().out.split())
 
 
 def test_a_swept_target_is_not_reported_as_the_sweeps_slo(config, tmp_path):
