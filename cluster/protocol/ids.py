@@ -19,14 +19,14 @@ DRIVER = Address("driver")
 
 
 class Memory(NamedTuple):
-    """An array of pages: a worker's KV pool, or its offload tier in host memory."""
+    """An array of pages: a worker's KV pool, or host memory: its offload tier, or a connector's buffer."""
 
     owner: Address
     tier: Literal["pool", "host"] = "pool"
     rank: int = 0  # set only in one rank's part of a copy
 
     def __str__(self) -> str:
-        return str(self.owner) if self.tier == "pool" else f"{self.owner}'s offload tier"
+        return str(self.owner) if self.tier == "pool" else f"{self.owner}'s host memory"
 
 
 class TransferId(NamedTuple):
