@@ -29,7 +29,7 @@ _CALLED = {
     "update_from_output": "worker.update",
     "finish_requests": "scheduler.finish_requests",
     "reset_prefix_cache": "scheduler.reset_prefix_cache",
-    "refused_reset": "refused scheduler.reset_prefix_cache",
+    "refused_reset": "scheduler.reset_prefix_cache",
     "evict_blocks": "scheduler.kv_cache_manager.evict_blocks",
 }
 _IMPORTS = {
@@ -163,15 +163,16 @@ def _worker(recording: Recording, ending: Ending, overlaps: bool) -> str:
 def _script(calls: list[Call], recording: Recording, ending: Ending, literals: Literals) -> str:
     added = [each.arguments for each in calls if each.method == "add_request"]
     shared = _shared_params([each["params"] for each in added if each["params"]])
-    statements = [after_text("kv = ", literals.of(shared))] * bool(shared)
+    blocks = [_block(after_text("kv = ", literals.of(shared)))] * bool(shared)
     answers = {key: each.answer for key, each in recording.requests.items()}
     for method, arguments in calls:
         if method == "add_request":
-            statements.append(_add(literals, shared, answers.pop(arguments["req_id"], []), **arguments))
+            block = _block(_add(literals, shared, answers.pop(arguments["req_id"], []), **arguments))
         else:
-            statements.append(call(_CALLED[method], **literals.each(arguments)))
-    blocks = ["\n".join(lines_of(each, 4))[4:].replace("\n    ", "\n") for each in statements]
-    blocks = [_suppressed(each) if each.startswith("refused ") else each for each in blocks]
+            block = _block(call(_CALLED[method], **literals.each(arguments)))
+        if method == "refused_reset":
+            block = f"with suppress(RuntimeError):\n{indent(block, '    ')}"
+        blocks.append(block)
     lines = [
         f"    {each}".replace("\n", "\n        " if each[0] == " " else "\n    ") for each in fold(blocks)
     ]
@@ -182,8 +183,8 @@ def _script(calls: list[Call], recording: Recording, ending: Ending, literals: L
     return "\n".join(lines)
 
 
-def _suppressed(statement: str) -> str:
-    return "with suppress(RuntimeError):\n" + indent(statement.removeprefix("refused "), "    ")
+def _block(statement: Code) -> str:
+    return "\n".join(lines_of(statement, 4))[4:].replace("\n    ", "\n")
 
 
 def _whole_steps(calls: Sequence[Call]) -> list[Call]:
