@@ -47,7 +47,7 @@ def test_the_first_scenarios_have_the_connector_that_changed(tmp_path):
 
 
 def test_moving_the_assertion_of_a_known_crash_is_no_regression(tmp_path):
-    options = "--scenarios", "1", "--set", "search.vary=[]"
+    options = "--scenarios", "1", "--jobs", "1", "--set", "search.vary=[]"
     start_hunt(
         change("assertion-moves-to-a-helper"), tmp_path, *options, config="vllm-reset-with-experts"
     ).wait()
