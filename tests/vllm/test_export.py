@@ -18,6 +18,7 @@ from cluster.search.enlarge import with_long_prompts
 from cluster.search.trial import Trial, run_scenario, with_inline_requests
 from cluster.search.watchdog import OutOfTime
 from cluster.subjects.registry import subject_for
+from tests.support.patches import PATCHES, patched_tree
 from tests.support.vllm import REPROS, needs_vllm, release
 from tests.vllm.test_shipped import CONNECTORS, prepared
 
@@ -139,6 +140,24 @@ def test_the_test_of_a_passing_run_passes_on_each_connector(name):
     test = written_test(name, "workload.limit=10")
     copies_beside_the_steps = name != "vllm-example"
     assert ("finish_copy" in test.source.partition("run_to_end(")[0]) == copies_beside_the_steps
+    assert export._failure_of(test.source, "test_it.py") == ""
+
+
+@needs_vllm
+@pytest.mark.parametrize(
+    ("patch", "repro"),
+    [
+        ("vllm-two-prompts", "vllm-two-prompts"),
+        pytest.param("vllm-choices-share-lease", "vllm-choices-share-lease", marks=pytest.mark.slow),
+        pytest.param("vllm-choices-share-lease", "vllm-choice-keeps-lease", marks=pytest.mark.slow),
+    ],
+)
+def test_the_test_of_a_bug_in_the_api_server_passes_once_that_is_fixed(tmp_path, monkeypatch, patch, repro):
+    if release() != 36:
+        pytest.skip("the patches are for 0.36")
+    test = written_test(repro)
+    assert test.fails_with in export._failure_of(test.source, "test_it.py")
+    monkeypatch.syspath_prepend(patched_tree(PATCHES[patch].engine, [PATCHES[patch]], tmp_path))
     assert export._failure_of(test.source, "test_it.py") == ""
 
 

@@ -3,6 +3,7 @@
 Only what lies around that code is replaced: the prompts are tokens already, and no engine is behind it.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,6 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.v1.engine.parallel_sampling import ParentRequest
 
 from cluster.protocol.tags import MAX_POSITIONS
-from cluster.protocol.workload import Choice
 
 
 class _Server(OpenAIServingCompletion):  # type: ignore[misc]
@@ -46,12 +46,17 @@ class Call:
     """One request to `/v1/completions`, on one worker."""
 
     def __init__(
-        self, name: str, choice: Choice, seed: int | None, kv_transfer_params: dict[str, Any] | None
+        self,
+        name: str,
+        prompts: Sequence[Sequence[int]],
+        n: int,
+        seed: int | None,
+        kv_transfer_params: dict[str, Any] | None,
     ) -> None:
-        self._server, self._n = _Server(), choice.n
+        self._server, self._n = _Server(), n
         self._body = CompletionRequest(
-            prompt=[list(prompt) for prompt in choice.prompts],
-            n=choice.n,
+            prompt=[list(prompt) for prompt in prompts],
+            n=n,
             max_tokens=1,
             seed=seed,
             request_id=name,
@@ -65,9 +70,9 @@ class Call:
             for each, sampling in self._server.sent
         ]
         self._children = [
-            parent.get_child_info(index) if choice.n > 1 else (parent.request_id, parent.sampling_params)
+            parent.get_child_info(index) if n > 1 else (parent.request_id, parent.sampling_params)
             for parent in self._parents
-            for index in range(choice.n)
+            for index in range(n)
         ]
         self._answers: dict[int, Any] = {}  # by prompt
 

@@ -25,17 +25,18 @@ class Leg:
         self.request_ids: list[str] = []  # of the choices that have arrived
         self.broken = False  # a choice was aborted or failed, which ends them all
         self.returned: Params | None = None  # in its response
-        self._params, self._finished, self._call = params, 0, None
-        if submit.choice:
+        self.params = params  # in its body
+        self._finished, self._call = 0, None
+        if choice := submit.choice:
             from cluster.subjects.vllm.calls import Call  # the API server takes seconds to import
 
-            self._call = Call(name, submit.choice, submit.request.sampling.drawn_with, params)
+            self._call = Call(name, choice.prompts, choice.n, submit.request.sampling.drawn_with, params)
 
     def engine_request(self, submit: Submit) -> tuple[str, Params | None]:
         """Its id less the random digits, and its own copy of the parameters, which a connector edits."""
         if self._call and submit.choice:
             return deepcopy(self._call.engine_request(submit.choice.number))
-        return self.name, self._params
+        return self.name, self.params
 
     def seed(self, submit: Submit) -> int | None:
         if self._call and submit.choice:

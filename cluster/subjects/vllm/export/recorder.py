@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from cluster.protocol.messages import Submit
 from cluster.standins.folder import without_folder
 from cluster.standins.patching import after, around
 from cluster.subjects.export.recorder import Recorder, variable
@@ -31,6 +32,7 @@ class VllmRecorder(Recorder):
         self.model_installers: list[Any] = []
         self.handed_off: dict[tuple[str, int], tuple[str, int]] = {}  # by worker and request: name, length
         self._legs: dict[int, list[str]] = {}  # each request's ids in the simulator
+        self._choices: dict[str, list[str]] = {}  # by such an id: those of its whole call on that worker
         self._labels: dict[str, str] = {}  # of the parts of those that both sides of a hand-off share
         self._names: dict[str, str] = {}  # of requests in the test, by their ids in the simulator
 
@@ -94,7 +96,8 @@ class VllmRecorder(Recorder):
         on_added: Any = None,
         **more: Any,
     ) -> None:
-        submit = node.frontend.attempts[request_id].submit
+        attempt = node.frontend.attempts[request_id]
+        submit, self._choices[request_id] = attempt.submit, attempt.leg.request_ids
         # As vLLM's server names them: a part that both sides of a hand-off share, and eight digits.
         number = submit.request.id
         leg = self._legs.setdefault(number, [])
@@ -102,26 +105,43 @@ class VllmRecorder(Recorder):
         shared = self._readable(shared_part(request_id), number)
         name = self._names[request_id] = f"{shared}-{leg.index(request_id):04d}{number:04d}"
         arguments = [repr(name), prompt_literal(prompt), f"max_tokens={sampling.max_tokens}"]
-        params = (sampling.extra_args or {}).get("kv_transfer_params") or {}
         if submit.handoff:
             self.handed_off[node.out.me.name, submit.request.id] = name, len(prompt)
-        handoff = submit.handoff or submit.earlier_turn
-        if handoff and (source := self._names.get(params.get("remote_request_id", ""))):
-            drops = [each for each in node.config.faults if (each.kind, each.aim) == ("drop", "heartbeat")]
-            if any(each.request == submit.request.id for each in drops):
-                self.say(node.out.me, f"lost_heartbeats.add({source!r})")
-            returned = f"{variable(handoff.lease.issuer)}.handoff({source!r})"
-            arguments.append(f"kv_transfer_params={returned}{_with_transfer_id(params)}")
-        elif params:
+        params = (sampling.extra_args or {}).get("kv_transfer_params")
+        if (choice := submit.choice) and attempt.leg.params:
+            of_call = self._params(node, submit, attempt.leg.params)
+            sizes = f"prompts={len(choice.prompts)}, n={choice.n}"
             arguments.append(
-                f"kv_transfer_params={self._constant_for(params, number)}{_with_transfer_id(params)}"
+                f"kv_transfer_params={self._server('for_choice')}({choice.number}, {of_call}, {sizes})"
             )
+        elif params:
+            arguments.append(f"kv_transfer_params={self._params(node, submit, params)}")
         if sampling.stop_token_ids:
             arguments.append(f"stop_token_ids={list(sampling.stop_token_ids)}")
         if sampling.temperature:
             arguments.append(f"temperature={sampling.temperature}, seed={sampling.seed}")
         arguments += [f"{key}={value!r}" for key, value in more.items() if value]
         self.say(node.out.me, f"add({', '.join(arguments)})")
+
+    def _params(self, node: VllmNode, submit: Submit, params: dict[str, Any]) -> str:
+        """An expression for them, which takes from the prefill engine what that returned."""
+        handoff, source = submit.handoff or submit.earlier_turn, params.get("remote_request_id", "")
+        if not (handoff and source in self._names):
+            return self._constant_for(params, submit.request.id) + _with_transfer_id(params)
+        drops = [each for each in node.config.faults if (each.kind, each.aim) == ("drop", "heartbeat")]
+        if any(each.request == submit.request.id for each in drops):
+            self.say(node.out.me, f"lost_heartbeats.add({self._names[source]!r})")
+        prefill, names = variable(handoff.lease.issuer), [self._names[each] for each in self._choices[source]]
+        if submit.choice and len(names) == submit.choice.count:
+            returned = f"{self._server('returned_by')}({prefill}, {names}, n={submit.choice.n})"
+        else:
+            returned = f"{prefill}.handoff({self._names[source]!r})"
+        return returned + _with_transfer_id(params)
+
+    def _server(self, function: str) -> str:
+        from cluster.subjects.vllm.export import choices  # the API server takes seconds to import
+
+        return self.expression(getattr(choices, function))
 
     def _readable(self, name: str, request: int) -> str:
         """By the request's number, as in its story. A retry gets a name of its own."""

@@ -94,7 +94,7 @@ class Engine(ScriptedHost):
     def handoff(self, name: str) -> dict[str, Any]:
         """The `kv_transfer_params` that a prefill request returns."""
         run_until(lambda: name in self.ended)
-        return dict(self.ended[name].kv_transfer_params)
+        return dict(self.ended[name].kv_transfer_params or {})
 
     def assert_none_failed(self) -> None:
         failed = [name for name, end in self.ended.items() if end.finish_reason.name == "ERROR"]
