@@ -10,6 +10,10 @@ class InputError(Exception):
     """Bad usage, config or input (exit status 2). The message names file, place and cause."""
 
 
+class CrashedAtStart(InputError):
+    """An engine did not start with this config, and its error is no deliberate refusal."""
+
+
 class RunError(Exception):
     """The run could not be carried out (exit status 3)."""
 

@@ -14,7 +14,7 @@ from cluster.driver.sizing import with_pool
 from cluster.findings.severity import is_milder, severity_of
 from cluster.model.describe import describe
 from cluster.protocol.config import Config
-from cluster.protocol.errors import InputError, RunError
+from cluster.protocol.errors import CrashedAtStart, InputError, RunError
 from cluster.protocol.layout import Layout
 from cluster.protocol.results import RunResult, Violation
 from cluster.protocol.subject import Listener
@@ -60,6 +60,7 @@ class Trial:
     """`coverage` has the run's counters, `fault.<kind>.<when>` and `requests.<status>`."""
 
     refusal: str | None = None  # why the subject would not run it
+    crash_at_start: Failure | None = None  # if that is why; only a base that starts makes it a finding
     cut: bool = False  # the hunt's time ran out first
     violation: Violation | None = None
     finding: str | None = None  # the violation's id
@@ -132,6 +133,9 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
         subject_for(config).check(config, layout)
         simulation = Simulation(config, layout, inline_items(config), trace.hear, trace.tap)
         result = run_to_its_end(simulation, Observer(None, trace.note, after_turn))
+    except CrashedAtStart as error:
+        after_turn()
+        return Trial(refusal=str(error), crash_at_start=_crash_at_start(config, str(error)), lines=lines)
     except InputError as error:
         return Trial(refusal=str(error))
     after_turn()
@@ -154,6 +158,11 @@ def _try(config: Config, pulse: Callable[[], None]) -> Trial:
     else:
         trial.reached = moments(config, steps, coverage)
     return trial
+
+
+def _crash_at_start(config: Config, message: str) -> Failure:
+    note = "The base starts with this config. `kvrig run` cannot know that, so it exits with status 2."
+    return fatal_trial(config, Violation("crash", message, note=note)).failures[0]
 
 
 def run_to_its_end(simulation: Simulation, observer: Observer) -> RunResult:

@@ -55,3 +55,11 @@ def test_moving_the_assertion_of_a_known_crash_is_no_regression(tmp_path):
     assert summary["violations"] == [] and summary["changed_lines"]["missed"] == []
     findings = [(each["id"], each["on_base"]) for each in summary["findings"]]
     assert findings == [("crash/AssertionError-in-worker._check_step@OffloadingConnector", True)]
+
+
+@pytest.mark.slow
+def test_a_crash_as_the_engine_starts_is_a_regression(tmp_path):
+    options = "--scenarios", "1", "--jobs", "1", "--set", "search.vary=[]", "--set", "model=tiny-mla"
+    assert start_hunt(change("raises-with-mla"), tmp_path, *options, config="vllm-nixl").wait() == 1
+    (finding,) = read_summary(tmp_path / "out")["findings"]
+    assert finding["id"].startswith("crash/KeyError-in-connector.") and finding["replayed"]

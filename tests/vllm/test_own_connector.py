@@ -7,7 +7,8 @@ import pytest
 from cluster import api
 from cluster.config.file import load_config
 from cluster.protocol.errors import InputError
-from cluster.search.trial import run_scenario
+from cluster.search.gate.compare import worse
+from cluster.search.trial import run_scenario, try_scenario
 from cluster.subjects.vllm import Load, Store
 from tests.support.vllm import first_violation, needs_vllm, run, scenarios
 
@@ -104,6 +105,24 @@ def test_a_copy_that_makes_no_sense_is_bad_input(example, monkeypatch, order, me
 def test_a_connector_that_cannot_be_used_is_bad_input(override, message):
     with pytest.raises(InputError, match=message):
         run(EXAMPLE, override)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_a_crash"),
+    [(KeyError(3), True), (AssertionError(), True), (AssertionError("no MLA"), False), (ValueError(), False)],
+)
+def test_not_starting_is_worse_than_a_base_that_starts_unless_it_is_meant(monkeypatch, error, is_a_crash):
+    (config,) = scenarios(1, EXAMPLE)
+    base = try_scenario(config)
+
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("vllm.distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1.__init__", fail)
+    changed = try_scenario(config)
+    assert "does not start" in changed.refusal and not changed.finding
+    assert [each.violation.check for each in worse(changed, base)] == ["crash"] * is_a_crash
+    assert worse(changed, changed) == []
 
 
 def test_a_config_is_read_without_importing_its_connector():

@@ -25,6 +25,8 @@ _POOLS = ((1, 0), (0, 0), (1, 1), (1, 0), (0.75, 0), (1, -1))
 
 def worse(this: Trial, other: Trial) -> list[Failure]:
     """The failures that `other` lacks or has later; if neither has any, what it does better."""
+    if this.crash_at_start and other.refusal is None and not other.cut:
+        return [this.crash_at_start]
     if this.failures or other.failures or this.refusal is not None or other.refusal is not None:
         return [each for each in this.failures if not any(_covers(theirs, each) for theirs in other.failures)]
     found = []

@@ -159,7 +159,7 @@ class Gate(Search):
             return None
         base = self._on_base(config, ticket)
         hunt.coverage["gate.compared"] += 1
-        if changed.refusal is not None and base.refusal is None:
+        if changed.refusal is not None and base.refusal is None and not changed.crash_at_start:
             self._only_refused_now.append(changed.refusal)
 
         def finding(failure: Failure, on_base: bool) -> Finding:
@@ -225,7 +225,11 @@ class Gate(Search):
     ) -> Trial:
         """A trial that fails only if this scenario is worse after the change in that way."""
         changed = run(config, deadline)
-        if name in BY_COMPARISON or any(each.id == name for each in changed.failures):
+        if (
+            name in BY_COMPARISON
+            or changed.crash_at_start
+            or any(each.id == name for each in changed.failures)
+        ):
             for each in worse(changed, self._base.try_alone(config)):
                 if each.id == name:
                     return Trial(

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from cluster.protocol.commands import Command, Copy, Freed, SetTimer
 from cluster.protocol.config import Config
-from cluster.protocol.errors import InputError
+from cluster.protocol.errors import CrashedAtStart, InputError
 from cluster.protocol.events import ComputeDone, CopyDone, Event, Received, TimerFired
 from cluster.protocol.ids import DRIVER, Address
 from cluster.protocol.layout import Layout
@@ -159,10 +159,17 @@ class EngineNode(OwnsDevice):
             raise_if_adapter_failed(error, self.package, starting=True)
             if not self.out.me.incarnation:
                 cause = engine_crash(error, self.package)
-                raise InputError(
+                raise (CrashedAtStart if _is_a_slip(error) else InputError)(
                     f"{self.package}: {self.out.me} does not start with this config: {cause}"
                 ) from error
             self.report_crash(error, "died as it started again")
+
+
+def _is_a_slip(error: Exception) -> bool:
+    """Engines refuse a config with other errors than these, or with an assertion that says why."""
+    if isinstance(error, AssertionError):
+        return not error.args
+    return isinstance(error, ArithmeticError | AttributeError | LookupError | NameError | TypeError)
 
 
 class HostedNode(EngineNode, OwnsMemory):

@@ -12,7 +12,7 @@ DECODE = "srt/disaggregation/decode.py"
 
 
 class Change(NamedTuple):
-    kind: str  # bug, harmless or unreached
+    kind: str  # bug or harmless
     engine: str
     file: str
     edits: tuple[tuple[str, str], ...]  # each replaces text that the file has once
@@ -175,14 +175,14 @@ HELD_OUT = {
     ),
 }
 
-# No scenario has MLA, so the gate can only say that this line did not run.
-UNREACHED = {
+# This one has a test of its own, and is in no figure.
+AT_START = {
     "raises-with-mla": _change(
-        "unreached",
+        "bug",
         f"{V1}/nixl/connector.py",
         "        if use_mla:\n",
         "        if use_mla:\n            raise KeyError\n",
     )
 }
 
-CHANGES = PRACTICE | HELD_OUT | UNREACHED
+CHANGES = PRACTICE | HELD_OUT | AT_START
